@@ -1,0 +1,60 @@
+import os
+import shutil
+import subprocess
+import sys
+import uuid
+
+import pytest
+
+from tests.support.processes import free_port, wait_for_port
+
+# Set before any client is built, and inherited by every process that a test starts.
+for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
+    del os.environ[name]
+S3_PORT = free_port()
+os.environ.update(
+    AWS_ACCESS_KEY_ID="dummy-access-key",
+    AWS_SECRET_ACCESS_KEY="dummy-secret-key",
+    AWS_DEFAULT_REGION="us-east-1",
+    AWS_ENDPOINT_URL=f"http://127.0.0.1:{S3_PORT}",
+    AWS_EC2_METADATA_DISABLED="true",
+    AWS_CONFIG_FILE=os.devnull,
+    AWS_SHARED_CREDENTIALS_FILE=os.devnull,
+)
+
+
+@pytest.fixture(scope="session")
+def s3_server(tmp_path_factory):
+    """The port of a real S3 server on loopback: MinIO where it is installed, and otherwise moto."""
+    if shutil.which("minio"):
+        command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{S3_PORT}", tmp_path_factory.mktemp("minio")]
+    else:
+        command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(S3_PORT)]
+    settings = {
+        "MINIO_ROOT_USER": os.environ["AWS_ACCESS_KEY_ID"],
+        "MINIO_ROOT_PASSWORD": os.environ["AWS_SECRET_ACCESS_KEY"],
+        "MINIO_UPDATE": "off",
+        "MINIO_BROWSER": "off",
+    }
+    server = subprocess.Popen(command, env=os.environ | settings, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL)
+    try:
+        wait_for_port(S3_PORT)
+        yield S3_PORT
+    finally:
+        server.kill()
+        server.wait()
+
+
+@pytest.fixture(scope="session")
+def s3(s3_server):
+    import s3fs
+
+    return s3fs.S3FileSystem(use_listings_cache=False, skip_instance_cache=True)
+
+
+@pytest.fixture
+def bucket(s3):
+    """The URL of a new, empty bucket."""
+    name = f"test-{uuid.uuid4().hex[:12]}"
+    s3.mkdir(name)
+    return f"s3://{name}"

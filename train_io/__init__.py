@@ -1,0 +1,1 @@
+"""Stream WebDataset shards into training jobs."""

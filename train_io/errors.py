@@ -1,0 +1,32 @@
+"""The errors that reading a dataset can end in, and what their messages may show."""
+
+import re
+
+_URL = re.compile(r"(?P<scheme>\b[a-zA-Z][\w+.-]{0,20}://)(?:[^\s/@]+@)?(?P<place>[^\s?'\"]*)(?P<query>\?[^\s'\"]*)?")
+_CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
+
+
+class DatasetError(Exception):
+    """A dataset is missing, damaged, out of reach, or not the one that was expected."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(redact(message)))
+
+
+class NotFoundError(DatasetError):
+    """A file does not exist."""
+
+
+def redact(text: str) -> str:
+    """Remove the passwords and query strings, where signatures live, from every URL in `text`."""
+
+    def public(url: re.Match[str]) -> str:
+        query = url["query"] or ""
+        return url["scheme"] + url["place"] + ("" if "=" in query else query)  # A bare "?" is a glob.
+
+    return _URL.sub(public, text)
+
+
+def printable(text: str) -> str:
+    """Spell out control codes other than tab and newline, so that data cannot steer a terminal."""
+    return _CONTROL.sub(lambda code: ascii(code[0])[1:-1], text)

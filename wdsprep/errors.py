@@ -1,0 +1,24 @@
+"""Errors that a user can mend. Each message gives the place, the value and the fix."""
+
+import difflib
+from collections.abc import Iterable
+
+from train_io.errors import printable, redact
+
+
+class WdsprepError(Exception):
+    """The run failed: exit status 1."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__(printable(redact(message)))
+
+
+class RecipeError(WdsprepError):
+    """The recipe or the usage is wrong: exit status 2."""
+
+
+def closest(word: str, choices: Iterable[str]) -> str | None:
+    """The choice that `word` is probably a slip for."""
+    by_folded = {choice.casefold(): choice for choice in choices}
+    matches = difflib.get_close_matches(word.casefold(), by_folded, n=1)
+    return by_folded[matches[0]] if matches else None

@@ -1,0 +1,48 @@
+"""What the sources hand to the rest of the writer."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import pyarrow as pa
+
+
+@dataclass(frozen=True)
+class InputFile:
+    url: str  # An absolute path or an fsspec URL. It can be signed, so show it only through `redact`.
+    size: int
+    stamp: str  # Changes when the file does.
+
+
+@dataclass(frozen=True)
+class Part:
+    """A stretch of one file that can be read alone. Neighbouring parts give each row exactly once."""
+
+    file: InputFile
+    start: int
+    end: int
+    size: int  # About how many stored bytes it covers.
+    # Its file is a single document too long to hold, which `read_text` or `read_tokens` streams.
+    long: bool = False
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """The files of one source, in order."""
+
+    files: list[InputFile]
+    fingerprint: str  # Of the files and the map function, and not of where they lie.
+    revision: str | None = None  # The commit of a Hub source.
+
+
+@dataclass
+class Documents:
+    """Consecutive rows of a part, after `map`, `clean`, the templates and `max_chars`."""
+
+    count: int  # Rows kept. Rows read are these and the dropped.
+    texts: dict[str, pa.LargeStringArray]  # By the keys of `Recipe.templates_of`: valid UTF-8, and no nulls.
+    locate: Callable[[int], str]  # "file:line" of a kept row; may be slow.
+    chats: list[tuple[Any, Any]] | None = None  # The values of the `messages` and `tools` columns, as found.
+    dropped: Counter[str] = field(default_factory=Counter)  # "blank", "bad_row", and a map function's reasons.
+    bad_rows: list[str] = field(default_factory=list)  # "file:line: what is wrong", under `on_error: skip`.
