@@ -1,0 +1,1 @@
+"""Text embeddings: `models` says what a model is, `towers` loads it, and `embedder` runs it in batches."""

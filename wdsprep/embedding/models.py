@@ -1,0 +1,139 @@
+"""What kind of encoder an `embed` entry names, and what follows from that. No weights are loaded here."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+from wdsprep.embedding.files import ModelFiles, first_line, locate
+from wdsprep.embedding.sentence import Dense, Modules, Normalize, read_modules
+from wdsprep.errors import RecipeError, WdsprepError
+from wdsprep.recipe.schema import Embed
+
+Kind = Literal["clip", "siglip", "sentence-transformers"]
+KINDS: dict[str, Kind] = {
+    **dict.fromkeys(("clip", "clip_text_model"), "clip"),
+    **dict.fromkeys(("siglip", "siglip_text_model", "siglip2", "siglip2_text_model"), "siglip"),
+}
+
+
+@dataclass(frozen=True)
+class Encoder:
+    """Everything that decides an embedding's values; small enough to send to a worker."""
+
+    files: ModelFiles
+    kind: Kind
+    modules: Modules | None
+    tokenizer: str  # A local folder that AutoTokenizer loads.
+    max_tokens: int  # Special tokens included.
+    vocab_size: int
+    pad_id: int
+    pads_left: bool
+    takes_mask: bool
+    width: int
+    pooling: str
+    normalize: bool
+    dtype: str
+    fingerprint: str
+
+    @property
+    def lower_case(self) -> bool:
+        """Whether texts must be lower-cased before the tokenizer sees them."""
+        return self.modules is not None and self.modules.lower_case
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What the manifest says of it."""
+        normalizes_itself = self.modules is not None and self.modules.head[-1:] == (Normalize(),)
+        return {
+            "model": self.files.name,
+            "revision": self.files.commit,
+            "fingerprint": self.fingerprint,
+            "kind": self.kind,
+            "pooling": self.pooling,
+            "normalize": self.normalize or normalizes_itself,
+            "dtype": self.dtype,
+            "max_tokens": self.max_tokens,
+        }
+
+
+def describe(embed: Embed) -> Encoder:
+    """Find the model, pin its revision, and refuse it unless we know how it pools and pads."""
+    files = locate(embed.model, embed.revision)
+    try:
+        return _describe(embed, files)
+    except (OSError, ValueError, KeyError, TypeError, ImportError) as error:
+        raise WdsprepError(
+            f"The settings or the tokenizer of the embedding model {embed.model} do not load: {first_line(error)} "
+            "Check that it has every file that save_pretrained writes, for the model and its tokenizer."
+        ) from error
+
+
+def text_config(config: Any) -> Any:
+    """The settings of the text tower, from those of a whole model."""
+    text = getattr(config, "text_config", config)
+    if config.model_type == "clip":
+        text.projection_dim = config.projection_dim  # The tower's own value is unused, and often only a default.
+    return text
+
+
+def _describe(embed: Embed, files: ModelFiles) -> Encoder:
+    modules = read_modules(files)
+    kind = "sentence-transformers" if modules else _kind(files)
+    folder = str(Path(files.folder, modules.folders[0] if modules else ""))
+
+    from transformers import AutoConfig, AutoTokenizer
+
+    config = text_config(AutoConfig.from_pretrained(folder, trust_remote_code=False))
+    tokenizer = AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+    _check_tokenizer(files.name, kind, tokenizer)
+    if modules:
+        widths = [layer.width for layer in modules.head if isinstance(layer, Dense)]
+        width = widths[-1] if widths else config.hidden_size * len(modules.pooling)
+        positions = getattr(config, "max_position_embeddings", 1 << 20)
+        max_tokens = min(modules.max_tokens or tokenizer.model_max_length, positions)
+        pooling = "+".join(modules.pooling)
+    elif kind == "clip":
+        width, max_tokens, pooling = config.projection_dim, config.max_position_embeddings, "eos"
+    else:
+        width, max_tokens, pooling = config.projection_size, config.max_position_embeddings, "last_position"
+    return Encoder(
+        files=files,
+        kind=kind,
+        modules=modules,
+        tokenizer=folder,
+        max_tokens=max_tokens,
+        vocab_size=config.vocab_size,
+        pad_id=tokenizer.pad_token_id or 0,
+        pads_left=kind == "siglip" and tokenizer.padding_side == "left",
+        # Whether a SigLIP checkpoint was trained with a mask shows only in what its tokenizer returns.
+        takes_mask=kind != "siglip" or "attention_mask" in tokenizer.model_input_names,
+        width=width,
+        pooling=pooling,
+        normalize=embed.normalize,
+        dtype=embed.dtype,
+        fingerprint=files.fingerprint({"", *(modules.folders if modules else ())}),
+    )
+
+
+def _kind(files: ModelFiles) -> Kind:
+    model_type = (files.settings("config.json") or {}).get("model_type")
+    if model_type not in KINDS:
+        found = f"is of the kind {model_type!r} and has no modules.json" if model_type else "has no config.json"
+        raise RecipeError(
+            f"The embedding model {files.name} {found}, so how to pool it is unknown. "
+            "Use a CLIP, SigLIP or sentence-transformers model."
+        )
+    return KINDS[model_type]
+
+
+def _check_tokenizer(name: str, kind: Kind, tokenizer: Any) -> None:
+    # Without its files, AutoTokenizer builds a tokenizer of only special tokens, and every text gets one vector.
+    if len(tokenizer) <= len(set(tokenizer.all_special_ids)) + 1:
+        raise WdsprepError(f"The embedding model {name} has no tokenizer. Save its tokenizer into the same folder.")
+    if kind == "clip" and tokenizer("")["input_ids"][-1:] != [tokenizer.eos_token_id]:
+        raise WdsprepError(
+            f"The tokenizer of {name} does not end a text with its eos_token, where CLIP pools. "
+            "Save the model's own tokenizer into its folder."
+        )
+    if kind == "siglip" and tokenizer.pad_token_id is None:
+        raise WdsprepError(f"The tokenizer of {name} has no pad_token, which SigLIP reads. Use the model's own.")
