@@ -48,7 +48,7 @@ class Embedder:
             raise
 
     def embed(self, ids: np.ndarray, offsets: np.ndarray) -> np.ndarray:
-        """One vector for each text. Text i is the unpadded `ids[offsets[i]:offsets[i + 1]]`, special tokens included."""
+        """One vector a text. Text i is `ids[offsets[i]:offsets[i + 1]]`: unpadded, with its special tokens."""
         places: dict[bytes, int] = {}
         place_of_row = [
             places.setdefault(ids[start:end].tobytes(), len(places)) for start, end in itertools.pairwise(offsets)

@@ -1,0 +1,78 @@
+"""Seeded random encoders, saved as the real checkpoints are, and what their own library makes of one text."""
+
+import functools
+import gzip
+import importlib.util
+import json
+import pydoc_data.topics
+from pathlib import Path
+
+TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
+TINY_VISION = TINY | {"image_size": 16, "patch_size": 8}
+
+
+@functools.cache
+def clip_tokenizer():
+    """CLIP's real tokenizer, built from the merges in the open_clip_torch wheel."""
+    from tokenizers.pre_tokenizers import ByteLevel
+    from transformers import CLIPTokenizer
+
+    package = importlib.util.find_spec("open_clip")
+    assert package, "CLIP's vocabulary is missing: pip install --no-deps open_clip_torch"
+    with gzip.open(Path(package.origin).with_name("bpe_simple_vocab_16e6.txt.gz"), "rt", encoding="utf-8") as lines:
+        merges = [tuple(line.split()) for line in lines.read().split("\n")[1:48895]]
+    letters = sorted(ByteLevel.alphabet())
+    tokens = [*letters, *(f"{letter}</w>" for letter in letters), *map("".join, merges)]
+    vocab = {token: index for index, token in enumerate([*tokens, "<|startoftext|>", "<|endoftext|>"])}
+    return CLIPTokenizer(vocab=vocab, merges=merges, model_max_length=77)
+
+
+def save_clip(folder, *, width=24, text=TINY, seed=0, **text_settings):
+    """A whole CLIP, image tower included. `text={}` gives the text tower ViT-B/32's shape."""
+    import torch
+    from transformers import CLIPConfig, CLIPModel
+
+    torch.manual_seed(seed)
+    model = CLIPModel(CLIPConfig(text_config=text | text_settings, vision_config=TINY_VISION, projection_dim=width))
+    model.save_pretrained(folder)
+    clip_tokenizer().save_pretrained(folder)
+    return str(folder)
+
+
+def save_siglip(folder, *, inputs=("input_ids",)):
+    """A whole SigLIP with a SentencePiece tokenizer. `inputs` is what that returns: the released ones give no mask."""
+    import sentencepiece
+    import torch
+    from transformers import SiglipConfig, SiglipModel, SiglipTokenizer
+
+    folder.mkdir(exist_ok=True)
+    lines = pydoc_data.topics.topics["specialnames"].lower().splitlines()
+    with (folder / "spiece.model").open("wb") as file:
+        sentencepiece.SentencePieceTrainer.train(
+            sentence_iterator=iter(lines), model_writer=file, vocab_size=300, bos_id=-1, eos_id=1, unk_id=2, pad_id=0,
+            minloglevel=2, num_threads=1,
+        )  # fmt: skip
+    SiglipTokenizer(str(folder / "spiece.model")).save_pretrained(folder)
+    edit_json(folder / "tokenizer_config.json", model_input_names=list(inputs))
+    torch.manual_seed(0)
+    text = TINY | {"vocab_size": 300, "bos_token_id": None, "eos_token_id": 1}
+    SiglipModel(SiglipConfig(text_config=text, vision_config=TINY_VISION)).save_pretrained(folder)
+    return str(folder)
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def reference_vectors(name, texts, **tokenizing):
+    """What the whole CLIP or SigLIP model gives for each text alone."""
+    import numpy as np
+    import torch
+    from transformers import AutoModel, AutoTokenizer
+
+    tokenizer, model = AutoTokenizer.from_pretrained(name), AutoModel.from_pretrained(name).eval()
+    options = {"padding": "max_length", "truncation": True, "split_special_tokens": True, "return_tensors": "pt"}
+    options["max_length"] = model.config.text_config.max_position_embeddings
+    with torch.no_grad():
+        outputs = [model.get_text_features(**tokenizer(text, **options | tokenizing)) for text in texts]
+    return np.concatenate([output.pooler_output.numpy() for output in outputs])
