@@ -1,0 +1,81 @@
+"""What the parts share: the work folder, the inputs, and one timed write by us or by a peer."""
+
+import functools
+import json
+import shutil
+import sys
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from benchmarks import corpus
+from benchmarks.environments import python_of
+from benchmarks.measure import CORES, Run, measure
+
+TOKENIZER = "openai-community/gpt2"
+PACKED = {"mode": "pack", "length": 2048}
+PADDED = {"mode": "pad", "length": 128}
+WDSPREP = [sys.executable, "-m", "wdsprep"]
+
+
+@dataclass(frozen=True)
+class Bench:
+    work: Path  # Holds what does not depend on the corpus.
+    data: Path  # Holds what does.
+    text: Path
+
+    @property
+    def large_text(self) -> Path:
+        return self.input("tenfold", corpus.repeated, self.text)
+
+    @functools.cached_property
+    def tokenizer(self) -> Path:
+        """A local folder for everybody, so that nobody's time includes the Hub's answers."""
+        from huggingface_hub import snapshot_download
+
+        def fetch(folder: Path) -> None:
+            names = ["config.json", "tokenizer.json", "tokenizer_config.json", "vocab.json", "merges.txt"]
+            snapshot_download(TOKENIZER, allow_patterns=names, local_dir=folder)
+
+        return corpus.built(self.work / "gpt2", fetch)
+
+    def input(self, name: str, build: Any, *arguments: Any) -> Path:
+        return corpus.built(self.data / name, lambda folder: build(folder, *arguments))
+
+    def emptied(self, name: str) -> Path:
+        shutil.rmtree(self.work / name, ignore_errors=True)
+        return self.work / name
+
+    def write(
+        self,
+        files: Path,
+        sequence: dict[str, Any],
+        *,
+        output: dict[str, Any] | None = None,
+        environment: dict[str, str] | None = None,
+        cores: int = CORES,
+    ) -> Run:
+        """`wdsprep write`, with its defaults: shuffled, with checksums and the tokenizer guard."""
+        output = output or {"url": str(self.emptied("output"))}
+        recipe = {"tokenizer": str(self.tokenizer), "sources": {"corpus": {"files": str(files)}}}
+        (path := self.work / "recipe.yaml").write_text(json.dumps(recipe | {"sequence": sequence, "output": output}))
+        environment = {"WDSPREP_CACHE": str(self.work / "cache")} | (environment or {})
+        run = measure([*WDSPREP, "write", path, "--workers", cores], environment=environment, cores=cores)
+        run.said["tokens"] = json.loads(Path(output["url"], "manifest.json").read_text())["splits"]["train"]["tokens"]
+        self.emptied("output")  # Or the kernel would write it to disk during the next run.
+        return run
+
+    def warm_up(self) -> None:
+        """Fill our tokenizer cache."""
+        self.write(self.input("sample", corpus.sliced, self.text, 0.1), PACKED)
+
+    def peer_write(self, environment: str | None, driver: str, files: Path) -> Run:
+        output = self.emptied("output")
+        command = [python_of(environment, self.work), "-m", "benchmarks.peers.write"]
+        run = measure([*command, driver, files, output, self.tokenizer, CORES])
+        self.emptied("output")
+        return run
+
+
+def size_of(folder: Path) -> str:
+    return f"{sum(path.stat().st_size for path in corpus.files_in(folder)) / 1e6:,.0f} MB of JSONL"

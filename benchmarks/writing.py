@@ -1,0 +1,148 @@
+"""Writes, timed as whole commands: against the peers, on fewer cores, and on ten times the input."""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+
+from benchmarks import corpus
+from benchmarks.bench import PACKED, PADDED, WDSPREP, Bench, size_of
+from benchmarks.measure import CORES, Run, measure
+from benchmarks.results import Results, alternate, median_of
+
+# Each peer's environment and driver.
+USUAL = {"litdata, tokenizers 0.23": ("litdata", "litdata"), "datatrove, tokenizers 0.23": ("datatrove", "datatrove")}
+FASTEST = {
+    "litdata, gigatoken": ("litdata", "litdata-gigatoken"),
+    "litdata, tokenizers 1.0": ("litdata-tokenizers-1", "litdata"),
+}
+OURS = "wdsprep"
+
+
+def _against(bench: Bench, peers: dict[str, tuple[str, str]], text: Path) -> dict[str, Callable[[], Run]]:
+    bench.warm_up()
+    theirs = {name: functools.partial(bench.peer_write, *peer, text) for name, peer in peers.items()}
+    return {OURS: lambda: bench.write(text, PACKED), **theirs}
+
+
+def fastest_peers(bench: Bench, repeats: int, results: Results) -> None:
+    """Packed, against litdata with the fast tokenizers; also our first run, and the tokenizer alone."""
+    first, alone = "wdsprep, first run", "gigatoken's calls alone"
+    contenders = _against(bench, FASTEST, bench.text)
+    contenders[first] = lambda: bench.write(
+        bench.text, PACKED, environment={"WDSPREP_CACHE": str(bench.emptied("cold"))}
+    )
+    contenders[alone] = lambda: bench.peer_write(None, "gigatoken-alone", bench.text)
+    seconds = results.table(
+        f"Write {size_of(bench.text)}, packed 2,048: fast tokenizers", alternate(contenders, repeats)
+    )
+    best = min(seconds[name] for name in FASTEST)
+    results.at_least("against litdata with its fastest tokenizer", best / seconds[OURS], 2)
+    results.note(f"a first run, with an empty tokenizer cache: {best / seconds[first]:.2f}x")
+    results.note(f"gigatoken's calls alone take {seconds[alone] / seconds[OURS]:.0%} of the time of our whole command")
+
+
+def usual_peers(bench: Bench, repeats: int, results: Results) -> None:
+    """Packed, against litdata and datatrove with tokenizers 0.23; also ourselves with that tokenizer."""
+
+    def hide_gigatoken(folder: Path) -> None:
+        (folder / "gigatoken.py").write_text("raise ModuleNotFoundError('hidden by the benchmark', name='gigatoken')\n")
+
+    slow, hidden = "wdsprep, tokenizers 0.23", corpus.built(bench.work / "no-gigatoken", hide_gigatoken)
+    contenders = _against(bench, USUAL, bench.text)
+    contenders[slow] = lambda: bench.write(bench.text, PACKED, environment={"PYTHONPATH": str(hidden)})
+    seconds = results.table(
+        f"Write {size_of(bench.text)}, packed 2,048: usual tokenizer", alternate(contenders, repeats)
+    )
+    best = min(seconds[name] for name in USUAL)
+    results.at_least("against the faster of litdata and datatrove", best / seconds[OURS], 8)
+    results.note(
+        f"of that, {seconds[slow] / seconds[OURS]:.2f}x is the tokenizer's: "
+        f"with the same tokenizer on both sides, the ratio is {best / seconds[slow]:.2f}x"
+    )
+
+
+def padded(bench: Bench, repeats: int, results: Results) -> None:
+    """Padded to 128, against datasets.map and ShardWriter."""
+    bench.warm_up()
+    stock = "datasets.map and ShardWriter"
+    contenders = {
+        OURS: lambda: bench.write(bench.text, PADDED),
+        stock: lambda: bench.peer_write(None, "shard-writer", bench.text),
+    }
+    seconds = results.table(f"Write {size_of(bench.text)}, padded 128", alternate(contenders, repeats))
+    results.at_least(f"against {stock}", seconds[stock] / seconds[OURS], 20)
+
+
+def large(bench: Bench, repeats: int, results: Results, peers: dict[str, tuple[str, str]] = FASTEST) -> None:
+    """The corpus ten times over, where start-up no longer counts, against litdata with the fast tokenizers."""
+    runs = alternate(_against(bench, peers, bench.large_text), repeats)
+    seconds = results.table(f"Write {size_of(bench.large_text)} (the corpus ten times), packed 2,048", runs)
+    for name in peers:
+        results.note(f"against {name}: {seconds[name] / seconds[OURS]:.2f}x")
+
+
+def large_usual(bench: Bench, repeats: int, results: Results) -> None:
+    """The same against litdata and datatrove with tokenizers 0.23. Slow, so it runs only when named."""
+    large(bench, repeats, results, USUAL)
+
+
+def cores(bench: Bench, repeats: int, results: Results) -> None:
+    """The serial share of a write, from its time on one core and on all."""
+    if CORES == 1:
+        return results.note("The serial share needs at least two cores.")
+    bench.warm_up()
+    for text in (bench.text, bench.large_text):
+        one, every = "wdsprep, 1 core", f"wdsprep, {CORES} cores"
+        write = functools.partial(bench.write, text, PACKED)
+        runs = alternate({one: functools.partial(write, cores=1), every: write}, repeats)
+        seconds = results.table(f"Write {size_of(text)}, packed 2,048: cores", runs)
+        speed_up, main = seconds[one] / seconds[every], median_of(runs[every], "main_cpu_seconds")
+        serial = (CORES / speed_up - 1) / (CORES - 1)  # Amdahl's law, solved for the share.
+        results.note(f"speed-up {speed_up:.2f}x, which implies a serial share of {serial:.1%}")
+        results.note(
+            f"the main process works {main:.2f} s: {main / median_of(runs[every], 'cpu_seconds'):.1%} of all CPU time"
+        )
+
+
+def scale(bench: Bench, repeats: int, results: Results) -> None:
+    """Time and memory on ten times the input, for real and for random text."""
+    bench.warm_up()
+    for kind, texts in {"real": (bench.text, bench.large_text), "random": random_texts(bench)}.items():
+        small, big = (f"wdsprep, {size_of(text)}" for text in texts)
+        writes = [functools.partial(bench.write, text, PACKED) for text in texts]
+        runs = alternate(dict(zip((small, big), writes, strict=True)), repeats)
+        seconds = results.table(f"Write {kind} text, packed 2,048: ten times the input", runs)
+        results.at_most("growth of the time", seconds[big] / seconds[small], 11)
+        results.note(
+            f"growth of peak memory: {median_of(runs[big], 'tree_bytes') / median_of(runs[small], 'tree_bytes'):.2f}x"
+        )
+        results.at_most("the largest process", max(run.process_bytes for run in runs[big]) / 1e9, 2, " GB")
+
+
+def huge_files(bench: Bench, repeats: int, results: Results) -> None:
+    """Memory when ten times the corpus is one gzip file, or one Parquet row group."""
+    bench.warm_up()
+    writes = {
+        f"wdsprep, {name}": functools.partial(bench.write, path, PACKED) for name, path in huge_inputs(bench).items()
+    }
+    runs = alternate(dict(writes), repeats)
+    results.table(f"Write {size_of(bench.large_text)} from one file, packed 2,048", runs)
+    for name, each in runs.items():
+        results.at_most(f"the largest process of {name}", max(run.process_bytes for run in each) / 1e9, 2, " GB")
+
+
+def start_up(bench: Bench, repeats: int, results: Results) -> None:
+    """How soon `wdsprep --help` answers."""
+    runs = [measure([*WDSPREP, "--help"]) for _ in range(5 * repeats)]
+    results.at_most("wdsprep --help", median_of(runs, "seconds"), 0.3, " s")
+
+
+def random_texts(bench: Bench) -> list[Path]:
+    return [bench.input(f"random-{times}", corpus.random_text, bench.text, times) for times in (1, corpus.TIMES_LARGER)]
+
+
+def huge_inputs(bench: Bench) -> dict[str, Path]:
+    return {
+        "one gzip file": bench.input("gzip", corpus.one_gzip, bench.large_text),
+        "one Parquet row group": bench.input("parquet", corpus.one_row_group, bench.large_text),
+    }
