@@ -92,6 +92,7 @@ class Source(Section):
     format: Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "text"] | None = None
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     delimiter: str | None = None
+    quoted: bool | None = None  # Whether a table's " marks wrap cells, or are text.
     document: Literal["line", "paragraph", "file"] = "line"
     dtype: str | None = None
 
@@ -127,7 +128,7 @@ class Source(Section):
         for needed, keys in {"hf": ("config", "revision", "split"), "tokens": ("dtype",), "messages": ("tools",)}.items():
             if getattr(self, needed) is None and (stray := self._given(*keys)):
                 raise ValueError(f"{stray[0]} belongs to a source with {needed}; remove it")
-        for_text = ("format", "encoding", "delimiter", "document", "map", "clean", "max_chars")
+        for_text = ("format", "encoding", "delimiter", "quoted", "document", "map", "clean", "max_chars")
         if self.tokens and (stray := documents + self._given(*for_text)):
             raise ValueError(f"token files hold no text, so {stray[0]} cannot apply; remove it")
         if self.max_chars and (self.prompt is not None or self.messages):

@@ -13,6 +13,7 @@ class InputFile:
     url: str  # An absolute path or an fsspec URL. It can be signed, so show it only through `redact`.
     size: int
     stamp: str  # Changes when the file does.
+    delimiter: str | None = None  # Where a Hub dataset's card gives one.
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,15 @@ class Part:
     """A stretch of one file that can be read alone. Neighbouring parts give each row exactly once."""
 
     file: InputFile
-    start: int
+    start: int  # Offsets into the stored bytes, for every format.
     end: int
     size: int  # About how many stored bytes it covers.
     # Its file is a single document too long to hold, which `read_text` or `read_tokens` streams.
     long: bool = False
+
+    @classmethod
+    def whole(cls, file: InputFile, *, long: bool = False) -> "Part":
+        return cls(file, 0, file.size, file.size, long)
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,24 @@
+"""From a recipe's sources to the texts of their documents. docs/sources.md is the manual.
+
+`find_inputs` lists each source's files, `cut` divides a file into parts that can be read alone, and
+`read_documents`, `read_text` or `read_tokens` reads a part.
+"""
+
+from wdsprep.sources.documents import read_documents
+from wdsprep.sources.formats.text import read_text
+from wdsprep.sources.formats.tokens import read_tokens
+from wdsprep.sources.inputs import find_inputs
+from wdsprep.sources.parts import cut
+from wdsprep.sources.types import Documents, InputFile, Inputs, Part
+
+__all__ = [
+    "Documents",
+    "InputFile",
+    "Inputs",
+    "Part",
+    "cut",
+    "find_inputs",
+    "read_documents",
+    "read_text",
+    "read_tokens",
+]

@@ -1,0 +1,121 @@
+"""The stored bytes of an input file, wherever it lies."""
+
+import io
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any, BinaryIO, TypeVar
+
+from train_io.errors import DatasetError
+from train_io.storage import filesystem, is_local, retrying
+from wdsprep.errors import WdsprepError
+from wdsprep.recipe.schema import Source
+from wdsprep.sources.types import InputFile
+
+T = TypeVar("T")
+_FIRST_FETCH_BYTES, _MAX_FETCH_BYTES = 1 << 17, 1 << 24
+_VERSION_KEYS = ("etag", "generation", "md5hash", "checksum", "lastmodified", "last_modified", "mtime", "created")
+
+
+def local_file(path: str, status: os.stat_result) -> InputFile:
+    return InputFile(path, status.st_size, f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}")
+
+
+def remote_file(url: str, info: Mapping[str, Any]) -> InputFile:
+    """`info` is fsspec's, whose keys differ from store to store."""
+    known = {key.lower(): value for key, value in info.items() if value}
+    version = next((str(known[key]).strip('"') for key in _VERSION_KEYS if key in known), "")
+    return InputFile(url, info["size"], f"{info['size']}-{version}")
+
+
+def on_store(action: Callable[[], T], what: str) -> T:
+    """`retrying`, with the writer's kind of error."""
+    try:
+        return retrying(action, what)
+    except DatasetError as error:
+        denied = isinstance(error.__cause__, PermissionError) or "credentials" in str(error).lower()
+        fix = ". Check your credentials; a public bucket needs storage_options: {anon: true}" if denied else ""
+        raise WdsprepError(f"{error}{fix}") from error
+
+
+def changed(file: InputFile) -> WdsprepError:
+    return WdsprepError(f"{file.url} has changed since this run began. Run the command again when it is complete")
+
+
+@contextmanager
+def open_stored(source: Source, file: InputFile) -> Iterator[BinaryIO]:
+    """A seekable stream. A file that differs from its stamp, before or after the reading, is an error."""
+    _check_unchanged(source, file)
+    try:
+        with open(file.url, "rb") if is_local(file.url) else io.BufferedReader(_RemoteFile(source, file)) as stream:
+            yield stream
+    except OSError as error:
+        raise WdsprepError(f"cannot read {file.url}: {error.strerror or error}") from error
+    _check_unchanged(source, file)
+
+
+def _is_web(url: str) -> bool:
+    return url.startswith(("http://", "https://", "hf://"))
+
+
+def _check_unchanged(source: Source, file: InputFile) -> None:
+    if _is_web(file.url):  # Each answer is checked instead.
+        return
+    if is_local(file.url):
+        try:
+            now = local_file(file.url, os.stat(file.url))
+        except OSError as error:
+            raise WdsprepError(f"cannot read {file.url}: {error.strerror}") from error
+    else:
+        fs, path = filesystem(file.url, source.storage_options)
+        now = remote_file(file.url, on_store(lambda: fs.info(path), f"read {file.url}"))
+    if now.stamp != file.stamp:
+        raise changed(file)
+
+
+def _fetch(source: Source, file: InputFile, start: int, end: int) -> bytes:
+    if _is_web(file.url):
+        from wdsprep.sources.web import fetch_range
+
+        return fetch_range(source, file, start, end)
+    fs, path = filesystem(file.url, source.storage_options)
+
+    def fetch() -> bytes:
+        if len(data := fs.cat_file(path, start, end)) != end - start:
+            raise OSError(f"asked for {end - start} bytes at {start} and got {len(data)}")
+        return data
+
+    return on_store(fetch, f"read {file.url}")
+
+
+class _RemoteFile(io.RawIOBase):
+    """Ranged reads that grow while the reader goes forwards: a glance is cheap, and a long read takes few requests."""
+
+    def __init__(self, source: Source, file: InputFile) -> None:
+        self._source, self._file = source, file
+        self._position = self._held_at = 0
+        self._held = b""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, self._file.size)[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        if self._position >= self._file.size:
+            return 0
+        skip = self._position - self._held_at
+        if not 0 <= skip < len(self._held):
+            ahead = 2 * len(self._held) if 0 <= skip <= 2 * len(self._held) else 0
+            length = min(max(len(buffer), ahead, _FIRST_FETCH_BYTES), _MAX_FETCH_BYTES)
+            self._held = _fetch(self._source, self._file, self._position, min(self._position + length, self._file.size))
+            self._held_at, skip = self._position, 0
+        data = memoryview(self._held)[skip : skip + len(buffer)]
+        buffer[: len(data)] = data
+        self._position += len(data)
+        return len(data)

@@ -1,0 +1,125 @@
+"""Checking that a file has the columns that a recipe names."""
+
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any
+
+import pyarrow as pa
+
+from train_io.errors import redact
+from wdsprep.errors import RecipeError, closest
+from wdsprep.recipe.schema import Recipe
+from wdsprep.sources import limits
+from wdsprep.sources.fields import MISSING, look_up, match
+from wdsprep.sources.mapping import apply_map, load_map
+from wdsprep.sources.reading import read_rows
+from wdsprep.sources.rows import BadRow, Rows
+from wdsprep.sources.templates import used_fields
+from wdsprep.sources.types import InputFile, Part
+
+_NAMES_SHOWN = 30
+_MAPPED_AT_ONCE = 16
+
+
+def unseen(rows: Rows, fields: Iterable[str]) -> list[str]:
+    """The fields that none of these rows has."""
+    if isinstance(rows.data, list):
+        return [field for field in fields if not any(_in_record(record, field) for record in rows.data)]
+    try:
+        return [field for field in fields if not _in_types(_types(rows.data), field)]
+    except BadRow:  # `require_columns` explains it.
+        return list(fields)
+
+
+def require_columns(recipe: Recipe, name: str, file: InputFile) -> None:
+    """Read `file` until each used column has appeared, and raise RecipeError if one does not."""
+    source = recipe.sources[name]
+    used = used_fields(recipe, name)
+    names: dict[str, None] = {}
+    missing, size, count, searched = list(used), 0, 0, ""
+    for rows in _rows_for_templates(recipe, name, file):
+        if isinstance(rows.data, dict):
+            return require_fields(used, _types(rows.data), redact(file.url))
+        if not (missing := unseen(rows, missing)):
+            return None
+        for record in islice(filter(None, rows.data), 100):
+            names |= dict.fromkeys(_paths(record))
+        size, count = size + rows.size, count + rows.count
+        if size > limits.COLUMN_SEARCH_BYTES or (source.map and count > limits.COLUMN_SEARCH_MAPPED_ROWS):
+            searched = f"the first {count:,} rows of "
+            break
+    if names:  # With no good row, the trouble lies elsewhere.
+        place = searched + redact(file.url) + (" after map" if source.map else "")
+        raise _missing(missing[0], used[missing[0]], list(names), place)
+    return None
+
+
+def require_fields(used: Mapping[str, str], types: Mapping[str, pa.DataType], place: str) -> None:
+    """The same check, for a table's schema."""
+    for field, setting in used.items():
+        try:
+            if not _in_types(types, field):
+                raise _missing(field, setting, list(_paths(types)), place)
+        except BadRow as fault:
+            raise RecipeError(f"{setting}: in {place}, {fault}") from None
+
+
+def _rows_for_templates(recipe: Recipe, name: str, file: InputFile) -> Iterator[Rows]:
+    source = recipe.sources[name]
+    if not source.map:
+        yield from read_rows(source, Part.whole(file), list(used_fields(recipe, name)), survey=True)
+        return
+    function = load_map(source.map, name)
+    for rows in read_rows(source, Part.whole(file), None):
+        for start in range(0, rows.count, _MAPPED_AT_ONCE):
+            yield apply_map(function, rows.slice(start, start + _MAPPED_AT_ONCE))
+
+
+def _types(columns: Mapping[str, pa.Array]) -> dict[str, pa.DataType]:
+    return {name: column.type for name, column in columns.items()}
+
+
+def _children(value: Any) -> Mapping[str, Any] | None:
+    if isinstance(value, pa.StructType):
+        return {field.name: field.type for field in value}
+    return value if isinstance(value, Mapping) else None
+
+
+def _in_record(record: Mapping[str, Any], field: str) -> bool:
+    try:
+        return look_up(record, field) is not MISSING
+    except BadRow:  # Reading reports it, with the line.
+        return True
+
+
+def _in_types(types: Mapping[str, pa.DataType], field: str) -> bool:
+    found = match(field, types)
+    if not found or found[1] is None:
+        return bool(found)
+    kind, (step, _, rest) = types[found[0]], found[1].partition(".")
+    if (children := _children(kind)) is not None:
+        return _in_types(children, found[1])
+    if isinstance(kind, pa.MapType):  # Its keys are data.
+        return True
+    if pa.types.is_nested(kind) and hasattr(kind, "value_type") and step.strip().isdecimal():
+        return not rest or _in_types({step: kind.value_type}, found[1])
+    return False
+
+
+def _paths(columns: Mapping[str, Any], depth: int = 3) -> Iterator[str]:
+    for name, value in islice(columns.items(), 1000):
+        if depth and (children := _children(value)):
+            yield from (f"{name}.{path}" for path in islice(_paths(children, depth - 1), _NAMES_SHOWN))
+        else:
+            yield str(name)
+
+
+def _missing(field: str, setting: str, names: Collection[str], place: str) -> RecipeError:
+    shown = [name if len(name) <= 60 else name[:60] + "..." for name in islice(names, _NAMES_SHOWN)]
+    more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
+    braced = (lambda name: name) if setting.endswith((".messages", ".tools")) else (lambda name: f"{{{name}}}")
+    guess = closest(field, [name for name in names if len(name) <= 200])
+    fix = f"Did you mean {braced(guess)}?" if guess else f"Set {setting} to use one of them."
+    return RecipeError(
+        f"{setting} uses {braced(field)}, but the columns of {place} are {', '.join(shown)}{more}. {fix}"
+    )

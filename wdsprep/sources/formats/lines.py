@@ -1,0 +1,126 @@
+"""Reading a part of a text file as blocks of whole lines, and numbering those lines."""
+
+import functools
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from typing import BinaryIO
+
+from wdsprep.sources import limits
+from wdsprep.sources.access import open_stored
+from wdsprep.sources.sniffing import Content
+from wdsprep.sources.types import InputFile, Part
+
+# A cut moves forwards to the end of the first match. Both neighbours find the same one, so no row is lost or doubled.
+LINE_END = re.compile(rb"[\r\n](?!(?<=\r)\n)")
+PARAGRAPH_END = re.compile(LINE_END.pattern + rb"[ \t]{0,200}\r?" + LINE_END.pattern)
+_SEARCH_BYTES, _LONGEST_MATCH = 1 << 16, 256
+
+
+class Stretch:
+    """The text of a part, from one `boundary` to another."""
+
+    def __init__(self, content: Content, part: Part, boundary: re.Pattern[bytes] = LINE_END) -> None:
+        self._content, self._part, self._boundary = content, part, boundary
+        self._start = 0
+
+    def chunks(self) -> Iterator[bytes]:
+        content, part = self._content, self._part
+        if not content.seekable:
+            yield from content.chunks()
+            return
+        with open_stored(content.source, content.file) as stream:
+            start = content.mark
+            if part.start:
+                start = part.start
+                for chunk in self._until_boundary(stream, part.start):
+                    start += len(chunk)
+                    if start > part.end + _LONGEST_MATCH:  # One row covers this part, and an earlier part reads it.
+                        return
+            self._start = start
+            yield from read_range(stream, start, part.end)
+            position = part.end
+            for chunk in self._until_boundary(stream, part.end):
+                yield chunk[max(start - position, 0) :]
+                position += len(chunk)
+
+    def _until_boundary(self, stream: BinaryIO, position: int) -> Iterator[bytes]:
+        while True:
+            stream.seek(position)
+            data = stream.read(_SEARCH_BYTES + _LONGEST_MATCH)
+            found = self._boundary.search(data)
+            if found and found.start() < _SEARCH_BYTES:
+                yield data[: found.end()]
+                return
+            if not data:
+                return
+            yield data[:_SEARCH_BYTES]
+            position += _SEARCH_BYTES
+
+    def locator(self, first: int, lines: Sequence[int]) -> Callable[[int], str]:
+        """For rows that lie `lines` past the stretch's line `first`, counted from 0."""
+        return lambda row: f"{self._content.name}:{self._lines_before + first + lines[row] + 1}"
+
+    @functools.cached_property
+    def _lines_before(self) -> int:
+        return lines_before(self._content, self._start)
+
+
+def read_range(stream: BinaryIO, start: int, end: int, size: int | None = None) -> Iterator[bytes]:
+    size = size or limits.BLOCK_BYTES
+    stream.seek(start)
+    for position in range(start, end, size):
+        yield stream.read(min(size, end - position))
+
+
+def lines_before(content: Content, offset: int) -> int:
+    """Counted only when a message needs it, and from the nearest offset that this process has counted up to."""
+    known = _counted(content.file)
+    if offset not in known:
+        start = max(position for position in known if position < offset)
+        with open_stored(content.source, content.file) as stream:
+            chunks = unix_line_ends(read_range(stream, start, offset))
+            known[offset] = known[start] + sum(chunk.count(b"\n") for chunk in chunks)
+    return known[offset]
+
+
+@functools.lru_cache(maxsize=64)
+def _counted(file: InputFile) -> dict[int, int]:
+    return {0: 0}
+
+
+def whole_line_ends(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes, with no CRLF split between chunks."""
+    held = b""
+    for chunk in chunks:
+        chunk, held = held + chunk, b""
+        if chunk.endswith(b"\r"):
+            chunk, held = chunk[:-1], b"\r"
+        yield chunk
+    yield held
+
+
+def unix_line_ends(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    for chunk in whole_line_ends(chunks):
+        yield chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
+
+
+def line_blocks(chunks: Iterable[bytes]) -> Iterator[bytes | None]:
+    """Blocks of whole lines, and None in place of a line over the limit. No chunk may end inside a CRLF."""
+    held: list[bytes] = []
+    length, skipping = 0, False  # Of the unfinished line.
+    for chunk in chunks:
+        first = LINE_END.search(chunk) if b"\n" in chunk or b"\r" in chunk else None
+        length += len(chunk[: first.end()].rstrip(b"\r\n")) if first else len(chunk)
+        if length > limits.ROW_BYTES and not skipping:
+            held, skipping = [], True
+            yield None
+        if not first:
+            held += [] if skipping else [chunk]
+            continue
+        last = chunk.rfind(b"\n") + 1
+        last = chunk.rfind(b"\r", last) + 1 or last
+        if block := b"".join([*held, memoryview(chunk)[first.end() if skipping else 0 : last]]):
+            yield block
+        held, length, skipping = [chunk[last:]], len(chunk) - last, False
+    if block := b"".join(held):
+        yield block

@@ -1,0 +1,16 @@
+"""Sizes that bound the memory and the time of reading. docs/sources.md states those that a user can meet."""
+
+ROW_BYTES = 64 * 10**6
+TOO_LONG = f"the row is longer than the limit of {ROW_BYTES // 10**6} MB"
+TOO_DEEP = "the row is nested deeper than the limit of about 900 levels"
+
+BLOCK_BYTES = 2 << 20  # Read at once.
+BATCH_ROWS = 1 << 15
+FIRST_TRIAL_ROWS = 256
+
+# How far into a file a column may first appear. A map function can be slow, so its search ends sooner.
+COLUMN_SEARCH_BYTES = 256 * 10**6
+COLUMN_SEARCH_MAPPED_ROWS = 10_000
+
+HASHED_SOURCE_BYTES = 256 * 10**6  # A larger local source is known by its sizes and times.
+PATTERN_NAMES = 10**6  # From the braces of one pattern.

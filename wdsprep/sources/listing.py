@@ -1,0 +1,193 @@
+"""From paths, folders, globs and braces to files."""
+
+import glob
+import os
+import re
+import stat
+import sys
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from itertools import islice
+
+from braceexpand import UnbalancedBracesError, braceexpand
+
+from train_io.errors import printable, redact
+from train_io.storage import filesystem, is_local
+from wdsprep.errors import RecipeError, WdsprepError, closest
+from wdsprep.recipe.schema import Source
+from wdsprep.sources import limits
+from wdsprep.sources.access import local_file, on_store, remote_file
+from wdsprep.sources.sniffing import FORMATS, suffix_of
+from wdsprep.sources.types import InputFile
+
+_MAGIC = re.compile(r"[*?\[]")
+_HIDDEN = re.compile(r"(^|/)(\.|~\$|(__MACOSX|__pycache__|_temporary|_delta_log)/)")
+_SIDE_FILE = re.compile(
+    r"(?i)(readme|licen[cs]e|copying|notice|changelog|citation|(md5|sha\d+|check)sums?)(\.(md|txt|rst|cff))?"
+    r"|_SUCCESS|_(common_)?metadata|thumbs\.db|desktop\.ini|dataset_(info|infos|dict)\.json"
+)
+_SUFFIXES = {"files": tuple(FORMATS), "shards": (".tar", ".tgz"), "tokens": (".npy", ".bin")}
+Found = list[tuple[InputFile, object]]  # Each file, with what it shares only with other names for the same file.
+
+
+def list_files(name: str, source: Source) -> list[InputFile]:
+    """The files of a `files`, `shards` or `tokens` source: in the order given, each pattern's sorted, and each once."""
+    kind = next(kind for kind in _SUFFIXES if getattr(source, kind))
+    lister = _Lister(source, kind, f"sources.{name}.{kind}")
+    files: dict[object, InputFile] = {}
+    for pattern in getattr(source, kind):
+        for file, identity in lister.expand(pattern):
+            files.setdefault(identity, file)
+    return list(files.values())
+
+
+class _Lister:
+    def __init__(self, source: Source, kind: str, setting: str) -> None:
+        self._source, self._kind, self._setting = source, kind, setting
+
+    def expand(self, pattern: str) -> Iterator[tuple[InputFile, object]]:
+        if not is_local(pattern):
+            names = self._braces(pattern)
+            find = self._web if pattern.startswith(("http://", "https://")) else self._remote
+            with ThreadPoolExecutor(16) as pool:
+                for found in pool.map(find, names):
+                    yield from found
+            return
+        try:
+            # A name that exists means itself, whatever brackets or braces it has.
+            folder, rest = _existing_start(os.path.abspath(os.path.expanduser(pattern.removeprefix("file://"))))
+            for name in self._braces(rest):
+                yield from self._local(*_existing_start(os.path.join(folder, name) if name else folder))
+        except OSError as error:
+            raise WdsprepError(f"{self._setting}: cannot read {error.filename}: {error.strerror}") from error
+
+    def _braces(self, pattern: str) -> list[str]:
+        if "{" not in pattern:
+            return [pattern]
+        # braceexpand builds each range in full before it yields anything.
+        ranges = re.findall(r"\{-?(\d{1,99})\.\.-?(\d{1,99})", pattern)
+        try:
+            small = all(abs(int(last) - int(first)) < limits.PATTERN_NAMES for first, last in ranges)
+            names = list(islice(braceexpand(pattern, escape=False), limits.PATTERN_NAMES + 1)) if small else []
+        except UnbalancedBracesError:
+            return [pattern]
+        if not 0 < len(names) <= limits.PATTERN_NAMES:
+            raise RecipeError(f"{self._setting}: {pattern} makes over {limits.PATTERN_NAMES:,} names. Use * instead")
+        return names
+
+    def _local(self, path: str, pattern: str) -> Found:
+        shown = os.path.join(path, pattern) if pattern else path
+        if pattern:
+            matches = glob.glob(_any_case_suffix(pattern), root_dir=path, recursive=True) if os.path.isdir(path) else []
+            if not matches:
+                raise self._nothing(shown, _similar_name(path, pattern))
+            found = [os.path.join(path, match) for match in matches]
+            names = [name for one in found for name in (_walk(one) if os.path.isdir(one) else [one])]
+            names = self._data_files(names, path, shown, named=set() if pattern.endswith("*") else set(found))
+        else:
+            names = self._data_files(list(_walk(path)), path, shown, named=set()) if os.path.isdir(path) else [path]
+        files: Found = []
+        for name in names:
+            if not stat.S_ISREG((status := os.stat(name)).st_mode):
+                raise WdsprepError(f"{self._setting}: {name} is a pipe or a device. Save its data in a file")
+            files.append((local_file(name, status), (status.st_dev, status.st_ino or name)))
+        return files
+
+    def _web(self, url: str) -> Found:
+        from wdsprep.sources.web import web_file
+
+        return [(web_file(self._source, url), url)]
+
+    def _remote(self, url: str) -> Found:
+        try:
+            fs, path = filesystem(url, self._source.storage_options)
+        except (ImportError, ValueError, TypeError) as error:
+            raise RecipeError(f"{self._setting}: cannot open {url}: {error}") from error
+
+        def entries(list_them: str, path: str) -> dict[str, dict]:
+            try:
+                found = {path: fs.info(path)} if list_them == "info" else getattr(fs, list_them)(path, detail=True)
+            except FileNotFoundError:
+                return {}
+            return {name: info for name, info in found.items() if not name.endswith("/") or list_them == "info"}
+
+        def ask(list_them: str, path: str) -> dict[str, dict]:
+            return on_store(lambda: entries(list_them, path), f"list {url}")
+
+        found = ask("info", path) if "*" not in path else {}
+        if found and found[path]["type"] == "file":
+            return [(remote_file(url, found[path]), url)]
+        if not found and _MAGIC.search(path):
+            found = ask("glob", _any_case_suffix(path))
+        if not found:
+            raise self._nothing(url, " Check the bucket's name and the path.")
+        named = set() if path.endswith("*") else set(found)
+        for folder in [name for name, info in found.items() if info["type"] == "directory"]:
+            del found[folder]
+            found |= ask("find", folder)
+        root = _MAGIC.split(path)[0].rpartition("/")[0] if _MAGIC.search(path) else path
+        _, chained, inner = url.partition("::")  # As in zip://*.csv::s3://bucket/tables.zip
+        urls = {
+            name: fs.unstrip_protocol(name) + chained + inner
+            for name in self._data_files(list(found), root, url, named)
+        }
+        return [(remote_file(url, found[name]), url) for name, url in urls.items()]
+
+    def _data_files(self, paths: list[str], root: str, pattern: str, named: set[str]) -> list[str]:
+        """Leave out what is not data. `named` files were matched with their extensions, so any will do."""
+        paths = [
+            path
+            for path in sorted(set(paths))
+            if not _HIDDEN.search(path[len(root) :]) and not _SIDE_FILE.fullmatch(path.rpartition("/")[2])
+        ]
+        suffixes = {path: suffix_of(path) for path in paths}
+        known = set(_SUFFIXES[self._kind])
+        if (known - {".md"}) & set(suffixes.values()):  # Beside data, Markdown describes it.
+            known.discard(".md")
+        if format := self._source.format:
+            own = {suffix for suffix in known if FORMATS.get(suffix) == format.replace("jsonl", "json")}
+            known = own if own & set(suffixes.values()) else set(suffixes.values())
+        data = [path for path in paths if path in named or suffixes[path] in known]
+        others = [path[len(root) :].lstrip("/") for path in paths if path not in named and suffixes[path] not in known]
+        listed = ", ".join(others[:3]) + (f" and {len(others) - 3:,} more" if len(others) > 3 else "")
+        if not data:
+            fix = f"It has {listed}: match them by extension, or set format" if others else "It has no files to read"
+            raise WdsprepError(f"{self._setting}: {pattern} has no data files. {fix}")
+        if others:
+            print(printable(redact(f"{self._setting}: leaving out {listed}, by extension")), file=sys.stderr)
+        return data
+
+    def _nothing(self, pattern: str, fix: str) -> WdsprepError:
+        problem = f"no file matches {pattern}" if _MAGIC.search(pattern) else f"{pattern} does not exist"
+        return WdsprepError(f"{self._setting}: {problem}.{fix}")
+
+
+def _existing_start(path: str) -> tuple[str, str]:
+    """The longest start of `path` that exists, and the rest."""
+    start = path
+    while not os.path.lexists(start) and start != os.path.dirname(start):
+        start = os.path.dirname(start)
+    return start, path[len(start) :].lstrip("/")
+
+
+def _any_case_suffix(pattern: str) -> str:
+    """So that *.csv also finds DATA.CSV."""
+    found = re.search(r"(?<=\*)(\.[A-Za-z0-9]+)+$", pattern)
+    if not found:
+        return pattern
+    return pattern[: found.start()] + re.sub("[A-Za-z]", lambda c: f"[{c[0].lower()}{c[0].upper()}]", found[0])
+
+
+def _walk(folder: str, parents: tuple[str, ...] = ()) -> Iterator[str]:
+    """Follows links, but not in a circle."""
+    if (real := os.path.realpath(folder)) in parents:
+        return
+    for entry in list(os.scandir(folder)):
+        if not entry.name.startswith("."):
+            yield from _walk(entry.path, (*parents, real)) if entry.is_dir() else [entry.path]
+
+
+def _similar_name(folder: str, rest: str) -> str:
+    first, slash, tail = rest.partition("/")
+    guess = closest(first, os.listdir(folder)[:2000]) if os.path.isdir(folder) and not _MAGIC.search(first) else None
+    return f" Did you mean {os.path.join(folder, guess)}{slash}{tail}?" if guess else ""

@@ -1,0 +1,89 @@
+"""A source's `map` function: loading it, and applying it to rows."""
+
+import functools
+import importlib
+import inspect
+import os
+import sys
+import traceback
+import types
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from wdsprep.errors import RecipeError, closest
+from wdsprep.recipe.schema import Map
+from wdsprep.sources.fields import records_of
+from wdsprep.sources.rows import Record, Rows, excerpt
+
+_MAX_REASON_CHARS = 100
+
+
+@dataclass(frozen=True)
+class MapFunction:
+    call: Callable[[Record], Any]
+    name: str
+    code: bytes  # Of its whole file.
+
+
+def load_map(spec: Map, source_name: str) -> MapFunction:
+    setting = f"sources.{source_name}.map"
+    place, _, name = spec.fn.rpartition(":")
+    if not place or not name.isidentifier():
+        raise RecipeError(f"{setting} is {spec.fn!r}. Write it as file.py:function or package.module:function")
+    try:
+        module = _run_file(place, Path(place).read_bytes()) if place.endswith(".py") else importlib.import_module(place)
+    except (Exception, SystemExit) as error:
+        raise RecipeError(f"{setting}: cannot load {place}: {_describe(error, place)}") from error
+    if not callable(function := getattr(module, name, None)):
+        guess = closest(name, [key for key, value in vars(module).items() if inspect.isfunction(value)])
+        raise RecipeError(f"{setting}: {place} has no function {name}." + (f" Did you mean {guess}?" if guess else ""))
+    try:
+        inspect.signature(function).bind({}, **spec.args)
+    except TypeError as error:
+        raise RecipeError(f"{setting}: {name}(row, **args) does not fit the args {list(spec.args)}: {error}") from None
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    path = getattr(module, "__file__", None)
+    code = Path(path).read_bytes() if path and os.path.isfile(path) else b""
+    return MapFunction(functools.partial(function, **spec.args), name, code)
+
+
+@functools.cache
+def _run_file(path: str, code: bytes) -> types.ModuleType:
+    """Compiled here because Python's own bytecode cache misses an edit made within the same second."""
+    module = types.ModuleType(f"wdsprep_map_{xxhash.xxh3_64_hexdigest(os.fsencode(path) + code)}")
+    module.__file__ = path
+    sys.modules[module.__name__] = module  # Dataclasses look for it there.
+    if (folder := os.path.dirname(path)) not in sys.path:
+        sys.path.append(folder)  # So that it can import its neighbours.
+    exec(compile(code, path, "exec"), vars(module))
+    return module
+
+
+def _describe(error: BaseException, path: str | None = None) -> str:
+    """The error, and where in the user's code it arose."""
+    frames = [frame for frame in traceback.extract_tb(error.__traceback__) if frame.filename != __file__]
+    own = [frame for frame in frames if frame.filename == (path or frames[0].filename)]
+    place = f" ({os.path.basename(own[-1].filename)}:{own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {str(error)[:300]}{place}"
+
+
+def apply_map(function: MapFunction, rows: Rows) -> Rows:
+    mapped: list[Record] = []
+    for row, record in enumerate(records_of(rows)):
+        result: Any = {}
+        try:
+            if row not in rows.faults:
+                result = function.call(record)
+        except Exception as error:
+            rows.faults[row] = f"the map function {function.name} raised {_describe(error)}"
+        if result is None or isinstance(result, str):
+            rows.reasons[row] = (result or "map")[:_MAX_REASON_CHARS].encode(errors="replace").decode()
+        elif not isinstance(result, Mapping):
+            rows.faults[row] = f"{function.name} returned {excerpt(result)}, not a dict or the reason for a drop"
+        mapped.append(dict(result) if isinstance(result, Mapping) else {})
+    return replace(rows, data=mapped)

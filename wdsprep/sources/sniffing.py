@@ -1,0 +1,157 @@
+"""Telling what a file holds from its name and its first bytes."""
+
+import json
+import os
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from train_io.errors import redact
+from wdsprep.errors import RecipeError, WdsprepError
+from wdsprep.recipe.schema import Source
+from wdsprep.sources import limits
+from wdsprep.sources.access import open_stored
+from wdsprep.sources.compression import SUFFIXES, compression_of, decompressed
+from wdsprep.sources.encodings import UTF8, encoding_of, to_utf8
+from wdsprep.sources.types import InputFile
+
+FORMATS = {
+    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".ldjson", ".json"), "json"),
+    **dict.fromkeys((".csv", ".psv"), "csv"),
+    **dict.fromkeys((".tsv", ".tab"), "tsv"),
+    **dict.fromkeys((".parquet", ".pq", ".parq"), "parquet"),
+    **dict.fromkeys((".arrow", ".feather"), "arrow"),
+    **dict.fromkeys((".txt", ".text", ".md"), "text"),
+}
+_HEAD_BYTES = 1 << 16
+_SAVE_AS_CSV = "Save the sheet as CSV UTF-8"
+_STRANGERS = {
+    rb"version https://git-lfs\.": "a Git LFS pointer, not the file itself. Run git lfs pull",
+    rb"(?s)PK\x03\x04.*(\[Content_Types\]\.xml|xl/|opendocument)": f"a spreadsheet or office file. {_SAVE_AS_CSV}",
+    rb"\xd0\xcf\x11\xe0": f"an old Excel spreadsheet or office file. {_SAVE_AS_CSV}",
+    rb"PK\x03\x04|PK\x05\x06": "a zip archive. Unpack it",
+    rb"7z\xbc\xaf|Rar!\x1a|\x04\x22\x4d\x18": "a 7z, RAR or LZ4 archive. Unpack it",
+    rb"%PDF-\d": "a PDF. Extract its text first",
+    rb"\{\\rtf1": "an RTF document. Save it as plain text",
+    rb"SQLite format 3\x00": "an SQLite database. Export the table as CSV or JSONL",
+    rb"\x80[\x02-\x05]": "a Python pickle, which is never loaded. Save the data in another format",
+}
+_WEB_PAGE = re.compile(rb"(?i)\s*(<!doctype html|<html[\s>]|<\?xml[^>]*>\s*<Error>)")
+
+
+@dataclass(frozen=True)
+class Content:
+    source: Source
+    file: InputFile
+    format: str  # A recipe's `format`, with "json" for values that are not one a line; or "tar"; or "empty".
+    compression: str | None
+    encoding: str = UTF8
+    mark: int = 0  # Bytes of byte-order mark.
+
+    @property
+    def name(self) -> str:
+        return redact(self.file.url)
+
+    @property
+    def seekable(self) -> bool:
+        """Whether its text can be read from any stored offset."""
+        return self.compression is None and self.encoding == UTF8
+
+    @contextmanager
+    def open(self) -> Iterator[Any]:
+        with (
+            open_stored(self.source, self.file) as stored,
+            decompressed(stored, self.compression, self.file.url) as stream,
+        ):
+            yield stream
+
+    def chunks(self) -> Iterator[bytes]:
+        """The whole text as UTF-8, without its byte-order mark."""
+        with self.open() as stream:
+            stream.read(self.mark)
+            yield from to_utf8(iter(lambda: stream.read(limits.BLOCK_BYTES), b""), self.encoding, self.file.url)
+
+
+def suffix_of(url: str) -> str:
+    """The extension in lower case, and before any that names a compression."""
+    path = url.partition("?")[0].partition("#")[0] if url.startswith(("http://", "https://")) else url
+    stem, suffix = os.path.splitext(path.lower())
+    return os.path.splitext(stem)[1] if suffix in SUFFIXES else suffix
+
+
+def refuse_strangers(head: bytes, url: str, *, pages: bool = True) -> None:
+    """Name the things that are often found in place of data."""
+    for magic, what in _STRANGERS.items():
+        if re.match(magic, head):
+            raise WdsprepError(f"{url} is {what}")
+    if pages and _WEB_PAGE.match(head):
+        raise WdsprepError(
+            f"{url} is an HTML or XML page, perhaps the error page of a failed download. Fetch the raw file; "
+            "or, to read pages as text, set format: text"
+        )
+
+
+def sniff(source: Source, file: InputFile) -> Content:
+    with open_stored(source, file) as stored:
+        compression = compression_of(head := stored.read(_HEAD_BYTES))
+        if compression:
+            stored.seek(0)
+            with decompressed(stored, compression, file.url) as stream:
+                head = stream.read(_HEAD_BYTES)
+    if binary := _binary_format(source, file, head, compression):
+        return Content(source, file, binary, compression)
+    encoding, mark = encoding_of(head, source.encoding)
+    text = next(to_utf8([head[mark:]], encoding, file.url))
+    refuse_strangers(text, file.url, pages=source.format != "text")
+    if len(text) > 100 and text.count(0) * 4 > len(text):
+        raise WdsprepError(f"{file.url} holds binary data, not text. Remove it, or set the source's encoding")
+    format: str | None = source.format or FORMATS.get(suffix_of(file.url))
+    if format in ("json", "jsonl") or (format is None and text.lstrip().startswith((b'{"', b"[{"))):
+        format = "jsonl" if _is_one_value_a_line(text.decode(errors="replace")) else "json"
+    if format is None:
+        raise RecipeError(
+            f"cannot tell the format of {file.url} from its name. "
+            "Add format: to its source, with jsonl, csv, tsv, parquet, arrow or text"
+        )
+    return Content(source, file, format, compression, encoding, mark)
+
+
+def _binary_format(source: Source, file: InputFile, head: bytes, compression: str | None) -> str | None:
+    expected = source.format or FORMATS.get(suffix_of(file.url))
+    is_tar = head[257:262] == b"ustar" and b"\0" in head[:265]
+    if not head:
+        return "empty"
+    if is_tar and (source.shards or source.hf):
+        return "tar"
+    refuse_strangers(head, file.url, pages=source.format != "text")
+    if source.shards:
+        return "tar"
+    if is_tar:
+        raise RecipeError(
+            f"{file.url} is a tar archive. Unpack it; or, for WebDataset shards, write shards: for files:"
+        )
+    if head.startswith(b"\x93NUMPY"):
+        raise RecipeError(f"{file.url} is a NumPy array. For token ids, write tokens: for files:")
+    if compression_of(head):
+        raise WdsprepError(f"{file.url} is compressed twice. Unpack it once")
+    if head.startswith((b"PAR1\x15", b"ARROW1\0\0", b"\xff\xff\xff\xff")):
+        expected = "parquet" if head.startswith(b"PAR1") else "arrow"
+    if expected in ("parquet", "arrow") and compression:
+        raise WdsprepError(
+            f"{file.url} is a {expected} file inside {compression}, so it cannot be sought in. Unpack it"
+        )
+    return expected if expected in ("parquet", "arrow") else None
+
+
+def _is_one_value_a_line(head: str) -> bool:
+    """False for an array, and for values spread over lines. A broken first line is only a bad row."""
+    head = head.lstrip()
+    lines = re.split(r"\s*[\r\n]\s*", head, maxsplit=2)
+    if head.startswith("["):  # Or lines of arrays, each of which is a bad row.
+        return len(lines) > 1 and lines[0].endswith("]") and lines[1].startswith("{")
+    try:
+        return json.JSONDecoder().raw_decode(head)[1] <= len(lines[0])
+    except (ValueError, RecursionError):
+        return len(lines) < 2 or not (lines[0] == "{" or re.search(r'":\s*\[$', lines[0]))

@@ -1,0 +1,101 @@
+"""How a value of any type reads as text. The rules are the same for every format."""
+
+import datetime
+import json
+import math
+from collections.abc import Mapping
+from decimal import Decimal
+from typing import Any
+from uuid import UUID
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from wdsprep.sources import arrays, limits
+from wdsprep.sources.fields import MISSING, to_python, values_of
+from wdsprep.sources.rows import BadRow, Rows, excerpt
+
+_STRING_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
+
+
+def texts_of(rows: Rows, field: str, *, objects: bool) -> pa.LargeStringArray:
+    """Each row's value of `field` as valid UTF-8, and "" for null. Rows that have none are added to `rows.faults`.
+
+    A whole object in a document is nearly always a slip, so it is a fault unless `objects` is set.
+    """
+    values = values_of(rows, field)
+    if isinstance(values, pa.Array):
+        if (texts := _cast(values)) is not None:
+            return texts
+        values = to_python(_shortest_floats(values), rows)
+    try:
+        return arrays.from_strings(values)
+    except (TypeError, UnicodeEncodeError):
+        encoded = []
+    for row, value in enumerate(values):
+        try:
+            if isinstance(value, Mapping) and value and not objects:
+                raise BadRow(f"is an object, not text. Name one of its keys, as in {{{field}.{next(iter(value))}}}")
+            encoded.append(_encode(_as_text(value)))
+        except BadRow as fault:
+            rows.faults.setdefault(row, f"{{{field}}} {fault}")
+            encoded.append(b"")
+    return arrays.from_bytes(encoded)
+
+
+def _cast(column: pa.Array) -> pa.LargeStringArray | None:
+    if column.type not in _STRING_TYPES and not pa.types.is_integer(column.type):
+        return None
+    try:
+        texts = column.cast(pa.large_string())
+        texts.validate(full=True)  # Parquet's reader trusts the writer.
+    except pa.ArrowInvalid:
+        return None
+    return pc.coalesce(texts, arrays.scalar("")) if texts.null_count else texts
+
+
+def _shortest_floats(column: pa.Array) -> pa.Array:
+    """Widened directly, a float32 0.1 would read as 0.10000000149011612."""
+    return column.cast(pa.string()).cast(pa.float64()) if column.type == pa.float32() else column
+
+
+def _encode(text: str) -> bytes:
+    try:
+        return text.encode()
+    except UnicodeEncodeError as error:
+        raise BadRow(f"holds {text[error.start]!a}, a lone half of a surrogate pair, which is no character") from None
+
+
+def _as_text(value: Any) -> str:
+    if isinstance(value, str):
+        return value
+    if value is None or value is MISSING or (isinstance(value, float) and math.isnan(value)):
+        return ""
+    if not isinstance(value, int | float | list | tuple | dict):
+        return _as_text(_simplify(value))
+    try:
+        text = json.dumps(value, ensure_ascii=False, default=_simplify)
+    except RecursionError:
+        raise BadRow(f"is too deep: {limits.TOO_DEEP}") from None
+    except (TypeError, ValueError) as error:
+        raise BadRow(f"cannot be written as text: {error}") from None
+    return "" if text in ("[]", "{}") else text
+
+
+def _simplify(value: Any) -> Any:
+    """A value that JSON can hold, for one that it cannot."""
+    if isinstance(value, bytes):
+        try:
+            return value.decode()
+        except UnicodeDecodeError:
+            raise BadRow(f"holds bytes that are not UTF-8 text: {excerpt(value, 20)}") from None
+    if isinstance(value, datetime.date | datetime.time | datetime.timedelta | Decimal | UUID):
+        return str(value)
+    if isinstance(value, np.ndarray | np.integer | np.bool_):
+        return value.tolist()
+    if isinstance(value, np.floating):
+        return float(str(value))
+    if isinstance(value, Mapping):
+        return dict(value)
+    raise BadRow(f"is a {type(value).__name__}, which has no form as text")
