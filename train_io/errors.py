@@ -17,6 +17,10 @@ class NotFoundError(DatasetError):
     """A file does not exist."""
 
 
+class DamagedError(DatasetError):
+    """A file does not hold what was written."""
+
+
 def redact(text: str) -> str:
     """Remove the passwords and query strings, where signatures live, from every URL in `text`."""
 

@@ -5,13 +5,14 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from train_io.errors import DatasetError
+from train_io.errors import DamagedError, DatasetError
 from train_io.format.checksums import file_checksum
 from train_io.format.manifest import PRIVATE_FOLDER, Shard
 
 INDEX_VERSION = 1
 INDEX_FOLDER = f"{PRIVATE_FOLDER}/index"
 MAX_INDEX_BYTES = 256 << 20
+MAX_BLOCK_BYTES = 2 << 30  # And so of one sample.
 _MAGIC = b"WDSI"
 _HEADER = struct.Struct("<4sIQ")  # Magic, version, blocks.
 
@@ -23,6 +24,10 @@ def index_name(checksum: str) -> str:
 def block_bytes(shard_bytes: int) -> int:
     """The size to aim at for blocks. Small shards get small ones, so that a rank reads little beyond its share."""
     return min(64 << 10, shard_bytes // 64 + 1)
+
+
+def index_bytes(blocks: int) -> int:
+    return _HEADER.size + 8 * (3 * blocks + 2)
 
 
 @dataclass(frozen=True)
@@ -42,8 +47,10 @@ def parse_index(data: bytes, shard: Shard, place: str) -> ShardIndex:
     """`place` is the shard's URL, for messages."""
 
     def damaged(reason: str) -> DatasetError:
-        return DatasetError(f"the index of {place} is damaged: {reason}. Copy {index_name(shard.index)} again.")
+        return DamagedError(f"the index of {place} is damaged: {reason}. Copy {index_name(shard.index)} again.")
 
+    if len(data) > MAX_INDEX_BYTES:
+        raise damaged(f"an index may have at most {MAX_INDEX_BYTES:,} bytes")
     if file_checksum(data) != shard.index:
         raise damaged("it does not match the manifest's checksum")
     if len(data) < _HEADER.size or not data.startswith(_MAGIC):
@@ -54,10 +61,13 @@ def parse_index(data: bytes, shard: Shard, place: str) -> ShardIndex:
             f"the index of {place} has version {version}, newer than the {INDEX_VERSION} that this release reads. "
             "Upgrade wdsprep."
         )
-    if len(data) != _HEADER.size + 8 * (3 * blocks + 2):
+    if len(data) != index_bytes(blocks):
         raise damaged("it has the wrong size")
     offsets, rows, checksums = np.split(np.frombuffer(data, "<i8", offset=_HEADER.size), [blocks + 1, 2 * blocks + 2])
     rising = (offsets[1:] > offsets[:-1]).all() and (rows[1:] > rows[:-1]).all()
     if not rising or offsets[0] < 0 or offsets[-1] > shard.filesize or rows[0] != 0 or rows[-1] != shard.rows:
         raise damaged("its blocks do not cover the shard")
+    sizes = np.diff(offsets)
+    if (sizes > MAX_BLOCK_BYTES).any() or (np.diff(rows) > sizes).any():
+        raise damaged(f"a block has more than {MAX_BLOCK_BYTES:,} bytes, or more rows than bytes")
     return ShardIndex(offsets, rows, checksums.view("<u8"))

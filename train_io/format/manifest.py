@@ -1,5 +1,6 @@
 """manifest.json: what a dataset holds, and the only sign that it is complete."""
 
+import contextlib
 import json
 import math
 from typing import Annotated, Any, Literal
@@ -8,7 +9,7 @@ import msgspec
 import numpy as np
 from msgspec import Meta, Struct
 
-from train_io.errors import DatasetError, NotFoundError
+from train_io.errors import DamagedError, DatasetError, NotFoundError
 from train_io.format.checksums import json_checksum
 from train_io.storage import Store
 
@@ -125,7 +126,7 @@ class Manifest(Struct, kw_only=True):
 
 def parse_manifest(data: bytes, place: str) -> Manifest:
     def damaged(reason: object) -> DatasetError:
-        return DatasetError(f"{place} is damaged: {reason}. Copy it again from where the dataset was written.")
+        return DamagedError(f"{place} is damaged: {reason}. Copy it again from where the dataset was written.")
 
     try:
         content = json.loads(data)
@@ -133,7 +134,7 @@ def parse_manifest(data: bytes, place: str) -> Manifest:
         raise damaged(f"it is not JSON ({error})") from error
     version = content.get("format_version") if isinstance(content, dict) else None
     if not isinstance(version, int) or version < 1:
-        raise DatasetError(f"{place} is damaged, or is not a wdsprep manifest: it has no valid format_version.")
+        raise DamagedError(f"{place} is damaged, or is not a wdsprep manifest: it has no valid format_version.")
     if version > FORMAT_VERSION:
         raise DatasetError(
             f"{place} has format version {version}, newer than the {FORMAT_VERSION} that this release reads. "
@@ -145,16 +146,49 @@ def parse_manifest(data: bytes, place: str) -> Manifest:
         manifest = msgspec.convert(content, Manifest, str_keys=True)
     except (ValueError, RecursionError) as error:
         raise damaged(error) from error
+    if fault := _fault_in_fields(manifest) or _fault_in_shards(manifest):
+        raise damaged(fault)
+    return manifest
 
+
+def _fault_in_fields(manifest: Manifest) -> str | None:
+    """Readers size their arrays by the fields, so these must agree with each other before any shard is read."""
+    if manifest.foreign:
+        return "shards of another tool cannot have fields or groups" if manifest.fields or manifest.group > 1 else None
+    fields = {field.name: field for field in manifest.fields}
+    if not fields or len(fields) != len(manifest.fields):
+        return "it must name at least one field, and each only once"
+    for field in manifest.fields:
+        ragged = field.shape == (None,) and field.is_array and manifest.group == 1
+        if len(field.shape) > 1 or (None in field.shape and not ragged):
+            return f"the field {field.name!r} cannot have the shape {field.shape}"
+    if sequence := manifest.sequence:
+        width = sequence.length + sequence.targets
+        shape = (None,) if sequence.mode == "ragged" else (width,)
+        shapes = dict.fromkeys(("input_ids", "attention_mask", "loss_mask"), shape)
+        for name, expected in (shapes | {"document_starts": (-(-width // 8),), "source": ()}).items():
+            if name in fields and (fields[name].shape != expected or not fields[name].dtype.startswith("uint")):
+                return f"the field {name!r} must hold unsigned integers of shape {expected}"
+        if "input_ids" not in fields:
+            return "it describes a sequence, but has no field input_ids"
+    return None
+
+
+def _fault_in_shards(manifest: Manifest) -> str | None:
+    row_bytes = max(1, sum(field.row_bytes for field in manifest.fields if field.is_fixed))
     rows = dict.fromkeys(manifest.splits, 0)
     for shard in manifest.all_shards:
         steps = shard.url.replace("\\", "/").split("/")
         if "" in steps or ".." in steps or "::" in shard.url or "\0" in shard.url:
-            raise damaged(f"the shard {shard.url!r} lies outside the dataset")
+            return f"the shard {shard.url!r} lies outside the dataset"
+        if shard.rows * row_bytes > shard.filesize:
+            return f"the shard {shard.url!r} cannot hold {shard.rows:,} rows in {shard.filesize:,} bytes"
         rows[shard.split] = rows.get(shard.split, 0) + shard.rows
     if rows != {name: split.samples for name, split in manifest.splits.items()}:
-        raise damaged("its shards do not add up to its splits")
-    return manifest
+        return "its shards do not add up to its splits"
+    if sum(shard.filesize for shard in manifest.all_shards) >= 1 << 62:
+        return "its shards are impossibly large"
+    return None
 
 
 def read_manifest(store: Store) -> Manifest:
@@ -168,4 +202,7 @@ def read_manifest(store: Store) -> Manifest:
         ) from error
     if size > MAX_MANIFEST_BYTES:
         raise DatasetError(f"{place} has {size:,} bytes, and a manifest may have {MAX_MANIFEST_BYTES:,}.")
+    if not store.local:
+        with contextlib.suppress(DamagedError):  # Perhaps only on its way here.
+            return parse_manifest(store.read(MANIFEST_NAME), place)
     return parse_manifest(store.read(MANIFEST_NAME), place)

@@ -1,0 +1,58 @@
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+from tests.support.shards import tar_member, write_counting, write_dataset
+from train_io.dataset import Dataset
+from train_io.errors import DatasetError
+
+ROWS = 300
+random = np.random.default_rng(0)
+IDS = random.integers(0, 1 << 16, (ROWS, 300), dtype=np.uint16)
+FIXED = {
+    "input_ids": IDS,
+    "prompt_token_len": random.integers(0, 99, ROWS, dtype=np.int32),
+    "embedding": random.random((ROWS, 5)).astype(np.float16),
+}
+# One text in ten begins with a valid tar header.
+TEXTS = [f"né {row} " * (row % 150) if row % 10 else tar_member("a.txt", b"x" * 600).decode() for row in range(ROWS)]
+LAYOUTS = {
+    "fixed": (FIXED, 1),
+    "grouped": (FIXED, 7),
+    "text": (FIXED | {"word": TEXTS}, 1),
+    "grouped text": (FIXED | {"word": TEXTS}, 7),
+    "ragged": ({"input_ids": [row[:length] for length, row in enumerate(IDS)], "word": TEXTS}, 1),
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_every_row_comes_back_as_it_was_stored(tmp_path, layout):
+    columns, group = LAYOUTS[layout]
+    dataset = Dataset(write_dataset(tmp_path, columns, [7, 0, 280, 13], group))
+    assert len(dataset) == ROWS
+    for number in range(ROWS):
+        row = dataset.row(number)
+        assert list(row) == list(columns)
+        for name, value in row.items():
+            np.testing.assert_array_equal(value, columns[name][number], strict=True)
+
+
+def test_a_missing_row_or_split_is_named(tmp_path):
+    write_counting(tmp_path, [3])
+    with pytest.raises(IndexError, match="has 3 rows, and no row 3"):
+        Dataset(tmp_path).row(3)
+    with pytest.raises(DatasetError, match=r"no split 'test'\. Its splits: train"):
+        Dataset(tmp_path, "test")
+
+
+def test_reading_a_row_from_s3_imports_neither_torch_nor_webdataset(tmp_path, s3, bucket):
+    s3.put(f"{write_counting(tmp_path, [3, 4])}/", bucket, recursive=True)
+    script = f"""
+import sys
+from train_io.dataset import Dataset
+assert Dataset({bucket!r}).row(5)["input_ids"].tolist() == [5] * 4
+assert not {{"torch", "webdataset"}} & set(sys.modules)
+"""
+    subprocess.run([sys.executable, "-c", script], check=True)

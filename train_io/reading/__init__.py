@@ -1,0 +1,1 @@
+"""From row numbers to verified rows in memory. Nothing here imports torch."""

@@ -1,0 +1,89 @@
+"""Verified blocks of one shard, from the cache or the store."""
+
+import threading
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+
+from train_io.errors import DamagedError, NotFoundError
+from train_io.format.checksums import block_checksum, file_checksum
+from train_io.format.index import MAX_INDEX_BYTES, ShardIndex, index_bytes, index_name, parse_index
+from train_io.format.manifest import Shard
+from train_io.reading.cache import Cache
+from train_io.reading.columns import Recycler
+from train_io.storage import Store
+
+FETCHES = 3  # Bytes that a network damaged come right when fetched again; damaged files never do.
+
+
+def read_index(store: Store, shard: Shard, cancelled: threading.Event | None = None) -> ShardIndex:
+    place, name = store.url_of(shard.url), index_name(shard.index)
+    largest = index_bytes(blocks=shard.rows)  # Asking for a range bounds memory, and spares s3fs a HEAD request.
+    try:
+        for _ in range(FETCHES):
+            data = store.read(name, None, min(largest, MAX_INDEX_BYTES) + 1, cancelled)
+            if file_checksum(data) == shard.index:
+                break
+    except NotFoundError as error:
+        raise NotFoundError(
+            f"the index of {place} is missing: {name}. Copy the whole dataset, with its hidden folder; "
+            "or, if the dataset was replaced during this run, start again."
+        ) from error
+    return parse_index(data, shard, place)
+
+
+def consecutive(numbers: np.ndarray, labels: np.ndarray | int = 0) -> Iterator[tuple[int, int]]:
+    """The (first, stop) of each run of consecutive `numbers` that share a label."""
+    if len(numbers):
+        cuts = np.flatnonzero(np.diff(numbers + labels) != 1)
+        firsts, lasts = numbers[np.append(0, cuts + 1)], numbers[np.append(cuts, -1)]
+        yield from zip(firsts.tolist(), (lasts + 1).tolist(), strict=True)
+
+
+@dataclass(frozen=True)
+class ShardFile:
+    store: Store
+    shard: Shard
+    index: ShardIndex
+    cache: Cache | None = None
+    address: int = 0  # Of the shard, in the cache.
+
+    @property
+    def place(self) -> str:
+        return self.store.url_of(self.shard.url)
+
+    def read(self, first: int, stop: int, scratch: Recycler, cancelled: threading.Event | None = None) -> memoryview:
+        """The bytes of blocks `first` up to `stop`."""
+        if self.cache is None:
+            return self._fetch(first, stop, scratch, cancelled)
+        offsets = self.index.offsets
+        start = int(offsets[first])
+        data = scratch.empty((int(offsets[stop]) - start,), np.uint8).data
+        self.cache.read_into(self.address + start, data)
+        for miss, miss_stop in consecutive(np.array(self._bad_blocks(data, first, stop))):
+            fetched = self._fetch(miss, miss_stop, scratch, cancelled)
+            data[offsets[miss] - start : offsets[miss_stop] - start] = fetched
+            self.cache.write(self.address + int(offsets[miss]), fetched)
+        return data
+
+    def _fetch(self, first: int, stop: int, scratch: Recycler, cancelled: threading.Event | None) -> memoryview:
+        start, end = int(self.index.offsets[first]), int(self.index.offsets[stop])
+        for _ in range(FETCHES):
+            if self.store.local:
+                data = scratch.empty((end - start,), np.uint8).data
+                self.store.read_into(self.shard.url, start, data)
+            else:
+                data = memoryview(self.store.read(self.shard.url, start, end, cancelled))
+            if not (bad := self._bad_blocks(data, first, stop)):
+                return data
+        raise DamagedError(
+            f"{self.place} is damaged, or was replaced during this run: bytes {self.index.offsets[bad[0]]:,} to "
+            f"{self.index.offsets[bad[0] + 1]:,} do not match their checksum. "
+            "`wdsprep verify` lists the files to copy again."
+        )
+
+    def _bad_blocks(self, data: memoryview, first: int, stop: int) -> list[int]:
+        edges = (self.index.offsets[first : stop + 1] - self.index.offsets[first]).tolist()
+        blocks = zip(range(first, stop), edges, edges[1:], self.index.checksums[first:stop].tolist(), strict=False)
+        return [block for block, start, end, checksum in blocks if block_checksum(data[start:end]) != checksum]

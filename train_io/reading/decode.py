@@ -1,0 +1,141 @@
+"""The fields in verified blocks of a shard, with no Python loop over the samples of our own array fields."""
+
+import json
+from collections.abc import Collection
+
+import numpy as np
+
+from train_io.errors import DatasetError
+from train_io.format.foreign import parse_samples
+from train_io.format.layout import NPY_HEADER, TAR_BLOCK, fixed_layout, member_size
+from train_io.format.manifest import Field, Manifest
+from train_io.reading.columns import SAMPLE, Columns, Ragged, concatenate, objects
+
+_SIZE_DIGITS = slice(124, 135)
+_OCTAL_PLACES = 8 ** np.arange(10, -1, -1)
+_MAGIC_WORD, _MAGIC = 32, int.from_bytes(b"\0ustar\x000", "little")  # Bytes 256 to 263 of a header.
+
+
+class _LayoutError(Exception):
+    pass
+
+
+def decode(data: memoryview, rows: int, manifest: Manifest, names: Collection[str], place: str) -> Columns:
+    """The named fields of the `rows` rows in `data`. Arrays of one shape may be views of `data`."""
+    try:
+        if manifest.foreign:
+            samples = parse_samples(bytes(data), place)
+            if len(samples) != rows:
+                raise _LayoutError
+            return {SAMPLE: objects([{**sample, "__url__": place} for sample in samples])}
+        records = np.frombuffer(data, np.uint8, len(data) // TAR_BLOCK * TAR_BLOCK).reshape(-1, TAR_BLOCK)
+        fixed = all(field.is_fixed for field in manifest.fields)
+        return (_decode_fixed if fixed else _decode_varying)(records, rows, manifest, names)
+    except _LayoutError:
+        raise DatasetError(
+            f"{place} does not hold the samples that the manifest and its index describe. Write the dataset again."
+        ) from None
+
+
+def _runs(rows: int, group: int) -> list[tuple[int, int]]:
+    """(samples, rows in each): the whole groups, and then a short one."""
+    return [(count, size) for count, size in ((rows // group, group), (1, rows % group)) if count and size]
+
+
+def _sizes(headers: np.ndarray) -> np.ndarray:
+    return ((headers[..., _SIZE_DIGITS] - ord("0")) & 7) @ _OCTAL_PLACES
+
+
+def _typed(contents: np.ndarray, field: Field, group: int) -> np.ndarray:
+    """The rows in .npy members, given the bytes of one member in each row of `contents`."""
+    values = contents[:, NPY_HEADER : NPY_HEADER + group * field.row_bytes]
+    return values.view(field.dtype).reshape(-1, *field.shape)  # type: ignore[arg-type]
+
+
+def _decode_fixed(records: np.ndarray, rows: int, manifest: Manifest, names: Collection[str]) -> Columns:
+    parts: dict[str, list[np.ndarray]] = {}
+    rest = records.reshape(-1)
+    for count, group in _runs(rows, manifest.group):
+        offsets, stride = fixed_layout(manifest.fields, group)
+        if len(rest) < count * stride:
+            raise _LayoutError
+        samples, rest = rest[: count * stride].reshape(count, stride), rest[count * stride :]
+        for field, offset in zip(manifest.fields, offsets, strict=True):
+            header = samples[-1, offset : offset + TAR_BLOCK]
+            if header[_SIZE_DIGITS].tobytes() != b"%011o" % (NPY_HEADER + group * field.row_bytes):
+                raise _LayoutError
+            if field.name in names:
+                parts.setdefault(field.name, []).append(_typed(samples[:, offset + TAR_BLOCK :], field, group))
+    return {name: concatenate(part) for name, part in parts.items()}
+
+
+def _find_headers(records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The record that holds each member's header, and the member's size."""
+    found = np.flatnonzero(records.view("<u8")[:, _MAGIC_WORD] == _MAGIC)
+    sizes = _sizes(records[:, : _SIZE_DIGITS.stop][found])
+    following = found + member_size(sizes) // TAR_BLOCK
+    if len(found) and (found[0] or (following[:-1] != found[1:]).any()):
+        # Some content looks like a header, so follow the chain from the first.
+        numbers = {record: number for number, record in enumerate(found.tolist())}
+        chain, record = [], 0
+        while record in numbers:
+            chain.append(numbers[record])
+            record = int(following[chain[-1]])
+        found, sizes, following = found[chain], sizes[chain], following[chain]
+    if not len(found) or following[-1] > len(records):
+        raise _LayoutError
+    return found, sizes
+
+
+def _decode_varying(records: np.ndarray, rows: int, manifest: Manifest, names: Collection[str]) -> Columns:
+    headers, sizes = _find_headers(records)
+    width, first = len(manifest.fields), 0
+    if len(headers) != -(-rows // manifest.group) * width:
+        raise _LayoutError
+    parts: dict[str, list[np.ndarray | Ragged]] = {}
+    for count, group in _runs(rows, manifest.group):
+        for number, field in enumerate(manifest.fields):
+            if field.name in names:
+                own = slice(first + number, first + count * width, width)
+                starts, size = headers[own] + 1, sizes[own]
+                column: np.ndarray | Ragged
+                if not field.is_array:
+                    column = _texts(records, starts, size, group if manifest.group > 1 else None)
+                else:
+                    column = _arrays(records, starts, size, field, group)
+                parts.setdefault(field.name, []).append(column)
+        first += count * width
+    return {name: concatenate(part) for name, part in parts.items()}
+
+
+def _arrays(
+    records: np.ndarray, starts: np.ndarray, sizes: np.ndarray, field: Field, group: int
+) -> np.ndarray | Ragged:
+    lengths, odd_bytes = np.divmod(sizes - NPY_HEADER, field.row_bytes)
+    if odd_bytes.any() or (lengths != group if field.is_fixed else lengths < 0).any():
+        raise _LayoutError
+    # Whole records are far cheaper to gather than single values.
+    counts = member_size(sizes) // TAR_BLOCK - 1
+    places = np.cumsum(counts) - counts
+    contents = records.take(np.repeat(starts - places, counts) + np.arange(counts.sum()), axis=0)
+    if field.is_fixed:
+        return _typed(contents.reshape(len(starts), -1), field, group)
+    return Ragged(contents.view(field.dtype).ravel(), (places * TAR_BLOCK + NPY_HEADER) // field.row_bytes, lengths)
+
+
+def _texts(records: np.ndarray, starts: np.ndarray, sizes: np.ndarray, group: int | None) -> np.ndarray:
+    data = records.reshape(-1).data
+    spans = zip((starts * TAR_BLOCK).tolist(), sizes.tolist(), strict=True)
+    try:
+        texts = [str(data[start : start + size], "utf-8") for start, size in spans]
+        if group is None:
+            return objects(texts)
+        lists = [json.loads(text) for text in texts]
+    except (ValueError, RecursionError):
+        raise _LayoutError from None
+    if any(not isinstance(each, list) or len(each) != group for each in lists):
+        raise _LayoutError
+    texts = [text for each in lists for text in each]
+    if set(map(type, texts)) != {str}:
+        raise _LayoutError
+    return objects(texts)
