@@ -1,6 +1,8 @@
 """The errors that reading a dataset can end in, and what their messages may show."""
 
+import numbers
 import re
+from typing import Any
 
 _URL = re.compile(r"(?P<scheme>\b[a-zA-Z][\w+.-]{0,20}://)(?:[^\s/@]+@)?(?P<place>[^\s?'\"]*)(?P<query>\?[^\s'\"]*)?")
 _CONTROL = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -34,3 +36,10 @@ def redact(text: str) -> str:
 def printable(text: str) -> str:
     """Spell out control codes other than tab and newline, so that data cannot steer a terminal."""
     return _CONTROL.sub(lambda code: ascii(code[0])[1:-1], text)
+
+
+def whole_number(name: str, value: Any, least: int) -> int:
+    """`value` as an int, for an argument that must be one."""
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not least <= int(value) < 1 << 64:
+        raise ValueError(f"{name} is {value!r}. Give an int of at least {least}.")
+    return int(value)

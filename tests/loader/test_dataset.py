@@ -7,6 +7,7 @@ import pytest
 from tests.support.shards import tar_member, write_counting, write_dataset
 from train_io.dataset import Dataset
 from train_io.errors import DatasetError
+from train_io.format.manifest import Sequence
 
 ROWS = 300
 random = np.random.default_rng(0)
@@ -30,7 +31,8 @@ LAYOUTS = {
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_every_row_comes_back_as_it_was_stored(tmp_path, layout):
     columns, group = LAYOUTS[layout]
-    dataset = Dataset(write_dataset(tmp_path, columns, [7, 0, 280, 13], group))
+    sequence = Sequence("ragged" if layout == "ragged" else "pad", 300)
+    dataset = Dataset(write_dataset(tmp_path, columns, [7, 0, 280, 13], group, sequence=sequence))
     assert len(dataset) == ROWS
     for number in range(ROWS):
         row = dataset.row(number)

@@ -158,9 +158,9 @@ def _fault_in_fields(manifest: Manifest) -> str | None:
     fields = {field.name: field for field in manifest.fields}
     if not fields or len(fields) != len(manifest.fields):
         return "it must name at least one field, and each only once"
+    ragged = manifest.sequence and manifest.sequence.mode == "ragged" and manifest.group == 1
     for field in manifest.fields:
-        ragged = field.shape == (None,) and field.is_array and manifest.group == 1
-        if len(field.shape) > 1 or (None in field.shape and not ragged):
+        if len(field.shape) > 1 or (None in field.shape and not (ragged and field.name in ("input_ids", "loss_mask"))):
             return f"the field {field.name!r} cannot have the shape {field.shape}"
     if sequence := manifest.sequence:
         width = sequence.length + sequence.targets

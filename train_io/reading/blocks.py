@@ -33,10 +33,10 @@ def read_index(store: Store, shard: Shard, cancelled: threading.Event | None = N
     return parse_index(data, shard, place)
 
 
-def consecutive(numbers: np.ndarray, labels: np.ndarray | int = 0) -> Iterator[tuple[int, int]]:
-    """The (first, stop) of each run of consecutive `numbers` that share a label."""
+def consecutive(numbers: np.ndarray) -> Iterator[tuple[int, int]]:
+    """The (first, stop) of each run of consecutive `numbers`."""
     if len(numbers):
-        cuts = np.flatnonzero(np.diff(numbers + labels) != 1)
+        cuts = np.flatnonzero(np.diff(numbers) != 1)
         firsts, lasts = numbers[np.append(0, cuts + 1)], numbers[np.append(cuts, -1)]
         yield from zip(firsts.tolist(), (lasts + 1).tolist(), strict=True)
 

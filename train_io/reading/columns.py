@@ -23,6 +23,13 @@ class Ragged:
     def __getitem__(self, rows: slice | np.ndarray) -> "Ragged":
         return Ragged(self.values, self.starts[rows], self.lengths[rows])
 
+    def take(self, rows: np.ndarray, axis: int = 0) -> "Ragged":
+        return self[rows]
+
+    @property
+    def nbytes(self) -> int:
+        return self.values.nbytes
+
     def row(self, row: int) -> np.ndarray:
         return self.values[self.starts[row] : self.starts[row] + self.lengths[row]]
 
@@ -37,6 +44,15 @@ class Ragged:
 
 # An array with a row for each row, of objects for texts and samples; or a Ragged.
 Columns = dict[str, Any]
+
+
+@dataclass(frozen=True)
+class Rows:
+    """The rows of some whole batches."""
+
+    columns: Columns
+    sizes: np.ndarray  # The real rows in each batch. One of 0 has a single filler row.
+    picks: np.ndarray | None = None  # While the columns are in stored order: the row that each place takes.
 
 
 def objects(items: Sequence[Any]) -> np.ndarray:

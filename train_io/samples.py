@@ -1,0 +1,182 @@
+"""Single samples, for people who compose their own WebDataset pipelines."""
+
+import functools
+import io
+import os
+import random
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+import webdataset
+from webdataset.tariterators import group_by_keys, tar_file_expander
+
+from train_io.errors import DatasetError, whole_number
+from train_io.format.layout import member_suffix, row_key
+from train_io.format.manifest import Field
+from train_io.mix import Corpus, Mix
+from train_io.order import make_key, permutations
+from train_io.patterns import Pattern, expand
+from train_io.reading.cache import DEFAULT_CACHE_BYTES, Cache
+from train_io.reading.columns import SAMPLE, Ragged, Rows
+from train_io.reading.reader import Reader
+from train_io.schedule import Schedule, Window, find_rank
+from train_io.stages import Read, Shuffle, SplitByNode, SplitByWorker
+from train_io.storage import filesystem, retrying
+
+Sample = dict[str, Any]
+PLAIN_SHUFFLE_BUFFER = 1000
+PLAIN_READ_BYTES = 8 << 20
+
+
+class Pipeline(webdataset.DataPipeline, webdataset.FluidInterface):
+    """A DataPipeline with the fluid methods, whose order follows an epoch."""
+
+    def __init__(self, epoch: torch.Tensor, *stages: Any) -> None:
+        super().__init__(*stages)
+        self._epoch = epoch
+
+    def set_epoch(self, epoch: int) -> None:
+        """Call it before each epoch. The number is in shared memory, so it reaches persistent workers."""
+        self._epoch.fill_(whole_number("epoch", epoch, 0))
+
+
+def pipeline(
+    url: Pattern | Mix,
+    batch_size: int = 1,
+    *,
+    split: str = "train",
+    shuffle: bool = True,
+    seed: int = 0,
+    shuffle_buffer: int | None = None,
+    drop_last: bool = False,
+    rank: int | None = None,
+    world_size: int | None = None,
+    cache_dir: str | os.PathLike[str] | None = None,
+    cache_size: int = DEFAULT_CACHE_BYTES,
+    storage_options: Mapping[str, Any] | None = None,
+) -> Pipeline:
+    """One rank's samples, undecoded as in stock webdataset. `url` is a dataset, a Mix, or a pattern of any tars.
+
+    A dataset's samples come once each, and make as many batches of `batch_size` on every rank. Tars that a pattern
+    names have no manifest, so they are split by whole shards and not verified.
+
+    >>> pipeline("s3://corpora/web", batch_size=32).decode().to_tuple("input_ids.npy").batched(32)
+    """
+    rank, world_size = find_rank(rank, world_size)
+    epoch = torch.zeros((), dtype=torch.int64).share_memory_()
+    if not isinstance(url, Mix) and _is_pattern(url):
+        if cache_dir is not None or drop_last:
+            raise ValueError("cache_dir and drop_last need a manifest. Run `wdsprep index` on the tars.")
+        urls = expand(url, storage_options)
+        if len(urls) < world_size:
+            raise DatasetError(
+                f"{len(urls)} shards cannot feed {world_size} ranks. Run `wdsprep index`, so that ranks can share them."
+            )
+        seed = whole_number("seed", seed, 0)
+        return Pipeline(
+            epoch,
+            _Shards(urls, epoch, seed if shuffle else None, rank, world_size),
+            SplitByWorker(),
+            functools.partial(_read_tars, options=storage_options),
+            _ShuffleSamples(shuffle_buffer or PLAIN_SHUFFLE_BUFFER, epoch, seed, rank) if shuffle else None,
+        )
+    corpus = Corpus(url, split, storage_options)  # type: ignore[arg-type]
+    schedule = Schedule(corpus, batch_size, world_size, None, shuffle, seed, shuffle_buffer, drop_last)
+    stored = {} if corpus.manifest.foreign else corpus.stored
+    cache = None if cache_dir is None else Cache(cache_dir, whole_number("cache_size", cache_size, 1))
+    return Pipeline(
+        epoch,
+        functools.partial(_windows, schedule, epoch),
+        SplitByNode(schedule, rank),
+        SplitByWorker(),
+        Read(Reader(corpus.datasets, stored, cache)),
+        Shuffle(),
+        ToSamples(split, {member_suffix(Field(name, dtype), 1): name for name, dtype in stored.items()}),  # type: ignore[arg-type]
+    )
+
+
+def _is_pattern(url: Pattern) -> bool:
+    if not isinstance(url, str | os.PathLike):
+        return True
+    url = os.fspath(url)
+    return not os.path.isdir(url) and (url.endswith((".tar", ".tar.gz", ".tgz")) or "{" in url or "*" in url)
+
+
+def _windows(schedule: Schedule, epoch: torch.Tensor) -> Iterator[Window]:
+    return schedule.windows(schedule.start_of(int(epoch)))
+
+
+@dataclass
+class ToSamples:
+    """The last stage of `pipeline`: each row as the members that it would have without `group`."""
+
+    split: str
+    fields: dict[str, str]  # By suffix.
+
+    def __call__(self, chunks: Iterable[Rows]) -> Iterator[Sample]:
+        for chunk in chunks:
+            columns = chunk.columns
+            valid = np.repeat(chunk.sizes > 0, np.maximum(chunk.sizes, 1)).tolist()
+            for row, number in enumerate(columns["__index__"].tolist()):
+                sample = {"__key__": row_key(self.split, number), "__index__": number, "__valid__": valid[row]}
+                if SAMPLE in columns:
+                    sample |= columns[SAMPLE][row]
+                yield sample | {suffix: _encoded(columns[name], row) for suffix, name in self.fields.items()}
+
+
+def _encoded(column: np.ndarray | Ragged, row: int) -> bytes:
+    value = column.row(row) if isinstance(column, Ragged) else column[row]
+    return value.encode() if isinstance(value, str) else _npy_header(value.dtype.str, value.shape) + value.tobytes()
+
+
+@functools.lru_cache(maxsize=4096)
+def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": dtype, "fortran_order": False, "shape": shape})
+    return header.getvalue()
+
+
+@dataclass
+class _Shards:
+    """One rank's whole shards. They are permuted before the split, so a rank gets others in each epoch."""
+
+    urls: list[str]
+    epoch: torch.Tensor
+    seed: int | None
+    rank: int
+    world_size: int
+
+    def __call__(self) -> Iterator[str]:
+        urls = self.urls
+        if self.seed is not None:
+            urls = [urls[number] for number in permutations(make_key(self.seed, int(self.epoch)), len(urls))[0]]
+        return iter(urls[self.rank :: self.world_size])
+
+
+def _read_tars(urls: Iterable[str], options: Mapping[str, Any] | None) -> Iterator[Sample]:
+    def open_tar(url: str) -> Any:
+        fs, path = filesystem(url, options)
+        return fs.open(path, block_size=PLAIN_READ_BYTES)
+
+    for url in urls:
+        with retrying(functools.partial(open_tar, url), f"read {url}") as stream:
+            try:
+                yield from group_by_keys(tar_file_expander([{"url": url, "stream": stream}]))
+            except Exception as error:
+                raise DatasetError(f"cannot read {url}: {error}") from error
+
+
+@dataclass
+class _ShuffleSamples:
+    size: int
+    epoch: torch.Tensor
+    seed: int
+    rank: int
+
+    def __call__(self, samples: Iterable[Sample]) -> Iterator[Sample]:
+        worker = torch.utils.data.get_worker_info()
+        key = make_key(self.seed, int(self.epoch), self.rank, worker.id if worker else 0)
+        return webdataset.shuffle(self.size, initial=self.size, rng=random.Random(int(key[0])))(samples)
