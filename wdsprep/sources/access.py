@@ -1,5 +1,6 @@
 """The stored bytes of an input file, wherever it lies."""
 
+import functools
 import io
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -14,7 +15,18 @@ from wdsprep.sources.types import InputFile
 
 T = TypeVar("T")
 _FIRST_FETCH_BYTES, _MAX_FETCH_BYTES = 1 << 17, 1 << 24
-_VERSION_KEYS = ("etag", "generation", "md5hash", "checksum", "lastmodified", "last_modified", "mtime", "created")
+_VERSION_KEYS = (
+    "etag",
+    "generation",
+    "md5hash",
+    "checksum",
+    "blob_id",
+    "crc",
+    "lastmodified",
+    "last_modified",
+    "mtime",
+    "created",
+)
 
 
 def local_file(path: str, status: os.stat_result) -> InputFile:
@@ -54,12 +66,12 @@ def open_stored(source: Source, file: InputFile) -> Iterator[BinaryIO]:
     _check_unchanged(source, file)
 
 
-def _is_web(url: str) -> bool:
-    return url.startswith(("http://", "https://", "hf://"))
+def is_web(url: str) -> bool:
+    return url.startswith(("http://", "https://"))
 
 
 def _check_unchanged(source: Source, file: InputFile) -> None:
-    if _is_web(file.url):  # Each answer is checked instead.
+    if is_web(file.url):  # Each answer is checked instead.
         return
     if is_local(file.url):
         try:
@@ -74,10 +86,6 @@ def _check_unchanged(source: Source, file: InputFile) -> None:
 
 
 def _fetch(source: Source, file: InputFile, start: int, end: int) -> bytes:
-    if _is_web(file.url):
-        from wdsprep.sources.web import fetch_range
-
-        return fetch_range(source, file, start, end)
     fs, path = filesystem(file.url, source.storage_options)
 
     def fetch() -> bytes:
@@ -92,7 +100,12 @@ class _RemoteFile(io.RawIOBase):
     """Ranged reads that grow while the reader goes forwards: a glance is cheap, and a long read takes few requests."""
 
     def __init__(self, source: Source, file: InputFile) -> None:
-        self._source, self._file = source, file
+        self._file = file
+        self._fetch: Callable[[int, int], bytes] = functools.partial(_fetch, source, file)
+        if is_web(file.url):
+            from wdsprep.sources.web import Fetcher
+
+            self._fetch = Fetcher(source, file)
         self._position = self._held_at = 0
         self._held = b""
 
@@ -113,7 +126,7 @@ class _RemoteFile(io.RawIOBase):
         if not 0 <= skip < len(self._held):
             ahead = 2 * len(self._held) if 0 <= skip <= 2 * len(self._held) else 0
             length = min(max(len(buffer), ahead, _FIRST_FETCH_BYTES), _MAX_FETCH_BYTES)
-            self._held = _fetch(self._source, self._file, self._position, min(self._position + length, self._file.size))
+            self._held = self._fetch(self._position, min(self._position + length, self._file.size))
             self._held_at, skip = self._position, 0
         data = memoryview(self._held)[skip : skip + len(buffer)]
         buffer[: len(data)] = data

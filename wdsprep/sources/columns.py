@@ -1,6 +1,7 @@
 """Checking that a file has the columns that a recipe names."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import suppress
 from itertools import islice
 from typing import Any
 
@@ -39,7 +40,7 @@ def require_columns(recipe: Recipe, name: str, file: InputFile) -> None:
     missing, size, count, searched = list(used), 0, 0, ""
     for rows in _rows_for_templates(recipe, name, file):
         if isinstance(rows.data, dict):
-            return require_fields(used, _types(rows.data), redact(file.url))
+            return _require_in_schema(used, _types(rows.data), redact(file.url))
         if not (missing := unseen(rows, missing)):
             return None
         for record in islice(filter(None, rows.data), 100):
@@ -54,8 +55,15 @@ def require_columns(recipe: Recipe, name: str, file: InputFile) -> None:
     return None
 
 
-def require_fields(used: Mapping[str, str], types: Mapping[str, pa.DataType], place: str) -> None:
-    """The same check, for a table's schema."""
+def require_names(used: Mapping[str, str], names: Collection[str], place: str) -> None:
+    """The same check, where only the names of the outermost columns are known."""
+    for field, setting in used.items():
+        with suppress(BadRow):
+            if not match(field, names):
+                raise _missing(field, setting, names, place)
+
+
+def _require_in_schema(used: Mapping[str, str], types: Mapping[str, pa.DataType], place: str) -> None:
     for field, setting in used.items():
         try:
             if not _in_types(types, field):

@@ -1,28 +1,22 @@
-"""From a part's rows to documents: map, clean, templates, max_chars, and the count of what is dropped."""
+"""Reading a part as batches of documents."""
 
-import json
+from bisect import bisect_right
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from itertools import zip_longest
-from typing import Any
+from collections.abc import Iterator
+from itertools import accumulate
 
-import numpy as np
 import pyarrow as pa
-import pyarrow.compute as pc
 
-from train_io.errors import printable
 from wdsprep.errors import WdsprepError
-from wdsprep.recipe.schema import Recipe, Source
-from wdsprep.sources import arrays, limits
-from wdsprep.sources.cleaning import clean
+from wdsprep.recipe.schema import Recipe
+from wdsprep.sources import limits
 from wdsprep.sources.columns import require_columns, unseen
-from wdsprep.sources.fields import MISSING, to_python, values_of
 from wdsprep.sources.mapping import apply_map, load_map
 from wdsprep.sources.reading import read_rows
-from wdsprep.sources.rows import Rows, excerpt
-from wdsprep.sources.templates import Template, column_name, parse_templates, used_fields
+from wdsprep.sources.rendering import render
+from wdsprep.sources.rows import Rows
+from wdsprep.sources.templates import parse_templates, used_fields
 from wdsprep.sources.types import Documents, Part
-from wdsprep.sources.values import texts_of
 
 
 def read_documents(recipe: Recipe, name: str, part: Part, *, trial: bool = False) -> Iterator[Documents]:
@@ -30,101 +24,72 @@ def read_documents(recipe: Recipe, name: str, part: Part, *, trial: bool = False
 
     Under `on_error: fail`, the rows before a bad one still arrive, so a reader that stops there never meets the error.
     """
-    source = recipe.sources[name]
-    templates = parse_templates(recipe, name)
-    fields = used_fields(recipe, name)
-    function = load_map(source.map, name) if source.map else None
-    # The first part vouches for its file's columns, so that the verdict does not depend on the cuts.
-    unchecked = part.start == 0
-    batches = read_rows(source, part, None if function else list(fields))
-    for rows in _batched(batches, limits.FIRST_TRIAL_ROWS if trial else limits.BATCH_ROWS):
-        if function:
-            rows = apply_map(function, rows)
-        if unchecked and unseen(rows, fields):
-            require_columns(recipe, name, part.file)
-        unchecked = False
-        documents = _render(source, templates, rows)
-        if rows.faults and source.on_error == "fail":
+    size = limits.FIRST_TRIAL_ROWS if trial else limits.BATCH_ROWS
+    convert = _Converter(recipe, name, part)
+    held: list[Documents] = []
+    rows_held = bytes_held = 0
+    try:
+        for rows in read_rows(recipe.sources[name], part, convert.columns):
+            start = 0
+            while start < rows.count:
+                piece = rows.slice(start, start + size - rows_held)
+                for documents in convert(piece):
+                    held.append(documents)
+                    bytes_held += max(piece.size, sum(texts.nbytes for texts in documents.texts.values()))
+                start, rows_held = start + piece.count, rows_held + piece.count
+                if rows_held == size or bytes_held >= limits.BATCH_BYTES:
+                    yield _joined(held)
+                    held, rows_held, bytes_held, size = [], 0, 0, min(2 * size, limits.BATCH_ROWS)
+    except WdsprepError:
+        if held:
+            yield _joined(held)
+        raise
+    if held:
+        yield _joined(held)
+
+
+def _joined(pieces: list[Documents]) -> Documents:
+    starts = list(accumulate((piece.count for piece in pieces), initial=0))
+    locators = [piece.locate for piece in pieces]
+
+    def locate(row: int) -> str:
+        index = bisect_right(starts, row) - 1
+        return locators[index](row - starts[index])
+
+    return Documents(
+        starts[-1],
+        {key: pa.concat_arrays([piece.texts[key] for piece in pieces]) for key in pieces[0].texts},
+        locate,
+        None if pieces[0].chats is None else [chat for piece in pieces for chat in piece.chats or []],
+        sum((piece.dropped for piece in pieces), Counter()),
+        [line for piece in pieces for line in piece.bad_rows],
+    )
+
+
+class _Converter:
+    """Takes a part's rows through the map function and the templates."""
+
+    def __init__(self, recipe: Recipe, name: str, part: Part) -> None:
+        self._recipe, self._name, self._source = recipe, name, recipe.sources[name]
+        self._templates, self._fields = parse_templates(recipe, name), used_fields(recipe, name)
+        self._function = load_map(self._source.map, name) if self._source.map else None
+        self.columns = None if self._function else list(self._fields)
+        # The first part vouches for its file's columns, so that the verdict does not depend on the cuts.
+        self._unchecked = part.file if part.start == 0 else None
+
+    def __call__(self, rows: Rows) -> Iterator[Documents]:
+        if self._function:
+            rows = apply_map(self._function, rows)
+        if self._unchecked and rows.count > len(rows.faults) + len(rows.reasons):
+            if unseen(rows, self._fields):
+                require_columns(self._recipe, self._name, self._unchecked)
+            self._unchecked = None
+        documents = render(self._source, self._templates, rows)
+        if rows.faults and self._source.on_error == "fail":
             if first := min(rows.faults):
-                yield _render(source, templates, rows.slice(0, first))
+                yield render(self._source, self._templates, rows.slice(0, first))
             raise WdsprepError(
                 f"{rows.locate(first)}: {rows.faults[first]}.\n"
-                f"To drop and count such rows, add on_error: skip to sources.{name}."
+                f"To drop and count such rows, add on_error: skip to sources.{self._name}."
             )
         yield documents
-
-
-def _batched(batches: Iterable[Rows], size: int) -> Iterator[Rows]:
-    for rows in batches:
-        start = 0
-        while start < rows.count:
-            yield rows.slice(start, start + size)
-            start, size = start + size, min(2 * size, limits.BATCH_ROWS)
-
-
-def _render(source: Source, templates: dict[str, Template], rows: Rows) -> Documents:
-    """Adds the faults that it finds to `rows`."""
-    needed = {field for key, template in templates.items() if not key.startswith("keep.") for field in template.fields}
-    values: dict[str, pa.LargeStringArray] = {}
-    blank = np.zeros(rows.count, bool)
-    for field in dict.fromkeys(field for template in templates.values() for field in template.fields):
-        values[field] = clean(texts_of(rows, field, objects=field not in needed), source.clean)
-        if field in needed:
-            blank |= arrays.is_blank(values[field])
-    texts = {key: _fill(template, values, rows.count) for key, template in templates.items()}
-    if source.max_chars:
-        texts["text"] = pc.utf8_slice_codeunits(texts["text"], 0, min(source.max_chars, 2 * limits.ROW_BYTES))
-    for text in texts.values():
-        for row in np.flatnonzero(arrays.byte_lengths(text) > limits.ROW_BYTES).tolist():
-            rows.faults.setdefault(row, limits.TOO_LONG)
-    chats = None
-    if source.messages:
-        messages = _json_values(rows, source.messages)
-        chats = list(zip_longest(messages, _json_values(rows, source.tools) if source.tools else []))
-        blank |= np.array([chat is None for chat in messages], bool)
-
-    dropped = Counter(rows.reasons.values()) + Counter(bad_row=len(rows.faults))
-    lost = np.zeros(rows.count, bool)
-    lost[[*rows.faults, *rows.reasons]] = True
-    dropped += Counter(blank=int((blank & ~lost).sum()))
-    kept = np.flatnonzero(~(blank | lost))
-    if len(kept) < rows.count:
-        texts = {key: arrays.take(text, kept) for key, text in texts.items()}
-        chats = chats and [chats[row] for row in kept]
-    locate = rows.locate
-    skipped = sorted(rows.faults.items()) if source.on_error == "skip" else []
-    bad_rows = [printable(f"{locate(row)}: {fault}") for row, fault in skipped]
-    return Documents(len(kept), texts, lambda row: locate(int(kept[row])), chats, dropped, bad_rows)
-
-
-def _fill(template: Template, values: dict[str, pa.LargeStringArray], count: int) -> pa.LargeStringArray:
-    if not template.fields:
-        return pa.repeat(arrays.scalar(template.literals[0]), count)
-    pieces = []
-    for literal, field in zip_longest(template.literals, template.fields):
-        pieces += [arrays.scalar(literal)] if literal else []
-        pieces += [values[field]] if field else []
-    return pieces[0] if len(pieces) == 1 else pc.binary_join_element_wise(*pieces, arrays.scalar(""))
-
-
-def _json_values(rows: Rows, setting: str) -> list[Any]:
-    """A chat column's values, with None for an empty one. Tables hold them as JSON text."""
-    field = column_name(setting)
-    values = values_of(rows, field)
-    if isinstance(values, pa.Array):
-        values = list(map(_without_nulls, to_python(values, rows)))
-    for row, value in enumerate(values):
-        if isinstance(value, str):
-            try:
-                value = json.loads(value) if value.strip() else None
-            except (ValueError, RecursionError):
-                rows.faults.setdefault(row, f"the column {field} holds {excerpt(value)}, which is not a JSON list")
-        values[row] = None if value is MISSING or value in ([], {}) or value != value else value
-    return values
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every struct the keys of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value

@@ -13,7 +13,7 @@ _MARKS = {  # UTF-32's first, as one begins like UTF-16's.
     codecs.BOM_UTF16_BE: "utf-16-be",
     codecs.BOM_UTF8: UTF8,
 }
-codecs.register_error("wdsprep-spoil", lambda error: ("\udcff", error.end))  # type: ignore[attr-defined]
+codecs.register_error("wdsprep-spoil", lambda error: ("\udcff", error.end))
 
 
 def encoding_of(head: bytes, declared: str | None) -> tuple[str, int]:

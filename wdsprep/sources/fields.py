@@ -1,7 +1,7 @@
 """Finding a template's field, such as "translation.vi", among a row's keys or a table's columns."""
 
 from collections.abc import Collection, Mapping
-from itertools import repeat
+from operator import itemgetter
 from typing import Any
 
 import pyarrow as pa
@@ -49,8 +49,10 @@ def look_up(value: Any, field: str | None) -> Any:
 def values_of(rows: Rows, field: str) -> pa.Array | list[Any]:
     """Each row's value of `field`, or MISSING. Rows in which it is ambiguous are added to `rows.faults`."""
     if isinstance(rows.data, list):
-        values = list(map(dict.get, rows.data, repeat(field), repeat(MISSING)))
-        return _look_up_each(rows, rows.data, field) if MISSING in values else values
+        try:
+            return list(map(itemgetter(field), rows.data))
+        except KeyError:
+            return _look_up_each(rows, rows.data, field)
     if not (found := match(field, rows.data)):
         return [MISSING] * rows.count
     column, rest = plain(rows.data[found[0]]), found[1]

@@ -1,7 +1,5 @@
 """Finding every source's files, and everything that is wrong with them that shows before any long work."""
 
-from collections.abc import Iterable
-
 import xxhash
 
 from train_io.storage import is_local
@@ -23,12 +21,27 @@ def find_inputs(recipe: Recipe, *, download: bool = True) -> dict[str, Inputs]:
     for name, source in recipe.sources.items():
         parse_templates(recipe, name)
         code[name] = load_map(source.map, name).code if source.map else b""
-    inputs = {}
+    inputs, on_hub = {}, {}
     for name, source in recipe.sources.items():
-        files = list_files(name, source)
+        if source.hf is None:
+            files = list_files(name, source, source.files or source.shards or source.tokens or [])
+        else:
+            from wdsprep.sources.hub.folders import folder_files, is_folder
+
+            if not is_folder(source.hf):
+                on_hub[name] = source.hf
+                continue
+            files = folder_files(name, source, source.hf)
         _check_first_file(recipe, name, files)
-        inputs[name] = Inputs(files, _fingerprint(_identities(source, files), code[name]))
-    return inputs
+        inputs[name] = Inputs(files, _fingerprint(source, files, code[name]))
+    if on_hub:  # Last, so that no download precedes the news of a missing file.
+        from wdsprep.sources.hub.sources import find_hub_sources
+
+        for name, found in find_hub_sources(recipe, on_hub, download=download).items():
+            _check_first_file(recipe, name, found.files)
+            fingerprint = _fingerprint(recipe.sources[name], found.pinned, code[name])
+            inputs[name] = Inputs(found.files, fingerprint, found.commit)
+    return {name: inputs[name] for name in recipe.sources}
 
 
 def _check_first_file(recipe: Recipe, name: str, files: list[InputFile]) -> None:
@@ -40,11 +53,14 @@ def _check_first_file(recipe: Recipe, name: str, files: list[InputFile]) -> None
             require_columns(recipe, name, first)
 
 
-def _identities(source: Source, files: list[InputFile]) -> Iterable[str]:
+def _fingerprint(source: Source, files: list[InputFile], code: bytes) -> str:
     by_content = sum(file.size for file in files if is_local(file.url)) <= limits.HASHED_SOURCE_BYTES
+    digest = xxhash.xxh3_128()
     for file in files:
         version = _content_hash(source, file) if by_content and is_local(file.url) else file.stamp
-        yield f"{suffix_of(file.url)} {version}"  # The extension decides how the bytes are read.
+        digest.update(ascii((version, suffix_of(file.url), file.delimiter)).encode())  # All that decides its rows.
+    digest.update(code)
+    return digest.hexdigest()
 
 
 def _content_hash(source: Source, file: InputFile) -> str:
@@ -53,7 +69,3 @@ def _content_hash(source: Source, file: InputFile) -> str:
         while chunk := stream.read(min(file.size, 1 << 18)):
             digest.update(chunk)
     return digest.hexdigest()
-
-
-def _fingerprint(identities: Iterable[str], code: bytes) -> str:
-    return xxhash.xxh3_128_hexdigest("\n".join(identities).encode(errors="backslashreplace") + b"\0" + code)

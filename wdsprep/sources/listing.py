@@ -9,14 +9,14 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from train_io.errors import printable, redact
 from train_io.storage import filesystem, is_local
 from wdsprep.errors import RecipeError, WdsprepError, closest
 from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits
-from wdsprep.sources.access import local_file, on_store, remote_file
+from wdsprep.sources.access import is_web, local_file, on_store, remote_file
 from wdsprep.sources.sniffing import FORMATS, suffix_of
 from wdsprep.sources.types import InputFile
 
@@ -30,12 +30,12 @@ _SUFFIXES = {"files": tuple(FORMATS), "shards": (".tar", ".tgz"), "tokens": (".n
 Found = list[tuple[InputFile, object]]  # Each file, with what it shares only with other names for the same file.
 
 
-def list_files(name: str, source: Source) -> list[InputFile]:
-    """The files of a `files`, `shards` or `tokens` source: in the order given, each pattern's sorted, and each once."""
-    kind = next(kind for kind in _SUFFIXES if getattr(source, kind))
+def list_files(name: str, source: Source, patterns: list[str]) -> list[InputFile]:
+    """The files that a source's `patterns` match: in the order given, each pattern's sorted, and each once."""
+    kind = next((kind for kind in _SUFFIXES if getattr(source, kind)), "hf")
     lister = _Lister(source, kind, f"sources.{name}.{kind}")
     files: dict[object, InputFile] = {}
-    for pattern in getattr(source, kind):
+    for pattern in patterns:
         for file, identity in lister.expand(pattern):
             files.setdefault(identity, file)
     return list(files.values())
@@ -48,7 +48,7 @@ class _Lister:
     def expand(self, pattern: str) -> Iterator[tuple[InputFile, object]]:
         if not is_local(pattern):
             names = self._braces(pattern)
-            find = self._web if pattern.startswith(("http://", "https://")) else self._remote
+            find = self._web if is_web(pattern) else self._remote
             with ThreadPoolExecutor(16) as pool:
                 for found in pool.map(find, names):
                     yield from found
@@ -69,7 +69,7 @@ class _Lister:
         try:
             small = all(abs(int(last) - int(first)) < limits.PATTERN_NAMES for first, last in ranges)
             names = list(islice(braceexpand(pattern, escape=False), limits.PATTERN_NAMES + 1)) if small else []
-        except UnbalancedBracesError:
+        except ValueError:  # Unbalanced braces are part of a name.
             return [pattern]
         if not 0 < len(names) <= limits.PATTERN_NAMES:
             raise RecipeError(f"{self._setting}: {pattern} makes over {limits.PATTERN_NAMES:,} names. Use * instead")
@@ -82,10 +82,10 @@ class _Lister:
             if not matches:
                 raise self._nothing(shown, _similar_name(path, pattern))
             found = [os.path.join(path, match) for match in matches]
-            names = [name for one in found for name in (_walk(one) if os.path.isdir(one) else [one])]
+            names = [name for one in found for name in (walk(one) if os.path.isdir(one) else [one])]
             names = self._data_files(names, path, shown, named=set() if pattern.endswith("*") else set(found))
         else:
-            names = self._data_files(list(_walk(path)), path, shown, named=set()) if os.path.isdir(path) else [path]
+            names = self._data_files(list(walk(path)), path, shown, named=set()) if os.path.isdir(path) else [path]
         files: Found = []
         for name in names:
             if not stat.S_ISREG((status := os.stat(name)).st_mode):
@@ -94,9 +94,9 @@ class _Lister:
         return files
 
     def _web(self, url: str) -> Found:
-        from wdsprep.sources.web import web_file
+        from wdsprep.sources.web import Client
 
-        return [(web_file(self._source, url), url)]
+        return [(Client(self._source).describe(url), url)]
 
     def _remote(self, url: str) -> Found:
         try:
@@ -141,7 +141,7 @@ class _Lister:
             if not _HIDDEN.search(path[len(root) :]) and not _SIDE_FILE.fullmatch(path.rpartition("/")[2])
         ]
         suffixes = {path: suffix_of(path) for path in paths}
-        known = set(_SUFFIXES[self._kind])
+        known = set(_SUFFIXES.get(self._kind, FORMATS))
         if (known - {".md"}) & set(suffixes.values()):  # Beside data, Markdown describes it.
             known.discard(".md")
         if format := self._source.format:
@@ -178,13 +178,13 @@ def _any_case_suffix(pattern: str) -> str:
     return pattern[: found.start()] + re.sub("[A-Za-z]", lambda c: f"[{c[0].lower()}{c[0].upper()}]", found[0])
 
 
-def _walk(folder: str, parents: tuple[str, ...] = ()) -> Iterator[str]:
+def walk(folder: str, parents: tuple[str, ...] = ()) -> Iterator[str]:
     """Follows links, but not in a circle."""
     if (real := os.path.realpath(folder)) in parents:
         return
     for entry in list(os.scandir(folder)):
         if not entry.name.startswith("."):
-            yield from _walk(entry.path, (*parents, real)) if entry.is_dir() else [entry.path]
+            yield from walk(entry.path, (*parents, real)) if entry.is_dir() else [entry.path]
 
 
 def _similar_name(folder: str, rest: str) -> str:

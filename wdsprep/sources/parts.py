@@ -21,7 +21,7 @@ def cut(source: Source, file: InputFile, size: int) -> list[Part]:
     if file.size <= size and not may_be_long:  # This spares small files a read.
         return [Part.whole(file)]
     content = sniff(source, file)
-    count = -(-file.size // size)
+    count = -(-file.size // size) if file.ranges else 1
     even = [file.size * index // count for index in range(1, count)]
     if content.format == "text" and source.document == "file":
         long = may_be_long and _is_longer(content, size)
@@ -30,7 +30,7 @@ def cut(source: Source, file: InputFile, size: int) -> list[Part]:
         return _between(file, even)
     if content.format == "arrow" and is_local(file.url):  # Passing over batches is free only in a mapped file.
         return _between(file, even)
-    if content.format == "parquet":
+    if content.format == "parquet" and file.ranges:
         starts = [0]
         for position in columnar.row_group_positions(content):
             if position - starts[-1] >= size:

@@ -12,7 +12,7 @@ from train_io.errors import redact
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits
-from wdsprep.sources.access import open_stored
+from wdsprep.sources.access import is_web, open_stored
 from wdsprep.sources.compression import SUFFIXES, compression_of, decompressed
 from wdsprep.sources.encodings import UTF8, encoding_of, to_utf8
 from wdsprep.sources.types import InputFile
@@ -67,16 +67,16 @@ class Content:
         ):
             yield stream
 
-    def chunks(self) -> Iterator[bytes]:
+    def chunks(self, size: int | None = None) -> Iterator[bytes]:
         """The whole text as UTF-8, without its byte-order mark."""
         with self.open() as stream:
             stream.read(self.mark)
-            yield from to_utf8(iter(lambda: stream.read(limits.BLOCK_BYTES), b""), self.encoding, self.file.url)
+            yield from to_utf8(iter(lambda: stream.read(size or limits.BLOCK_BYTES), b""), self.encoding, self.file.url)
 
 
 def suffix_of(url: str) -> str:
     """The extension in lower case, and before any that names a compression."""
-    path = url.partition("?")[0].partition("#")[0] if url.startswith(("http://", "https://")) else url
+    path = url.partition("?")[0].partition("#")[0] if is_web(url) else url
     stem, suffix = os.path.splitext(path.lower())
     return os.path.splitext(stem)[1] if suffix in SUFFIXES else suffix
 

@@ -7,6 +7,8 @@ from typing import Any
 
 import pyarrow as pa
 
+BY_CONTENT = "content-"  # Starts a stamp that is a hash of the file, which a server's headers cannot confirm.
+
 
 @dataclass(frozen=True)
 class InputFile:
@@ -14,6 +16,7 @@ class InputFile:
     size: int
     stamp: str  # Changes when the file does.
     delimiter: str | None = None  # Where a Hub dataset's card gives one.
+    ranges: bool = True  # False on a web server that can only send it from the start.
 
 
 @dataclass(frozen=True)

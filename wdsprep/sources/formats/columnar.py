@@ -78,7 +78,7 @@ def read_parquet(content: Content, part: Part, fields: Sequence[str] | None, sur
                 for batch in file.iter_batches(count, [group], columns, use_threads=False):
                     yield from _rows(content, batch, columns, first.__add__)
                     first += len(batch)
-                    fitting = len(batch) * limits.BLOCK_BYTES // max(batch.nbytes, 1)
+                    fitting = len(batch) * limits.BATCH_BYTES // 2 // max(batch.nbytes, 1)
                     count = max(min(4 * count, fitting, _MAX_PARQUET_ROWS), 1)
                     file.reader.set_batch_size(count)
                 if first != end:
@@ -142,11 +142,11 @@ def _no_rows(schema: pa.Schema) -> Rows:
 
 
 def _rows(content: Content, batch: pa.RecordBatch, columns: list[str], number: Callable[[int], int]) -> Iterator[Rows]:
-    """The batch in slices of a block's size. `number` gives a row's index in the file."""
+    """The batch in slices of a bounded size. `number` gives a row's index in the file."""
     data = {name: batch.column(batch.schema.names.index(name)) for name in columns}
     rows = Rows(data, len(batch), lambda row: f"{content.name}:row {number(row) + 1}", batch.nbytes)
     size = sum(map(_decoded_size, data.values()))
-    step = max(len(batch) * limits.BLOCK_BYTES * 2 // max(size, 1), 1)
+    step = max(len(batch) * limits.BATCH_BYTES // max(size, 1), 1)
     for start in range(0, len(batch), step):
         yield rows.slice(start, start + step)
 

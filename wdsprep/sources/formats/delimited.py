@@ -172,9 +172,10 @@ class _Table:
             return cells
         if not "".join(cells).strip():
             return []
+        delimiter = self._dialect.delimiter
         raise BadRow(
-            f"the header has {named} columns and this row has {len(cells)}: {excerpt(self._dialect.delimiter.join(cells))}. "
-            f'A cell that holds {self._dialect.delimiter!r} or a line break needs " around it'
+            f"the header has {named} columns and this row has {len(cells)}: {excerpt(delimiter.join(cells))}. "
+            f'A cell that holds {delimiter!r} or a line break needs " around it'
         )
 
 

@@ -29,9 +29,10 @@ def read(content: Content, part: Part) -> Iterator[Rows]:
         lines = block.split(b"\n")
         if not lines[-1]:
             lines.pop()
-        numbers: Sequence[int]
+        numbers: Sequence[int] = range(len(lines))
+        faults: dict[int, str] = {}
         try:
-            records, numbers, faults = list(map(_decode_object, lines)), range(len(lines)), {}
+            records = list(map(_decode_object, lines))
         except _REFUSED:
             records, numbers, faults = _one_by_one(lines, content.encoding)
         yield Rows(records, len(records), stretch.locator(first, numbers), len(block), faults)

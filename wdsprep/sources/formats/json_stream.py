@@ -39,7 +39,7 @@ def read(content: Content) -> Iterator[Rows]:
                 faults[len(records)] = str(fault)
                 records.append({})
             lines.append(line)
-            if (size := size + len(text)) >= limits.BLOCK_BYTES // 2:
+            if (size := size + len(text)) >= limits.BLOCK_BYTES:
                 yield batch(lines)
                 records, lines, faults, size = [], [], {}, 0
     except WdsprepError:

@@ -69,7 +69,7 @@ def _members(content: Content, wanted: list[str]) -> Iterator[tuple[str, str, by
             mode: Any = "r|" if content.compression else "r:"
             with tarfile.open(fileobj=stream, mode=mode, tarinfo=_StrictHeader, encoding="utf-8") as archive:
                 while member := archive.next():
-                    archive.members.clear()  # It would remember every header.
+                    archive.members.clear()  # type: ignore[attr-defined]  # It would keep every header.
                     name = _MEMBER.fullmatch(member.name)
                     if not member.isreg() or not name or _METADATA.match(member.name):
                         continue

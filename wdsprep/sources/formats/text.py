@@ -78,9 +78,10 @@ def _paragraphs(content: Content, part: Part) -> Iterator[Rows]:
 
 
 def _file(content: Content, part: Part) -> Iterator[Rows]:
-    text = b""
+    text = bytearray()
     for chunk in unix_line_ends(content.chunks()):
-        if len(text := text + chunk) > limits.ROW_BYTES:
+        text += chunk
+        if len(text) > limits.ROW_BYTES:
             yield _too_long(lambda _: f"{content.name}:1")
             return
     line = 1
@@ -88,7 +89,7 @@ def _file(content: Content, part: Part) -> Iterator[Rows]:
         text.decode()
     except UnicodeDecodeError as error:
         line += text.count(b"\n", 0, error.start)
-    yield _rows(content, [text], lambda _: f"{content.name}:{line}")
+    yield _rows(content, [bytes(text)], lambda _: f"{content.name}:{line}")
 
 
 def read_text(source: Source, part: Part) -> Iterator[str]:
@@ -97,7 +98,7 @@ def read_text(source: Source, part: Part) -> Iterator[str]:
         return
     content = sniff(source, part.file)
     if not content.seekable:
-        yield from _decode(content, content.chunks(), 0)
+        yield from _decode(content, content.chunks(_TEXT_CHUNK_BYTES), 0)
         return
     with open_stored(source, part.file) as stream:
         start, end = (max(_character_start(stream, offset), content.mark) for offset in (part.start, part.end))

@@ -1,0 +1,1 @@
+"""`hf` sources: datasets on the Hugging Face Hub, and folders that `datasets` can load."""

@@ -1,0 +1,79 @@
+"""An `hf` source that is a folder: one that `save_to_disk` wrote, or a copy of a Hub repository."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from train_io.storage import filesystem, is_local
+from wdsprep.errors import RecipeError, WdsprepError
+from wdsprep.recipe.schema import Source
+from wdsprep.sources.access import on_store
+from wdsprep.sources.hub.layout import choose_splits, data_paths, find_layout, is_inside
+from wdsprep.sources.listing import list_files, walk
+from wdsprep.sources.types import InputFile
+
+
+def is_folder(hf: str) -> bool:
+    return "://" in hf or hf.startswith(("/", ".", "~")) or os.path.isdir(hf)
+
+
+def folder_files(name: str, source: Source, folder: str) -> list[InputFile]:
+    setting = f"sources.{name}"
+    folder = filesystem(folder)[1] if is_local(folder) else folder.rstrip("/")
+    if is_local(folder) and not os.path.isdir(folder):
+        raise WdsprepError(f"{setting}.hf: {folder} is no folder. For a file, write files: for hf:")
+    if saved := _saved_splits(source, folder):
+        splits = choose_splits(folder, setting, saved, source.split)
+        return list_files(name, source, [url for split in splits for url in _saved_files(source, saved[split])])
+    if not is_local(folder):
+        raise RecipeError(
+            f"{setting}.hf: {folder} has no state.json, so save_to_disk did not write it. "
+            "Give a Hub dataset as namespace/name, and other data as files:"
+        )
+    paths = [os.path.relpath(path, folder) for path in walk(folder)]
+    readme = Path(folder, "README.md").read_text("utf-8", "replace") if "README.md" in paths else ""
+    layout = find_layout(folder, setting, paths, readme, source.config)
+    splits = choose_splits(folder, setting, layout.splits, source.split)
+    urls = [f"{folder}/{path}" for split in splits for path in data_paths(folder, split, layout.splits[split])]
+    return [replace(file, delimiter=layout.delimiter) for file in list_files(name, source, urls)]
+
+
+def _saved_splits(source: Source, folder: str) -> dict[str, str]:
+    """Each split's folder. Such a dataset has one config and one revision, whatever the recipe calls them."""
+    if (several := _read_json(source, f"{folder}/dataset_dict.json")) is not None:
+        return {split: f"{folder}/{split}" for split in _names(several.get("splits"), folder)}
+    if (one := _read_json(source, f"{folder}/state.json")) is not None:
+        return {str(one.get("_split") or "train"): folder}
+    return {}
+
+
+def _saved_files(source: Source, folder: str) -> list[str]:
+    entries = (_read_json(source, f"{folder}/state.json") or {}).get("_data_files")
+    names = (
+        [entry.get("filename") for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else None
+    )
+    return [f"{folder}/{name}" for name in _names(names, folder)]
+
+
+def _names(names: Any, folder: str) -> list[str]:
+    if not isinstance(names, list) or not all(isinstance(name, str) and is_inside(name) for name in names):
+        raise WdsprepError(f"{folder} is incomplete or damaged. Write it again with save_to_disk")
+    return names
+
+
+def _read_json(source: Source, url: str) -> dict[str, Any] | None:
+    def read() -> bytes | None:
+        fs, path = filesystem(url, source.storage_options)
+        try:
+            return fs.cat_file(path)
+        except FileNotFoundError:
+            return None
+
+    if (data := on_store(read, f"read {url}")) is None:
+        return None
+    try:
+        return dict(json.loads(data))
+    except (ValueError, TypeError) as error:
+        raise WdsprepError(f"{url} is damaged ({error}). Write the folder again with save_to_disk") from error

@@ -1,0 +1,28 @@
+"""The Hub's environment variables. huggingface_hub reads them on import, which may precede the loading of `.env`."""
+
+import os
+from pathlib import Path
+
+
+def endpoint() -> str:
+    return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
+
+
+def is_offline() -> bool:
+    values = (os.environ.get(name, "").upper() for name in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE"))
+    return any(value in ("1", "ON", "YES", "TRUE") for value in values)
+
+
+def cache() -> Path:
+    home = os.environ.get("HF_HOME") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
+    folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
+    return Path(os.path.expandvars(folder)).expanduser().absolute()
+
+
+def authorization(url: str) -> dict[str, str]:
+    """The token goes to the Hub and to no other host."""
+    if not url.startswith(f"{endpoint()}/"):
+        return {}
+    from huggingface_hub import get_token
+
+    return {"Authorization": f"Bearer {token}"} if (token := get_token()) else {}

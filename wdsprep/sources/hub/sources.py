@@ -1,0 +1,56 @@
+"""The files of a recipe's Hub sources."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from wdsprep.recipe.schema import Recipe
+from wdsprep.sources.columns import require_columns, require_names
+from wdsprep.sources.hub import settings
+from wdsprep.sources.hub.downloads import cached, download_all
+from wdsprep.sources.hub.layout import choose_splits, data_paths
+from wdsprep.sources.hub.repository import HubFile, Repository, not_cached
+from wdsprep.sources.templates import used_fields
+from wdsprep.sources.types import InputFile
+
+_LONG_DOWNLOAD_BYTES = 50 * 10**6
+
+
+@dataclass(frozen=True)
+class HubSource:
+    commit: str
+    files: list[InputFile]  # In the cache, or else on the Hub.
+    pinned: list[InputFile]  # The same files on the Hub, which identify them wherever they are read from.
+
+
+def find_hub_sources(recipe: Recipe, datasets: Mapping[str, str], *, download: bool) -> dict[str, HubSource]:
+    """`datasets` has the Hub name of each such source."""
+    repositories: dict[tuple[str, str], Repository] = {}  # Sources that share a revision must share its commit.
+    commits, files = {}, {}
+    for name, dataset in datasets.items():
+        source = recipe.sources[name]
+        if (key := (dataset, source.revision or "main")) not in repositories:
+            repositories[key] = Repository(name, source, dataset)
+        commits[name], files[name] = repositories[key].commit, _files(recipe, name, repositories[key])
+
+    lacking = {name: [file for file in files[name] if not cached(file)] for name in files}
+    for name, absent in lacking.items():
+        if absent and settings.is_offline():
+            raise not_cached(absent[0].label)
+        if download and sum(file.remote.size for file in absent) > _LONG_DOWNLOAD_BYTES:
+            require_columns(recipe, name, cached(files[name][0]) or files[name][0].remote)
+    if download:
+        download_all((recipe.sources[name], file) for name, absent in lacking.items() for file in absent)
+    return {
+        name: HubSource(commits[name], [cached(file) or file.remote for file in own], [file.remote for file in own])
+        for name, own in files.items()
+    }
+
+
+def _files(recipe: Recipe, name: str, repository: Repository) -> list[HubFile]:
+    source, dataset = recipe.sources[name], repository.dataset
+    layout = repository.layout(name, source.config)
+    if layout.columns and not source.map:
+        require_names(used_fields(recipe, name), layout.columns, dataset)
+    splits = choose_splits(dataset, f"sources.{name}", layout.splits, source.split)
+    paths = dict.fromkeys(path for split in splits for path in data_paths(dataset, split, layout.splits[split]))
+    return [repository.file(path, layout.delimiter) for path in paths]

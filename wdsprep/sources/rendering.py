@@ -1,0 +1,88 @@
+"""From rows to documents: clean, the templates, max_chars, and the count of what is dropped."""
+
+import json
+from collections import Counter
+from itertools import zip_longest
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from train_io.errors import printable
+from wdsprep.recipe.schema import Source
+from wdsprep.sources import arrays, limits
+from wdsprep.sources.cleaning import clean
+from wdsprep.sources.fields import MISSING, to_python, values_of
+from wdsprep.sources.rows import Rows, excerpt
+from wdsprep.sources.templates import Template, column_name
+from wdsprep.sources.types import Documents
+from wdsprep.sources.values import texts_of
+
+
+def render(source: Source, templates: dict[str, Template], rows: Rows) -> Documents:
+    """Adds the faults that it finds to `rows`."""
+    needed = {field for key, template in templates.items() if not key.startswith("keep.") for field in template.fields}
+    values: dict[str, pa.LargeStringArray] = {}
+    blank = np.zeros(rows.count, bool)
+    for field in dict.fromkeys(field for template in templates.values() for field in template.fields):
+        values[field] = clean(texts_of(rows, field, objects=field not in needed), source.clean)
+        if field in needed:
+            blank |= arrays.is_blank(values[field])
+    texts = {key: _fill(template, values, rows.count) for key, template in templates.items()}
+    if source.max_chars:
+        texts["text"] = pc.utf8_slice_codeunits(texts["text"], 0, min(source.max_chars, 2 * limits.ROW_BYTES))
+    for text in texts.values():
+        for row in np.flatnonzero(arrays.byte_lengths(text) > limits.ROW_BYTES).tolist():
+            rows.faults.setdefault(row, limits.TOO_LONG)
+    chats = None
+    if source.messages:
+        messages = _json_values(rows, source.messages)
+        chats = list(zip_longest(messages, _json_values(rows, source.tools) if source.tools else []))
+        blank |= np.array([chat is None for chat in messages], bool)
+
+    dropped = Counter(rows.reasons.values()) + Counter(bad_row=len(rows.faults))
+    lost = np.zeros(rows.count, bool)
+    lost[[*rows.faults, *rows.reasons]] = True
+    dropped += Counter(blank=int((blank & ~lost).sum()))
+    kept = np.flatnonzero(~(blank | lost))
+    if len(kept) < rows.count:
+        texts = {key: arrays.take(text, kept) for key, text in texts.items()}
+        chats = chats and [chats[row] for row in kept]
+    locate = rows.locate
+    skipped = sorted(rows.faults.items()) if source.on_error == "skip" else []
+    bad_rows = [printable(f"{locate(row)}: {fault}") for row, fault in skipped]
+    return Documents(len(kept), texts, lambda row: locate(int(kept[row])), chats, dropped, bad_rows)
+
+
+def _fill(template: Template, values: dict[str, pa.LargeStringArray], count: int) -> pa.LargeStringArray:
+    if not template.fields:
+        return pa.repeat(arrays.scalar(template.literals[0]), count)
+    pieces = []
+    for literal, field in zip_longest(template.literals, template.fields):
+        pieces += [arrays.scalar(literal)] if literal else []
+        pieces += [values[field]] if field else []
+    return pieces[0] if len(pieces) == 1 else pc.binary_join_element_wise(*pieces, arrays.scalar(""))
+
+
+def _json_values(rows: Rows, setting: str) -> list[Any]:
+    """A chat column's values, with None for an empty one. Tables hold them as JSON text."""
+    field = column_name(setting)
+    values = values_of(rows, field)
+    if isinstance(values, pa.Array):
+        values = list(map(_without_nulls, to_python(values, rows)))
+    for row, value in enumerate(values):
+        if isinstance(value, str):
+            try:
+                value = json.loads(value) if value.strip() else None
+            except (ValueError, RecursionError):
+                rows.faults.setdefault(row, f"the column {field} holds {excerpt(value)}, which is not a JSON list")
+        values[row] = None if value is MISSING or value in ([], {}) or value != value else value
+    return values
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every struct the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value
