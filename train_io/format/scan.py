@@ -112,7 +112,7 @@ def _refuse_compressed(head: bytes, place: str) -> None:
     for magic, name in _COMPRESSIONS.items():
         if head.startswith(magic) and head[257:262] != b"ustar":
             raise DatasetError(
-                f"{place} is compressed with {name}, so it cannot be read from the middle. Decompress it to a plain tar."
+                f"{place} is compressed with {name}, so it cannot be read from the middle. Decompress it first."
             )
 
 

@@ -1,0 +1,73 @@
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from tests.support.processes import free_port
+from train_io import Loader
+
+ROOT = Path(__file__).parents[2]
+
+
+def real_ids(batch):
+    """The rows of a counting dataset in a batch, told by their content."""
+    return batch["input_ids"][batch["valid"], 0].tolist()
+
+
+def epoch_ids(loader):
+    return [row for batch in loader for row in real_ids(batch)]
+
+
+class Job:
+    """The loaders of all ranks, stepped together in this process."""
+
+    def __init__(self, url, batch_size, world_size=1, micro_batches=1, state=None, ids=real_ids, **settings):
+        self.micro_batches, self.ids = micro_batches, ids
+        self.global_batch = settings["global_batch_size"] = batch_size * world_size * micro_batches
+        self.loaders = [
+            Loader(url, batch_size, rank=rank, world_size=world_size, **settings) for rank in range(world_size)
+        ]
+        for loader in self.loaders if state else ():
+            loader.load_state_dict(json.loads(json.dumps(state)))
+
+    def state(self):
+        states = [loader.state_dict() for loader in self.loaders]
+        assert all(state == states[0] for state in states)
+        return states[0]
+
+    def steps(self):
+        """The global batches of the rest of the epoch. It fails unless all ranks have as many batches."""
+        ranks = [zip(*[iter(loader)] * self.micro_batches, strict=True) for loader in self.loaders]
+        for step in zip(*ranks, strict=True):
+            yield [row for batches in step for batch in batches for row in self.ids(batch)]
+
+    def until(self, epoch):
+        return [step for _ in range(self.loaders[0].epoch, epoch) for step in self.steps()]
+
+
+def check_resuming_at_every_step(make_job, make_resumed):
+    """From before the first step to after the last, a resumed job gives the remainder and the next two epochs."""
+    job = make_job()
+    states, steps = [job.state()], []
+    for step in job.steps():
+        steps.append(step)
+        states.append(job.state())
+    steps += job.until(3)
+    for done, state in enumerate(states):
+        assert make_resumed(state).until(3) == steps[done:], f"resumed after step {done}"
+
+
+def torchrun_command(processes, *arguments):
+    address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
+    launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(processes), *address]
+    return {"args": [*launcher, *map(str, arguments)], "cwd": ROOT, "env": os.environ | LOOPBACK, "text": True}
+
+
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def torchrun(processes, *arguments):
+    result = subprocess.run(**torchrun_command(processes, *arguments), capture_output=True, timeout=600)
+    assert result.returncode == 0, result.stderr[-5000:]
+    return result.stdout

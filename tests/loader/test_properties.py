@@ -1,0 +1,128 @@
+"""The five guarantees, over random shards and layouts, for one dataset and for a Mix."""
+
+import tempfile
+from collections import Counter
+from contextlib import contextmanager
+from dataclasses import dataclass
+from unittest.mock import patch
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from tests.loader.helpers import Job, check_resuming_at_every_step
+from tests.support.shards import write_counting
+from train_io import Mix, schedule
+
+FIRST_ID = 1000  # Dataset d of a Mix counts from d x FIRST_ID.
+
+
+def examples(count):
+    return settings(max_examples=count, derandomize=True, deadline=None, database=None)
+
+
+@dataclass
+class Data:
+    shards: list[list[int]]
+    group: int
+    quotas: list[int] | None  # For a Mix.
+    window_rows: int
+
+    @property
+    def size(self):
+        return sum(self.quotas or self.shards[0])
+
+    @contextmanager
+    def written(self):
+        with tempfile.TemporaryDirectory() as folder, patch.object(schedule, "WINDOW_BYTES", self.window_rows << 10):
+            urls = [
+                write_counting(f"{folder}/{number}", shards, first=number * FIRST_ID, group=self.group)
+                for number, shards in enumerate(self.shards)
+            ]
+            yield Mix(dict(zip(urls, self.quotas, strict=True)), self.size) if self.quotas else urls[0]
+
+
+@st.composite
+def datasets(draw, largest=40):
+    group, count = draw(st.sampled_from([1, 1, 3])), draw(st.sampled_from([1, 1, 2, 3]))
+    whole = st.lists(st.integers(0, largest // group).map(lambda groups: groups * group), max_size=4)
+    shards = [[*draw(whole), draw(st.integers(1, largest))] for _ in range(count)]
+    quotas = [draw(st.integers(1, 2 * largest)) for _ in range(count)] if count > 1 else None
+    return Data(shards, group, quotas, draw(st.sampled_from([1, 7, 30, 1000])))
+
+
+@st.composite
+def layouts(draw, global_batch):
+    """(batch_size, world_size, micro_batches)"""
+    world = draw(st.sampled_from([size for size in range(1, 7) if global_batch % size == 0]))
+    micro = draw(st.sampled_from([size for size in range(1, 4) if global_batch // world % size == 0]))
+    return global_batch // world // micro, world, micro
+
+
+global_batches = st.sampled_from([1, 2, 5, 6, 12, 18])
+orders = st.fixed_dictionaries(
+    {"shuffle": st.sampled_from([True, True, False]), "seed": st.integers(0, 3)},
+    optional={"shuffle_buffer": st.integers(1, 90)},
+)
+
+
+def check_exact(data, steps, epochs=1):
+    """Each dataset gave its quota, and no row is ever more than one pass ahead of another."""
+    for number, (shards, quota) in enumerate(zip(data.shards, data.quotas or [data.size], strict=True)):
+        counts = Counter(dict.fromkeys(range(number * FIRST_ID, number * FIRST_ID + sum(shards)), 0))
+        for step in steps:
+            counts.update(row for row in step if row // FIRST_ID == number)
+            assert max(counts.values()) - min(counts.values()) <= 1
+        assert (len(counts), counts.total()) == (sum(shards), quota * epochs)
+
+
+@examples(120)
+@given(datasets(), global_batches | st.sampled_from([264, 300]), orders, st.data())
+def test_every_layout_gives_each_row_once_in_the_same_global_batches(data, global_batch, order, draw):
+    with data.written() as url:
+        expected = Job(url, global_batch, **order).until(2)
+        job = Job(url, *draw.draw(layouts(global_batch)), **order)
+        assert job.until(2) == expected
+    check_exact(data, expected, epochs=2)
+    full, odd = divmod(data.size, global_batch)
+    assert [len(step) for step in expected] == ([global_batch] * full + [odd] * (odd > 0)) * 2
+    assert {len(loader) for loader in job.loaders} == {len(expected) // 2 * job.micro_batches}
+    if not order["shuffle"] and not data.quotas:
+        assert [row for step in expected for row in step] == [*range(data.size)] * 2
+
+
+@pytest.mark.filterwarnings("ignore:This DataLoader will create")
+@examples(12)
+@given(datasets(), st.sampled_from([2, 6]), orders, st.integers(1, 3), st.integers(0, 9))
+def test_workers_change_no_batch_before_or_after_a_resume(data, global_batch, order, workers, stop):
+    with data.written() as url:
+        expected = Job(url, global_batch, **order).until(1)
+        job = Job(url, global_batch // 2, 2, num_workers=workers, **order)
+        head = [step for _, step in zip(range(stop), job.steps(), strict=False)]
+        assert head + Job(url, global_batch, state=job.state(), num_workers=4 - workers, **order).until(1) == expected
+
+
+@examples(30)
+@given(datasets(largest=12), st.sampled_from([6, 12]), orders, st.booleans(), st.data())
+def test_a_state_from_any_step_resumes_on_any_layout(data, global_batch, order, drop_last, draw):
+    before, after = draw.draw(layouts(global_batch)), draw.draw(layouts(global_batch))
+    order["drop_last"] = drop_last and data.size >= global_batch
+    with data.written() as url:
+        check_resuming_at_every_step(
+            lambda: Job(url, *before, **order), lambda state: Job(url, *after, state=state, **order)
+        )
+
+
+@examples(80)
+@given(datasets(), orders, st.lists(st.tuples(global_batches, st.integers(1, 6)), min_size=2, max_size=4), st.data())
+def test_changing_the_global_batch_and_buffer_again_and_again_loses_and_repeats_nothing(data, order, legs, draw):
+    steps, state = [], None
+    with data.written() as url:
+        for global_batch, count in legs:
+            order["shuffle_buffer"] = draw.draw(st.none() | st.integers(1, 90))
+            job = Job(url, *draw.draw(layouts(global_batch)), state=state, **order)
+            if job.loaders[0].epoch == 0:
+                steps += [step for _, step in zip(range(count), job.steps(), strict=False)]
+            state = job.state()
+        steps += Job(url, 4, 2, state=state, **order).until(2)
+    check_exact(data, steps, epochs=2)
