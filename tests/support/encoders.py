@@ -34,6 +34,9 @@ def save_clip(folder, *, width=24, text=TINY, seed=0, **text_settings):
 
     torch.manual_seed(seed)
     model = CLIPModel(CLIPConfig(text_config=text | text_settings, vision_config=TINY_VISION, projection_dim=width))
+    for parameter in model.parameters():  # Fresh norms are all alike and fresh biases zero, which would hide a mix-up.
+        if parameter.ndim == 1:
+            parameter.data += torch.randn_like(parameter) / 10
     model.save_pretrained(folder)
     clip_tokenizer().save_pretrained(folder)
     return str(folder)

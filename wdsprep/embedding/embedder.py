@@ -74,7 +74,7 @@ class Embedder:
         while len(waiting):
             length = int(lengths[waiting[0]])
             batch = waiting[: max(1, self.budget // length)]
-            batch = batch[lengths[batch] * 4 >= length * 3]  # Much shorter texts would be mostly padding.
+            batch = batch[lengths[batch] >= 0.88 * length]  # Shorter texts get a batch with less padding.
             try:
                 vectors[batch] = self._run([texts[place] for place in batch], length)
             except (RuntimeError, MemoryError) as error:

@@ -20,6 +20,11 @@ class ClipTower(nn.Module):
     def __init__(self, encoder: Encoder) -> None:
         super().__init__()
         self.model = _pretrained(transformers.CLIPTextModelWithProjection, encoder, _config(encoder))
+        # After the last attention only the pooled position matters, so the steps from there on move behind the pooling.
+        text = self.model.text_model
+        last = text.encoder.layers[-1]
+        self.last_mlp, self.final_norm = nn.Sequential(last.layer_norm2, last.mlp), text.final_layer_norm
+        last.layer_norm2, last.mlp, text.final_layer_norm = nn.Identity(), Zero(), nn.Identity()
 
     def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
         # Attention is causal, so padding on the right needs no mask.
@@ -27,8 +32,13 @@ class ClipTower(nn.Module):
         # Every row ends with the tokenizer's EOS. The config's may be the legacy 2, which pools at the highest id.
         rows = torch.arange(len(ids), device=ids.device)
         eos = ids[rows, mask.sum(1) - 1]
-        first_eos = (ids == eos[:, None]).int().argmax(1)
-        return self.model.text_projection(states[rows, first_eos])
+        pooled = states[rows, (ids == eos[:, None]).int().argmax(1)]
+        return self.model.text_projection(self.final_norm(pooled + self.last_mlp(pooled)))
+
+
+class Zero(nn.Module):
+    def forward(self, states: Tensor) -> Tensor:
+        return states.new_zeros(())
 
 
 class SiglipTower(nn.Module):
