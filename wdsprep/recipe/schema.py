@@ -125,7 +125,11 @@ class Source(Section):
             raise ValueError("prompt and target go together; give both")
         if len(documents := self._given("text", "prompt", "messages")) > 1:
             raise ValueError(f"it has both {' and '.join(documents)}; keep one")
-        for needed, keys in {"hf": ("config", "revision", "split"), "tokens": ("dtype",), "messages": ("tools",)}.items():
+        for needed, keys in {
+            "hf": ("config", "revision", "split"),
+            "tokens": ("dtype",),
+            "messages": ("tools",),
+        }.items():
             if getattr(self, needed) is None and (stray := self._given(*keys)):
                 raise ValueError(f"{stray[0]} belongs to a source with {needed}; remove it")
         for_text = ("format", "encoding", "delimiter", "quoted", "document", "map", "clean", "max_chars")
@@ -217,7 +221,9 @@ class Recipe(Section):
             if source.tokens and sequence.mode != "pack":
                 raise ValueError(f"sources.{name}: token files are one stream, so they need sequence.mode: pack")
             if not source.tokens and self.tokenizer is None:
-                raise ValueError(f"sources.{name} holds text, so add a tokenizer, as in tokenizer: openai-community/gpt2")
+                raise ValueError(
+                    f"sources.{name} holds text, so add a tokenizer, as in tokenizer: openai-community/gpt2"
+                )
             if source.messages and sequence.mode == "pack":
                 raise ValueError(f"sources.{name}: mode: pack would split chats between rows; use mode: fit")
             if source.messages and any(embed.text is None for embed in self.embed.values()):
@@ -236,7 +242,10 @@ class Recipe(Section):
             raise ValueError("holdout takes documents from train, and no source goes into train")
         if len({split.lower() for split in self.splits}) < len(self.splits):
             raise ValueError(f"the splits {', '.join(self.splits)} must differ by more than letter case")
-        for key, named in {"limit": self.limit, "shuffle": [] if isinstance(self.shuffle, bool) else self.shuffle}.items():
+        for key, named in {
+            "limit": self.limit,
+            "shuffle": [] if isinstance(self.shuffle, bool) else self.shuffle,
+        }.items():
             if unknown := [split for split in named if split not in self.splits]:
                 raise ValueError(f"{key} names the split {unknown[0]}, but the splits are {', '.join(self.splits)}")
         return self

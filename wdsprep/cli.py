@@ -1,0 +1,180 @@
+"""The command line. It imports a verb's code only to run it, so that `--help` is quick."""
+
+import json
+import os
+import signal
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import click
+
+import wdsprep
+from train_io.errors import DatasetError, printable, redact
+from wdsprep.errors import RecipeError, WdsprepError
+
+_TOKEN_FILES = (".npy", ".bin")
+_debugging = False
+
+
+def _note_debug(_context: click.Context, _option: click.Parameter, given: bool) -> None:
+    global _debugging
+    _debugging |= given
+
+
+_debug = click.option("--debug", is_flag=True, expose_value=False, callback=_note_debug, help="Show tracebacks.")
+_set = click.option(
+    "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Edit the recipe: sequence.length=512."
+)
+_count = click.option("-n", "--count", type=click.IntRange(1), default=3, show_default=True, help="Rows to show.")
+
+
+@click.group(context_settings={"help_option_names": ["-h", "--help"]})
+@click.version_option(wdsprep.__version__)
+@_debug
+def cli() -> None:
+    """Turn text into WebDataset tar shards of token ids and embeddings."""
+
+
+def _verb(function: Callable[..., None]) -> click.Command:
+    return cli.command()(_debug(function))
+
+
+def _echo(result: object) -> None:
+    click.echo(printable(str(result)))
+
+
+def _overrides(settings: tuple[str, ...]) -> dict[str, Any]:
+    from wdsprep.recipe.load import parse_setting
+
+    return dict(map(parse_setting, settings))
+
+
+def _echo_summary(manifest: Any) -> None:
+    from wdsprep.commands.info import facts_of, summary
+
+    _echo(summary(facts_of(manifest)))
+
+
+@_verb
+@click.argument("inputs", nargs=-1, required=True, metavar="RECIPE.yaml | FILE...")
+@click.option("-o", "--output", metavar="URL", help="A folder, or s3://bucket/prefix.")
+@click.option("--tokenizer", metavar="NAME", help="With FILE...: a Hub name or a folder.")
+@click.option("--pad", type=int, metavar="L", help="With FILE...: one document a row, padded to L.")
+@click.option("--pack", type=int, metavar="L", help="With FILE...: one stream, cut into rows of L.")
+@click.option("--text", metavar="TEMPLATE", help="With FILE...: a document's template.  [default: {text}]")
+@_set
+@click.option("--limit", type=click.IntRange(1), metavar="N", help="Keep only the first N rows of each split.")
+@click.option("--overwrite", is_flag=True, help="Replace a finished dataset.")
+@click.option("--workers", type=click.IntRange(1), metavar="N", help="Processes.  [default: all cores]")
+@click.option("--device", metavar="D", help="For embeddings: cpu, mps, cuda or cuda:0,cuda:1.  [default: the best]")
+@click.option("--scratch", metavar="URL", help="Where unfinished work is kept.")
+@click.option("--engine", type=click.Choice(["local", "ray"]), default="local", show_default=True)
+def write(
+    inputs: tuple[str, ...],
+    tokenizer: str | None,
+    pad: int | None,
+    pack: int | None,
+    text: str | None,
+    settings: tuple[str, ...],
+    **options: Any,
+) -> None:
+    """Write shards from a recipe, or from files. Run it again to resume."""
+    recipe: Any = inputs[0]
+    if len(inputs) > 1 or any(flag is not None for flag in (tokenizer, pad, pack, text)):
+        if inputs[0].lower().endswith((".yaml", ".yml")):
+            raise RecipeError(
+                "give one recipe, and edit it with --set: --tokenizer, --pad, --pack and --text are for files."
+            )
+        if (pad is None) == (pack is None):
+            raise RecipeError("give one of --pad L and --pack L.")
+        kind = "tokens" if all(name.lower().endswith(_TOKEN_FILES) for name in inputs) else "files"
+        if kind == "files" and tokenizer is None:
+            raise RecipeError("give a tokenizer, as in --tokenizer openai-community/gpt2.")
+        sequence = {"mode": "pack", "length": pack} if pad is None else {"mode": "pad", "length": pad}
+        recipe = {"tokenizer": tokenizer, "sources": {"data": {kind: inputs, "text": text}}, "sequence": sequence}
+    _echo_summary(wdsprep.write(recipe, overrides=_overrides(settings), **options))
+
+
+@_verb
+@click.argument("recipe")
+@_set
+@_count
+def preview(recipe: str, settings: tuple[str, ...], count: int) -> None:
+    """Show a recipe's first rows and estimate its size. Writes nothing."""
+    _echo(wdsprep.preview(recipe, overrides=_overrides(settings), count=count))
+
+
+@_verb
+@click.argument("url")
+@click.option("--json", "as_json", is_flag=True, help="Print everything, as JSON.")
+def info(url: str, as_json: bool) -> None:
+    """Show a dataset's splits, fields and counts, and what was dropped."""
+    from wdsprep.commands.info import summary
+
+    facts = wdsprep.info(url)
+    _echo(json.dumps(facts, indent=2) if as_json else summary(facts))
+
+
+@_verb
+@click.argument("url")
+@click.argument("key", required=False)
+@click.option("--split", help="[default: train]")
+@_count
+def show(url: str, key: str | None, split: str | None, count: int) -> None:
+    """Decode stored rows: the first ones, or the one with a key or number."""
+    _echo("\n\n".join(map(str, wdsprep.show(url, key, split=split, count=count))))
+
+
+@_verb
+@click.argument("url")
+def verify(url: str) -> None:
+    """Check every byte against the manifest."""
+    shards = wdsprep.verify(url).all_shards
+    _echo(f"OK: all {sum(shard.filesize for shard in shards):,} bytes of {len(shards):,} shards match the manifest.")
+
+
+@_verb
+@click.argument("patterns", nargs=-1, required=True, metavar="PATTERN...")
+@click.option("-o", "--output", required=True, metavar="URL", help="A folder that contains the shards.")
+@click.option("--split", default="train", show_default=True)
+@click.option("--overwrite", is_flag=True, help="Index the split anew.")
+def index(patterns: tuple[str, ...], output: str, split: str, overwrite: bool) -> None:
+    """Give another tool's WebDataset tars a manifest, leaving them unchanged."""
+    _echo_summary(wdsprep.index(list(patterns), output, split=split, overwrite=overwrite))
+
+
+@_verb
+@click.argument("url")
+@click.option("-o", "--output", required=True, metavar="FILE.html")
+def report(url: str, output: str) -> None:
+    """Write one HTML page of lengths, sources, padding, drops and samples."""
+    _echo(wdsprep.report(url, output))
+
+
+def _fail(message: str, status: int) -> None:
+    if _debugging:
+        import traceback
+
+        click.echo(printable(redact(traceback.format_exc())), err=True)
+    click.echo(f"wdsprep: {message}", err=True)
+    sys.exit(status)
+
+
+def main() -> None:
+    # Workers use one core each, so NumPy's thread pool would only slow the start. torch does not read this.
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    signal.signal(signal.SIGTERM, signal.default_int_handler)  # Schedulers send it before they kill.
+    try:
+        sys.exit(cli.main(prog_name="wdsprep", standalone_mode=False))
+    except click.ClickException as error:
+        error.show()
+        sys.exit(error.exit_code)
+    except click.Abort:
+        click.echo("wdsprep: interrupted. Finished work is kept: run the same command again to go on.", err=True)
+        os._exit(1)  # Threads that are embedding or downloading cannot be stopped, and would delay the exit.
+    except (WdsprepError, DatasetError) as error:
+        _fail(str(error), 2 if isinstance(error, RecipeError) else 1)
+    except Exception as error:
+        _fail(printable(redact(f"unexpected {type(error).__name__}: {error}. --debug shows where.")), 1)

@@ -1,0 +1,76 @@
+"""`wdsprep info`: what a dataset holds, and what was dropped on the way."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from train_io.format.manifest import Manifest, read_manifest
+from train_io.storage import Store
+from wdsprep.console import shape_text, size_text
+from wdsprep.shaping.counts import add_to
+
+_BAD_ROWS_SHOWN = 5
+
+
+def info(url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> dict[str, Any]:
+    """What `wdsprep info --json` prints. `samples` and `dropped` count rows."""
+    return facts_of(read_manifest(Store(url, storage_options)))
+
+
+def facts_of(manifest: Manifest) -> dict[str, Any]:
+    content = msgspec.json.decode(msgspec.json.encode(msgspec.structs.replace(manifest, shardlist=[], other_shards=[])))
+    for name, split in content["splits"].items():
+        shards = manifest.shards(name)
+        split |= {"shards": len(shards), "bytes": sum(shard.filesize for shard in shards)}
+    dropped: dict[str, int] = {}
+    for counts in manifest.sources.values():
+        add_to(dropped, counts.dropped)
+    truncated = {
+        "documents": sum(counts.truncated_documents for counts in manifest.sources.values()),
+        "tokens": sum(counts.truncated_tokens for counts in manifest.sources.values()),
+    }
+    fields = {field.pop("name"): field for field in content["fields"]}
+    hidden = ("shardlist", "other_shards", "wids_version", "source_names")
+    shown = {key: value for key, value in content.items() if key not in hidden}
+    return shown | {"fields": fields, "dropped": dropped, "truncated": truncated}
+
+
+def summary(facts: Mapping[str, Any]) -> str:
+    lines = [(name, _split_text(split, facts["foreign"])) for name, split in facts["splits"].items()]
+    if facts["fields"]:
+        fields = (f"{name} {field['dtype']}{_shape(field)}" for name, field in facts["fields"].items())
+        lines.append(("fields", ", ".join(fields) + (f"; {facts['group']} rows a key" if facts["group"] > 1 else "")))
+    if tokenizer := facts["tokenizer"]:
+        lines.append(("tokenizer", f"{tokenizer['name']}, run by {tokenizer['backend']}"))
+    for name, model in facts["models"].items():
+        lines.append(("embedding", f"{name} from {model['model']}; {model['truncated_texts']:,} texts truncated"))
+    if facts["sources"]:
+        read, kept = (sum(counts[key] for counts in facts["sources"].values()) for key in ("read", "tokens"))
+        documents, tokens = facts["truncated"]["documents"], facts["truncated"]["tokens"]
+        lost = f"{documents:,} documents lost {tokens:,} tokens, {tokens / max(1, tokens + kept):.1%} of all"
+        drops = [f"{count:,} {reason}" for reason, count in facts["dropped"].items()]
+        drops += [f"{count:,} tokens of {_TOKEN_DROPS.get(k, k)}" for k, count in facts["dropped_tokens"].items()]
+        lines += [("read", f"{read:,} rows"), ("truncated", lost if documents else "nothing")]
+        lines.append(("dropped", ", ".join(drops) or "nothing"))
+    bad_rows = [row for counts in facts["sources"].values() for row in counts["bad_rows"]]
+    lines += [("bad row", row) for row in bad_rows[:_BAD_ROWS_SHOWN]]
+    if len(bad_rows) > _BAD_ROWS_SHOWN:
+        lines.append(("", "`wdsprep info --json` lists more"))
+    width = max((len(label) for label, _ in lines), default=0)
+    return "\n".join(f"{label:{width}}  {text}" for label, text in lines)
+
+
+_TOKEN_DROPS = {"tail": "the stream's tail", "limit": "a document that the limit cut"}
+
+
+def _shape(field: Mapping[str, Any]) -> str:
+    return f"[{shape_text(field['shape'])}]" if field["shape"] else ""
+
+
+def _split_text(split: Mapping[str, int], foreign: bool) -> str:
+    parts = [f"{split['samples']:,} rows"] + ([] if foreign else [f"{split['tokens']:,} tokens"])
+    if split["padding"]:
+        parts.append(f"{split['padding'] / (split['padding'] + split['tokens']):.1%} padding")
+    return f"{', '.join(parts)}, {size_text(split['bytes'])} in {split['shards']:,} shard{'s' * (split['shards'] != 1)}"

@@ -1,0 +1,72 @@
+"""pydantic's findings, worded as the place, the value and the fix."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from pydantic import ValidationError
+
+from wdsprep.errors import closest
+from wdsprep.recipe import schema
+from wdsprep.recipe.yaml_text import KeyPath, is_free_form
+
+_SHOWN = 3
+_SECTIONS: dict[KeyPath, type[schema.Section]] = {
+    (): schema.Recipe,
+    ("tokenizer",): schema.Tokenizer,
+    ("sources", "*"): schema.Source,
+    ("sources", "*", "map"): schema.Map,
+    ("filter",): schema.Filter,
+    ("sequence",): schema.Sequence,
+    ("embed", "*"): schema.Embed,
+    ("output",): schema.Output,
+}
+_EXAMPLES: dict[KeyPath, str] = {
+    ("sources",): 'sources: {web: {files: "data/*.jsonl"}}',
+    ("sources", "*"): 'web: {files: "data/*.jsonl"}',
+    ("sequence",): "sequence: {mode: pack, length: 2048}",
+    ("sequence", "mode"): "mode: pack",
+    ("sequence", "length"): "length: 2048",
+    ("limit",): "limit: {train: 50000}",
+    ("shuffle",): "shuffle: true, or shuffle: [train]",
+    ("output", "shard_size"): "shard_size: 256MB",
+}
+
+
+def explain(error: ValidationError, place: str, lines: Mapping[KeyPath, int]) -> str:
+    findings = error.errors()
+    # A mistyped key also leaves the right one missing, so unknown keys are reported alone.
+    findings = [finding for finding in findings if finding["type"] == "extra_forbidden"] or findings
+    messages: dict[KeyPath, str] = {}
+    for finding in findings:
+        path = tuple(key for key in finding["loc"] if key != "[key]")
+        path = path[:1] if path[:1] == ("shuffle",) else path  # The rest names a branch of its union.
+        line = next((f":{lines[path[:n]]}" for n in range(len(path), 0, -1) if path[:n] in lines), "")
+        messages.setdefault(path, f"{place}{line}: {_problem(finding, path)}")
+    return "\n".join(list(messages.values())[:_SHOWN])
+
+
+def _pattern(path: KeyPath) -> KeyPath:
+    return (path[0], "*", *path[2:]) if len(path) > 1 and path[0] in ("sources", "embed") else path
+
+
+def _problem(finding: Any, path: KeyPath) -> str:
+    name = ".".join(map(str, path))
+    example = f" Write it as in {_EXAMPLES[_pattern(path)]}." if _pattern(path) in _EXAMPLES else ""
+    if finding["type"] == "extra_forbidden":
+        return f"{name} is not a key. {_suggestion(path)}"
+    if finding["type"] == "missing":
+        return f"{name} is missing.{example}"
+    reason = finding["msg"].removeprefix("Value error, ").replace("Input should", "it should")
+    if finding["type"] in ("model_type", "dict_type"):
+        reason = "it should hold keys and values"
+    if isinstance(finding["input"], dict) or is_free_form(path):
+        return f"{name}: {reason}." if name else f"{reason}."
+    return f"{name} is {repr(finding['input'])[:80]}, but {reason[0].lower()}{reason[1:]}.{example}"
+
+
+def _suggestion(path: KeyPath) -> str:
+    key, keys = str(path[-1]), list(_SECTIONS[_pattern(path[:-1])].model_fields)
+    homes = [home for home, section in _SECTIONS.items() if key in section.model_fields]
+    if homes:
+        return f"It belongs in {'.'.join(map(str, homes[0])).replace('*', 'NAME') or 'the top level'}."
+    return f"Did you mean {guess}?" if (guess := closest(key, keys)) else f"The keys are {', '.join(keys)}."

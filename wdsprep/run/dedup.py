@@ -1,0 +1,40 @@
+"""Exact deduplication. Hashes meet in buckets, and each later copy leaves a tombstone: its key in the final order."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from wdsprep.arrays import Table
+from wdsprep.recipe.schema import TRAIN
+from wdsprep.run.exchange import exchange
+from wdsprep.run.job import Job
+from wdsprep.run.read import Run, later_copies
+from wdsprep.run.spill import Range, Spill, read_table, write_sorted
+from wdsprep.run.tasks import Result, Runner, Task
+
+
+class Dedup(Task, frozen=True):
+    hashes: list[Range]
+
+
+class Deduplicated(Result):
+    tombstones: dict[str, Spill] = {}  # By split.
+
+
+def dedup(job: Job, task: Dedup) -> Deduplicated:
+    table, result = read_table(job.scratch, task.hashes), Deduplicated()
+    in_train = np.array([split == TRAIN for split in job.recipe.splits])[table["split"]]
+    copies = table.select(later_copies(np.stack([table["key"], table["low"]], axis=1), table["place"], in_train))
+    for number, split in enumerate(job.recipe.splits):
+        if len(keys := copies["final"][copies["split"] == number]):
+            spill = result.tombstones[split] = write_sorted(job.scratch, f"{task.name}-{number}", Table(key=keys))
+            result.files[spill.name] = spill.size
+    return result
+
+
+def find_duplicates(runner: Runner, runs: Sequence[Run]) -> dict[str, list[Spill]]:
+    """The tombstones of each split."""
+    buckets = exchange(runner, [run.hashes for run in runs if run.hashes])
+    results = runner.all(dedup, [Dedup(bucket.records) for bucket in buckets], "dedup")
+    splits = runner.job.recipe.splits
+    return {split: [result.tombstones[split] for result in results if split in result.tombstones] for split in splits}

@@ -1,0 +1,44 @@
+"""Where a split's limit falls among its surviving records, in source order."""
+
+from collections.abc import Sequence
+
+import msgspec
+import numpy as np
+
+from wdsprep.recipe.schema import Recipe
+from wdsprep.run.job import Job
+from wdsprep.run.read import Run, weights
+from wdsprep.run.spill import Spill, read_table
+
+
+class Cutoff(msgspec.Struct, frozen=True):
+    runs: int  # How many of the split's runs hold records that are kept.
+    place: int  # Of the last record kept.
+    surplus: int  # Tokens at that record's end that no row needs.
+
+
+def needed_weight(recipe: Recipe, split: str) -> int:
+    """How many records, or tokens where rows are packed, make the split's limit of rows."""
+    sequence = recipe.sequence
+    return recipe.limit[split] * sequence.length + sequence.targets if sequence.packs else recipe.limit[split]
+
+
+def find_cutoff(job: Job, split: str, runs: Sequence[Run], tombstones: Sequence[Spill]) -> Cutoff | None:
+    """None if the runs do not reach the limit."""
+    missing = needed_weight(job.recipe, split)
+    dead = np.sort(read_table(job.scratch, [spill.whole for spill in tombstones])["key"]) if tombstones else None
+    for count, run in enumerate(runs, 1):
+        if dead is None and run.weight < missing:
+            missing -= run.weight
+            continue
+        records = read_table(job.scratch, [run.spill.whole])
+        order = np.argsort(records["place"])
+        if dead is not None:
+            keys = records["key"][order]
+            order = order[dead.take(np.searchsorted(dead, keys), mode="clip") != keys]
+        totals = np.cumsum(weights(job.recipe, records)[order])
+        if (last := np.searchsorted(totals, missing)) < len(totals):
+            surplus = int(totals[last]) - missing if job.recipe.sequence.mode == "pack" else 0
+            return Cutoff(count, int(records["place"][order[last]]), surplus)
+        missing -= int(totals[-1:].sum())
+    return None

@@ -1,0 +1,110 @@
+"""The output folder: what is in it, which of that we wrote, and replacing it so that no manifest is ever wrong."""
+
+import json
+from collections.abc import Collection, Sequence
+
+import msgspec
+
+from train_io.errors import DatasetError, NotFoundError
+from train_io.format.index import INDEX_FOLDER
+from train_io.format.manifest import MANIFEST_NAME, PRIVATE_FOLDER, TOKENIZER_NAME, Manifest, read_manifest
+from wdsprep.errors import WdsprepError
+from wdsprep.run.data_card import CARD_NAME, data_card
+from wdsprep.run.folder import Folder
+from wdsprep.run.shards import ShardWritten
+
+# The names of our files at the top of the folder. It is written before they are, so it also covers a killed run's.
+_LEDGER_NAME = f"{PRIVATE_FOLDER}/files.json"
+
+
+class Output:
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._files = folder.listing()
+        self._ours = self._read_ledger()
+        self._manifest: Manifest | None = None
+        self._damage: DatasetError | None = None
+        if MANIFEST_NAME in self._files:
+            try:
+                self._manifest = read_manifest(folder)
+            except DatasetError as error:
+                self._damage = error
+        if self._manifest:
+            self._ours.add(MANIFEST_NAME)
+            if not self._manifest.foreign:
+                self._ours |= {CARD_NAME, *(shard.url for shard in self._manifest.all_shards)}
+
+    def _read_ledger(self) -> set[str]:
+        try:
+            return msgspec.json.decode(self._folder.read(_LEDGER_NAME), type=set[str])
+        except (NotFoundError, ValueError):
+            return set()
+
+    def finished(self, fingerprint: str, overwrite: bool) -> Manifest | None:
+        """The manifest if this very dataset is there already. Another is an error, unless it may be replaced."""
+        if overwrite or MANIFEST_NAME not in self._files or MANIFEST_NAME not in self._ours:
+            return None
+        if self._manifest is None:
+            raise WdsprepError(f"{self._damage} Or add --overwrite to write it anew.")
+        if self._manifest.fingerprint != fingerprint:
+            raise WdsprepError(
+                f"{self._folder} holds a finished dataset from another recipe, tokenizer or input. "
+                "Add --overwrite to replace it, or choose another output."
+            )
+        indexes = self._folder.listing(INDEX_FOLDER)
+        for shard in self._manifest.all_shards:
+            found = self._files.get(shard.url)
+            if not found or found.size != shard.filesize or f"{shard.index}.idx" not in indexes:
+                raise WdsprepError(
+                    f"{self._folder} holds this dataset, but {shard.url} or its index is missing or cut short. "
+                    "Add --overwrite to write it anew."
+                )
+        return self._manifest
+
+    def require_free(self, shard_names: Collection[str]) -> None:
+        if taken := sorted({MANIFEST_NAME, CARD_NAME, *shard_names} & self._files.keys() - self._ours):
+            raise WdsprepError(
+                f"{self._folder.url_of(taken[0])} exists, and wdsprep did not write it and will not replace it. "
+                "Move it away, or choose another output."
+            )
+
+    def clear_for(self, shard_names: Collection[str]) -> None:
+        """Withdraw the old dataset. This comes late, so that bad input leaves it whole."""
+        self._files = self._folder.listing()
+        self.require_free(shard_names)
+        wanted = {MANIFEST_NAME, CARD_NAME, *shard_names}
+        self._write_ledger(self._ours | wanted)
+        self._folder.remove({MANIFEST_NAME} & self._files.keys())
+        if MANIFEST_NAME in self._files and MANIFEST_NAME in self._folder.listing():
+            raise WdsprepError(f"cannot delete {self._folder.url_of(MANIFEST_NAME)}. Check your permissions.")
+        self._folder.sync()
+        self._folder.remove(self._ours & self._files.keys() - wanted)
+        if self._ours - wanted:
+            self._write_ledger(wanted)
+        if self._ours:
+            self._folder.abort_uploads(self._ours)
+        self._ours = wanted
+        self._indexes = self._folder.listing(INDEX_FOLDER)
+
+    def _write_ledger(self, names: set[str]) -> None:
+        self._folder.publish(_LEDGER_NAME, [json.dumps(sorted(names)).encode()])
+
+    def holds(self, written: ShardWritten) -> bool:
+        """Whether a shard is still as it was when its upload was confirmed."""
+        return self._files.get(written.shard.url) == written.stamp and f"{written.shard.index}.idx" in self._indexes
+
+    def complete(self, manifest: Manifest, shards: Sequence[ShardWritten], tokenizer_json: str | None) -> None:
+        """Write all but the manifest, and check the shards once more."""
+        self._files, self._indexes = self._folder.listing(), self._folder.listing(INDEX_FOLDER)
+        if changed := [written.shard.url for written in shards if not self.holds(written)]:
+            raise WdsprepError(
+                f"{self._folder.url_of(changed[0])} changed or vanished after it was written. "
+                "Run the same command again to write it anew."
+            )
+        stale = self._indexes.keys() - {f"{shard.index}.idx" for shard in manifest.all_shards}
+        self._folder.remove([f"{INDEX_FOLDER}/{name}" for name in stale] + [TOKENIZER_NAME] * (not tokenizer_json))
+        if tokenizer_json:
+            self._folder.publish(TOKENIZER_NAME, [tokenizer_json.encode()])
+        self._folder.publish(CARD_NAME, [data_card(manifest, self._files.keys() - self._ours).encode()])
+        for name in (INDEX_FOLDER, PRIVATE_FOLDER, ""):
+            self._folder.sync(name)

@@ -1,0 +1,134 @@
+"""Run tasks on an engine, and remember the finished ones, so that a rerun repeats only the rest."""
+
+import functools
+import typing
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import msgspec
+from tqdm import tqdm
+
+from train_io.format.checksums import file_checksum
+from wdsprep.console import progress
+from wdsprep.run.engines import Engine, Need
+from wdsprep.run.job import Job
+
+_DONE = ".done"
+_MAX_AHEAD = 4096  # Finished tasks that may wait for an earlier one.
+
+
+class Task(msgspec.Struct, frozen=True):
+    """A task's arguments. With the job's fingerprint, they decide all that it writes."""
+
+    @property
+    def name(self) -> str:
+        """What the names of its files start with."""
+        return f"{type(self).__name__.lower()}-{file_checksum(msgspec.msgpack.encode(self.identity()))}"
+
+    def identity(self) -> Any:
+        return self
+
+    def weight(self) -> int:
+        """Its share of the progress bar."""
+        return 1
+
+
+class Result(msgspec.Struct, kw_only=True):
+    files: dict[str, int] = {}  # The scratch files that the task wrote, and their sizes.
+
+
+T = TypeVar("T", bound=Task)
+R = TypeVar("R", bound=Result)
+
+
+def _run(function: Callable[..., Result], task: Task, job: Job, *device: str) -> bytes:
+    result = msgspec.msgpack.encode(function(job, task, *device))
+    job.scratch.write(task.name + _DONE, file_checksum(result).encode(), result)
+    return result
+
+
+@dataclass
+class _Pending:
+    task: Task
+    outcome: Any = None  # A result, or an error.
+
+
+class Runner:
+    def __init__(self, job: Job, engine: Engine) -> None:
+        self.job, self._engine = job, engine
+        self._sizes = {name: stamp.size for name, stamp in job.scratch.listing().items()}
+        done = [name for name in self._sizes if name.endswith(_DONE)]
+        self._done = dict(zip(done, job.scratch.read_many((name, None, None) for name in done), strict=True))
+        self.reused = self.ran = 0
+
+    def all(
+        self, function: Callable[..., R], tasks: list[T], stage: str, unit: str = "task", **options: Any
+    ) -> list[R]:
+        if not tasks:
+            return []
+        with progress(stage, sum(task.weight() for task in tasks), unit) as bar:
+            return [result for _, result in self.each(function, tasks, bar, **options)]
+
+    def each(
+        self,
+        function: Callable[..., R],
+        tasks: Iterable[T],
+        bar: tqdm | None = None,
+        need: Need = "cpu",
+        speculative: bool = False,
+        still_valid: Callable[[R], bool] | None = None,
+    ) -> Iterator[tuple[T, R]]:
+        """Each task and its result, in order.
+
+        If `speculative`, the caller may stop early: little is run ahead, and an error waits for its task's turn.
+        """
+        decode = msgspec.msgpack.Decoder(typing.get_type_hints(function)["return"]).decode
+        tasks, slots = iter(tasks), self._engine.slots(need)
+        pending: deque[_Pending] = deque()
+        running: dict[Future[bytes], _Pending] = {}
+
+        def finish(entry: _Pending, outcome: Any) -> None:
+            entry.outcome = outcome
+            if bar is not None:
+                bar.update(entry.task.weight())
+
+        while True:
+            while pending and pending[0].outcome is not None:
+                entry = pending.popleft()
+                if isinstance(entry.outcome, Exception):
+                    raise entry.outcome
+                yield typing.cast(T, entry.task), entry.outcome
+            has_room = len(running) < slots and len(pending) < (slots if speculative else _MAX_AHEAD)
+            if has_room and (task := next(tasks, None)) is not None:
+                pending.append(entry := _Pending(task))
+                earlier = self._earlier(task, decode)
+                if earlier is not None and (still_valid is None or still_valid(earlier)):
+                    self.reused += 1
+                    finish(entry, earlier)
+                else:
+                    running[self._engine.submit(functools.partial(_run, function, task), need)] = entry
+                continue
+            if not running:
+                return
+            for future in wait(running, 1, FIRST_COMPLETED).done:
+                try:
+                    finish(running[future], decode(self._engine.result(future)))
+                    self.ran += 1
+                except Exception as error:
+                    if not speculative:
+                        raise
+                    running[future].outcome = error
+                del running[future]
+            if bar is not None:
+                bar.update(0)
+
+    def _earlier(self, task: Task, decode: Callable[[bytes], Any]) -> Any:
+        stored = self._done.get(task.name + _DONE, b"")
+        checksum, encoded = stored[:32], stored[32:]
+        if checksum != file_checksum(encoded).encode():
+            return None
+        result = decode(encoded)
+        return result if all(self._sizes.get(name) == size for name, size in result.files.items()) else None

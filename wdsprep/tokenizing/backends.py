@@ -1,0 +1,111 @@
+"""The libraries that turn text into ids, behind one interface. None adds special tokens, truncates or pads."""
+
+import functools
+from typing import Any, Protocol
+
+import msgspec
+import numpy as np
+import psutil
+
+from wdsprep.arrays import Ragged
+from wdsprep.tokenizing.pipeline import Pipeline, auto_tokenizer
+from wdsprep.tokenizing.seams import PIECE_CHARS, encode_pieces
+
+
+class Backend(Protocol):
+    def encode(self, texts: Ragged) -> Ragged:
+        """UTF-8 rows to rows of uint32 ids."""
+
+
+class Reference:
+    """`tokenizers`, or transformers for a tokenizer that is written in Python. Its ids are right by definition."""
+
+    def __init__(self, pipeline: Pipeline, parse_specials: bool) -> None:
+        from tokenizers import Tokenizer
+
+        self.rust: Any = pipeline.json and Tokenizer.from_str(pipeline.json)
+        if self.rust:
+            self.rust.encode_special_tokens = not parse_specials
+        else:
+            self.python = auto_tokenizer(pipeline)
+        self._parse_specials = parse_specials
+
+    def token_id(self, token: str) -> int | None:
+        return self.rust.token_to_id(token) if self.rust else self.python.get_vocab().get(token)
+
+    def encode_text(self, text: str) -> list[int]:
+        if self.rust:
+            return self.rust.encode_batch_fast([text], add_special_tokens=False)[0].ids
+        options = {"add_special_tokens": False, "split_special_tokens": not self._parse_specials, "verbose": False}
+        return self.python(text, **options)["input_ids"]
+
+    def encode(self, texts: Ragged) -> Ragged:
+        def ids(text: str) -> list[int]:
+            if len(text) <= PIECE_CHARS:
+                return self.encode_text(text)
+            # The library takes about a hundred times a text's size in memory.
+            return np.concatenate(list(encode_pieces(self.encode_text, self.encode_text, [text]))).tolist()
+
+        return Ragged.from_lists([ids(text) for text in texts.to_texts()], np.uint32)
+
+
+class Gigatoken:
+    """Some fifty times as fast as the reference. Use it only through `Guarded`."""
+
+    # Its word cache has no bound, so it is replaced when the process has grown by this much.
+    MAX_GROWTH = 256 << 20
+    MIN_BYTES_A_LIFE = 24 << 20
+
+    def __init__(self, pipeline: Pipeline, parse_specials: bool) -> None:
+        from tokenizers.pre_tokenizers import ByteLevel
+
+        content = msgspec.json.decode(pipeline.json or "")
+        vocabulary = content["model"]["vocab"]
+        added = content["added_tokens"] = [t for t in content["added_tokens"] if parse_specials or not t["special"]]
+        # It refuses a vocabulary that lacks a byte, so such bytes get ids beyond the real ones.
+        missing = sorted(byte for byte in ByteLevel.alphabet() if byte not in vocabulary)
+        vocabulary.update({byte: pipeline.highest_id + 1 + at for at, byte in enumerate(missing)})
+
+        # The bytes of text that each id stands for. The last entry is for ids that should not exist.
+        self.token_bytes = np.zeros(pipeline.highest_id + len(missing) + 2, np.uint16)
+        self.token_bytes[list(vocabulary.values())] = list(map(len, vocabulary))
+        self.token_bytes[[token["id"] for token in added]] = [len(token["content"].encode()) for token in added]
+        # A row with one of these is the reference's to encode.
+        self.unsure_ids = [vocabulary[byte] for byte in missing] + [
+            t["id"] for t in added if t["lstrip"] or t["rstrip"]
+        ]
+
+        self._json = msgspec.json.encode(content)
+        self._load()
+        self._memory_at_start: int | None = None
+
+    def _load(self) -> None:
+        import awkward  # noqa: F401  Imported before the workers fork.
+        import gigatoken
+
+        self._tokenizer = None
+        self._tokenizer = gigatoken.Tokenizer.from_json(self._json)
+        self._bytes_seen = 0
+
+    def encode(self, texts: Ragged) -> Ragged:
+        import awkward as ak
+
+        memory = psutil.Process().memory_info().rss
+        self._memory_at_start = self._memory_at_start or memory
+        if memory - self._memory_at_start > self.MAX_GROWTH and self._bytes_seen > self.MIN_BYTES_A_LIFE:
+            self._load()
+        self._bytes_seen += len(texts.values)
+
+        characters = ak.contents.NumpyArray(texts.values, parameters={"__array__": "char"})
+        rows = ak.contents.ListOffsetArray(
+            ak.index.Index64(texts.offsets), characters, parameters={"__array__": "string"}
+        )
+        assert self._tokenizer is not None
+        ids = self._tokenizer.encode_batch(ak.Array(rows), parallel=False).layout.to_ListOffsetArray64(True)
+        offsets = np.asarray(ids.offsets.data)
+        return Ragged(np.asarray(ids.content.data, np.uint32)[: offsets[-1]], offsets)
+
+
+@functools.lru_cache(maxsize=8)
+def reference_for(pipeline: Pipeline, parse_specials: bool) -> Reference:
+    return Reference(pipeline, parse_specials)

@@ -1,0 +1,101 @@
+"""The fast tokenizer, checked against the reference on every call."""
+
+import functools
+import importlib.util
+
+import numpy as np
+
+from wdsprep.arrays import Ragged
+from wdsprep.tokenizing.allow_list import rows_with_young_characters
+from wdsprep.tokenizing.backends import Backend, Gigatoken, Reference, reference_for
+from wdsprep.tokenizing.pipeline import Pipeline
+from wdsprep.tokenizing.seams import find_seam
+
+SAMPLE_SHARE = 1 / 500  # Checking it takes about a tenth of the time that the fast tokenizer does.
+MIN_SAMPLE_BYTES = 6000
+SAMPLE_ROW_BYTES = 3000  # Of a longer row, the start is compared.
+
+
+class FastPathError(Exception):
+    """The fast tokenizer failed or was wrong, so nothing that it made in this run can be trusted."""
+
+
+class Guarded:
+    """Every row's ids must stand for as many bytes as its text has, and a sample's must equal the reference's."""
+
+    def __init__(self, fast: Gigatoken, reference: Reference) -> None:
+        self._fast, self._reference = fast, reference
+
+    def encode(self, texts: Ragged) -> Ragged:
+        if not len(texts.values):
+            return self._reference.encode(texts)
+        try:
+            ids = self._fast.encode(texts)
+        except (KeyboardInterrupt, MemoryError):
+            raise
+        except BaseException as error:  # A Rust panic is no Exception.
+            raise FastPathError(f"gigatoken failed ({error})") from None
+        if len(ids) != len(texts):
+            raise FastPathError(f"gigatoken gave {len(ids)} rows for {len(texts)} texts")
+
+        unsure = np.zeros(len(texts), bool)
+        unsure[rows_with_young_characters(texts)] = True
+        if self._fast.unsure_ids:
+            unsure |= ids.sums(np.isin(ids.values, self._fast.unsure_ids)) > 0
+        # Normalising can change the size too, so another size is only a reason to compare.
+        resized = ids.sums(self._fast.token_bytes.take(ids.values, mode="clip")) != texts.lengths
+        if (compared := np.flatnonzero(resized & ~unsure)).size:
+            expected = self._reference.encode(texts[compared])
+            for at, row in enumerate(compared):
+                _require_equal(ids.row(row), expected.row(at), texts.row(row))
+        self._check_sample(texts, ids, np.flatnonzero(~resized & ~unsure))
+        return ids.replace(np.flatnonzero(unsure), self._reference.encode(texts[unsure])) if unsure.any() else ids
+
+    def _check_sample(self, texts: Ragged, ids: Ragged, rows: np.ndarray) -> None:
+        if not rows.size:
+            return
+        # The most tokens a byte marks the oddest text, and the ends of a batch are where slips of offset show.
+        oddest = rows[np.argmax(ids.lengths[rows] / (texts.lengths[rows] + 20))]
+        drawn = np.random.default_rng(len(texts.values)).permutation(rows)
+        budget = max(MIN_SAMPLE_BYTES, len(texts.values) * SAMPLE_SHARE)
+        for count, row in enumerate([rows[0], rows[-1], oddest, *drawn[: int(budget)].tolist()]):
+            if budget <= 0 and count > 3:
+                return
+            text = texts.row(row)
+            if len(text) <= SAMPLE_ROW_BYTES:
+                _require_equal(ids.row(row), self._reference.encode_text(text.tobytes().decode()), text)
+            else:
+                self._check_start(text, ids.row(row))
+            budget -= min(len(text), SAMPLE_ROW_BYTES) + 20
+
+    def _check_start(self, text: np.ndarray, found: np.ndarray) -> None:
+        start = text[: 4 * SAMPLE_ROW_BYTES].tobytes().decode(errors="ignore")
+        if seam := find_seam(self._reference.encode_text, start, SAMPLE_ROW_BYTES // 2, len(start)):
+            expected = self._reference.encode_text(start[:seam])
+            _require_equal(found[: len(expected)], expected, text)
+        else:
+            _require_equal(found, self._reference.encode(Ragged.single(text)).values, text)
+
+
+def _require_equal(found: np.ndarray, expected: np.ndarray | list[int], text: np.ndarray) -> None:
+    if not np.array_equal(found, expected):
+        start = text[:60].tobytes().decode(errors="ignore")
+        raise FastPathError(f"gigatoken's ids differ from the reference tokenizer's for the text that starts {start!r}")
+
+
+def why_not_fast(pipeline: Pipeline) -> str | None:
+    return pipeline.slow_because or (None if importlib.util.find_spec("gigatoken") else "gigatoken is not installed")
+
+
+@functools.lru_cache(maxsize=2)
+def _guarded(pipeline: Pipeline, parse_specials: bool) -> Guarded:
+    try:
+        fast = Gigatoken(pipeline, parse_specials)
+    except Exception as error:
+        reason = str(error).partition("\n")[0]
+        raise FastPathError(f"gigatoken cannot load this tokenizer ({reason})") from None
+    return Guarded(fast, reference_for(pipeline, parse_specials))
+
+
+def backend_for(pipeline: Pipeline, parse_specials: bool, fast: bool) -> Backend:
+    return _guarded(pipeline, parse_specials) if fast else reference_for(pipeline, parse_specials)

@@ -1,0 +1,163 @@
+"""The pipeline that AutoTokenizer really builds, which is not always the one in tokenizer.json.
+
+Loading AutoTokenizer takes seconds, so the result is cached by the files' content and the libraries' versions.
+"""
+
+import contextlib
+import functools
+import json
+import os
+import re
+import uuid
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Literal
+
+import msgspec
+
+from train_io.format.checksums import file_checksum, json_checksum
+from wdsprep import __version__
+from wdsprep.cache import cache_folder
+from wdsprep.errors import WdsprepError
+from wdsprep.tokenizing.allow_list import objection
+
+_PROBE = 'Hello,  wörld 12345!\n\tsay "it\'s" 你好 🙂 e\u0301 '
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf", ".ot", ".tar")
+_MAX_FILE_BYTES = 256 << 20
+
+
+class Pipeline(msgspec.Struct, frozen=True, kw_only=True):
+    name: str = ""
+    revision: str | None = None
+    fingerprint: str = ""  # Of everything below.
+    json: str | None  # What `tokenizers` loads. None where only transformers' own Python gives the right ids.
+    slow_because: str | None  # Why gigatoken may not run it.
+    prefix: list[int]  # The special tokens around a text.
+    suffix: list[int]
+    highest_id: int
+    eos_id: int | None
+    pad_id: int | None
+    padding_side: Literal["left", "right"]
+    truncation_side: Literal["left", "right"]
+    chat_template: str | dict[str, str] | None
+    behaviour: list[int]  # The ids of a probe, and of the whole vocabulary where `json` is None.
+
+    def __hash__(self) -> int:
+        return hash(self.fingerprint)
+
+
+@functools.lru_cache(maxsize=4)
+def _load_auto_tokenizer(name: str, revision: str | None, content: str) -> Any:
+    from transformers import AutoTokenizer
+
+    try:
+        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+    except Exception as error:
+        reason = str(error).strip().partition("\n")[0][:300]
+        raise WdsprepError(
+            f"cannot load the tokenizer {name}: {reason}\n"
+            "Give a Hub name such as openai-community/gpt2 (a gated one needs HF_TOKEN), or a save_pretrained folder."
+        ) from error
+
+
+def auto_tokenizer(pipeline: Pipeline) -> Any:
+    return _load_auto_tokenizer(pipeline.name, pipeline.revision, pipeline.fingerprint)
+
+
+def resolve_pipeline(name: str, revision: str | None = None) -> Pipeline:
+    if os.path.isabs(name):
+        revision, content = None, _folder_checksum(name)
+    else:
+        revision = _commit(name, revision)
+        content = f"{name}@{revision}"
+    key = json_checksum([content, __version__, version("transformers"), version("tokenizers")])
+    path = cache_folder() / "tokenizers" / f"{key}.json"
+    pipeline = _cached(path)
+    if pipeline is None:
+        pipeline = _inspect(_load_auto_tokenizer(name, revision, content), name)
+        with contextlib.suppress(OSError):  # A read-only home only costs time.
+            path.parent.mkdir(parents=True, exist_ok=True)
+            temporary = path.with_suffix(f".{uuid.uuid4().hex}")
+            temporary.write_bytes(msgspec.json.encode(pipeline))
+            temporary.replace(path)
+    return msgspec.structs.replace(pipeline, name=name, revision=revision)
+
+
+def _fingerprint(pipeline: Pipeline) -> str:
+    return file_checksum(msgspec.json.encode(msgspec.structs.replace(pipeline, fingerprint="")))
+
+
+def _cached(path: Path) -> Pipeline | None:
+    try:
+        pipeline = msgspec.json.decode(path.read_bytes(), type=Pipeline)
+    except (OSError, ValueError):
+        return None
+    return pipeline if pipeline.fingerprint == _fingerprint(pipeline) else None
+
+
+def _folder_checksum(folder: str) -> str:
+    if not os.path.isdir(folder):
+        raise WdsprepError(f"the tokenizer {folder} is not a folder. Give one that save_pretrained wrote.")
+    files = [*Path(folder).glob("*"), *Path(folder).glob("additional_chat_templates/*")]
+    small = [f for f in files if f.is_file() and f.suffix not in _WEIGHTS and f.stat().st_size < _MAX_FILE_BYTES]
+    return json_checksum({file.name: file_checksum(file.read_bytes()) for file in small})
+
+
+def _commit(name: str, revision: str | None) -> str:
+    """The commit that `revision` names now or, where the Hub is out of reach, named when it was last fetched."""
+    if revision and re.fullmatch("[0-9a-f]{40}", revision):
+        return revision
+    from huggingface_hub import hf_hub_download
+
+    failure = None
+    for file in ("tokenizer_config.json", "config.json", "tokenizer.json"):
+        try:
+            return Path(hf_hub_download(name, file, revision=revision)).parent.name
+        except Exception as error:
+            failure = failure or error
+    status = getattr(getattr(failure, "response", None), "status_code", None)
+    reason = f"the Hub answered {status}" if status else str(failure).strip().partition("\n")[0][:200]
+    raise WdsprepError(
+        f"cannot find the tokenizer {name}{f' at revision {revision}' if revision else ''}: {reason}\n"
+        "Check the name (a gated one needs HF_TOKEN), or give a folder that save_pretrained wrote."
+    ) from failure
+
+
+def _inspect(tokenizer: Any, name: str) -> Pipeline:
+    def encode(text: str, specials: bool) -> list[int]:
+        return tokenizer(text, add_special_tokens=specials, split_special_tokens=True, verbose=False)["input_ids"]
+
+    vocabulary = tokenizer.get_vocab()
+    if len(vocabulary) <= len(set(tokenizer.all_special_tokens)):  # transformers builds such a one without a word.
+        raise WdsprepError(f"the tokenizer {name} has no vocabulary. Its folder needs tokenizer.json or the like.")
+    body, whole = encode(_PROBE, False), encode(_PROBE, True)
+    start = next((at for at in range(len(whole) + 1) if whole[at : at + len(body)] == body), None)
+    if start is None:
+        raise WdsprepError(f"the tokenizer {name} changes a text's ids when it adds special tokens; use another.")
+    serialised = _serialised(tokenizer, body)
+    pipeline = Pipeline(
+        json=serialised,
+        slow_because=objection(json.loads(serialised)) if serialised else "it is written in Python",
+        prefix=whole[:start],
+        suffix=whole[start + len(body) :],
+        highest_id=max(*vocabulary.values(), *whole),
+        eos_id=tokenizer.eos_token_id,
+        pad_id=tokenizer.pad_token_id,
+        padding_side=tokenizer.padding_side,
+        truncation_side=tokenizer.truncation_side,
+        chat_template=tokenizer.chat_template,
+        behaviour=body if serialised else [*body, int(json_checksum(vocabulary)[:15], 16)],
+    )
+    return msgspec.structs.replace(pipeline, fingerprint=_fingerprint(pipeline))
+
+
+def _serialised(tokenizer: Any, probe_ids: list[int]) -> str | None:
+    from tokenizers import Tokenizer
+
+    try:
+        backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+    except Exception:  # It has no Rust back end, or one with Python parts.
+        return None
+    backend.no_padding()
+    backend.no_truncation()
+    return backend.to_str() if backend.encode(_PROBE, add_special_tokens=False).ids == probe_ids else None
