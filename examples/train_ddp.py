@@ -89,7 +89,7 @@ def main() -> None:
 
     torch.manual_seed(0)
     model = GPT(arguments.vocabulary, loader.manifest.sequence.length).to(device)
-    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-6)
     parts = {"model": model, "optimizer": optimizer, "data": loader}
     done = 0
     if arguments.checkpoint and arguments.checkpoint.exists():

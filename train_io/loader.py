@@ -110,6 +110,10 @@ class Loader:
         """Epoch after epoch, with no pause between them."""
         return self._start(forever=True)
 
+    def pipeline(self) -> DataPipeline:
+        """The stages that give the rest of this epoch's batches, before `transform`. Running it moves no state."""
+        return self._pipeline(self._state(), forever=False)
+
     def _state(self) -> State:
         start, batches = self._progress
         return self._schedule.advance(start, batches // self.micro_batches)

@@ -31,6 +31,8 @@ class InWorkers:
         items = iter(loader)
         try:
             yield from map(_receive, items)
+        except (ConnectionError, EOFError, FileNotFoundError) as error:  # It died while handing a window over.
+            raise RuntimeError("a loader worker exited unexpectedly. If memory ran out, lower num_workers.") from error
         finally:
             items._shutdown_workers()  # type: ignore[attr-defined]  # A traceback can keep `items` alive.
 

@@ -1,3 +1,4 @@
+import importlib.util
 import json
 import os
 import subprocess
@@ -8,6 +9,15 @@ from tests.support.processes import free_port
 from train_io import Loader
 
 ROOT = Path(__file__).parents[2]
+LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
+
+
+def load_example(name):
+    """By path, since some installed packages take the name `examples`."""
+    spec = importlib.util.spec_from_file_location(name, ROOT / "examples" / f"{name}.py")
+    module = sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    return module
 
 
 def real_ids(batch):
@@ -62,9 +72,6 @@ def torchrun_command(processes, *arguments):
     address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(processes), *address]
     return {"args": [*launcher, *map(str, arguments)], "cwd": ROOT, "env": os.environ | LOOPBACK, "text": True}
-
-
-LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
 
 
 def torchrun(processes, *arguments):

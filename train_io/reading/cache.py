@@ -12,6 +12,8 @@ import warnings
 from collections.abc import Iterator
 from pathlib import Path
 
+import numpy as np
+
 from train_io.errors import DatasetError
 
 DEFAULT_CACHE_BYTES = 20 * 10**9
@@ -42,6 +44,7 @@ class Cache:
 
     def read_into(self, address: int, buffer: memoryview) -> None:
         """Fill `buffer` with whatever lies at `address`. The caller must verify it."""
+        np.frombuffer(buffer, np.uint8).fill(0)  # Past the file's end, what recycled memory held could pass for a hit.
         with contextlib.suppress(OSError), open(self._ring, "rb", buffering=0) as ring:
             for offset, part in self._wrapped(address, buffer):
                 os.preadv(ring.fileno(), [part], offset)

@@ -1,0 +1,35 @@
+"""Under torchrun: each trainer example, whole and then from checkpoints. Each rank records what its model was fed."""
+
+import json
+import os
+import sys
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+from tests.loader.helpers import load_example
+
+if __name__ == "__main__":
+    url, output, *resumed_steps = sys.argv[1:]
+    fed, runs = [], {}
+
+    def record(module, inputs):
+        if isinstance(module, torch.nn.Embedding):
+            fed.append(inputs[0][:, 0].tolist())
+
+    def keep_finite(module, inputs, result):
+        assert all(parameter.isfinite().all() for parameter in module.parameters(recurse=False))
+
+    torch.nn.modules.module.register_module_forward_pre_hook(record)
+    torch.nn.modules.module.register_module_forward_hook(keep_finite)
+    for name in ("accelerate", "hf_trainer", "lightning"):
+        train = load_example(f"train_{name}").train
+        for step in ["0", *resumed_steps]:
+            checkpoint = next(map(str, Path(output, name, "0").glob(f"checkpoint-{step}*")), None)
+            assert (checkpoint is None) == (step == "0")
+            fed = runs[f"{name} {step}"] = []
+            train(url, f"{output}/{name}/{step}", checkpoint, vocabulary=64)
+            dist.barrier()
+    Path(output, f"{os.environ['RANK']}.json").write_text(json.dumps(runs))
+    dist.destroy_process_group()

@@ -1,0 +1,44 @@
+import json
+import subprocess
+
+import pytest
+import torch
+from torch.nn import functional
+
+from tests.loader.helpers import Job, load_example, torchrun, torchrun_command
+from tests.support.shards import write_counting
+
+
+@pytest.mark.parametrize("ranks", [2, 3])
+def test_real_ranks_see_each_row_once_on_uneven_shards_on_one_shard_and_from_s3(uneven, upload, tmp_path, ranks):
+    one_shard = write_counting(tmp_path, [49])
+    epochs = json.loads(torchrun(ranks, "-m", "tests.loader.jobs.epochs", uneven, one_shard, upload(uneven)))
+    for steps, url, rows in zip(epochs, [uneven, one_shard, uneven], [1003, 49, 1003], strict=True):
+        assert sorted(row for step in steps for row in step) == list(range(rows))
+        assert steps == [sorted(step) for step in Job(url, 24).steps()]
+
+
+def test_a_job_killed_on_two_ranks_and_resumed_on_three_trains_as_one_process_would(tmp_path):
+    # Each epoch's last step has one row, so the other ranks get filler.
+    url, checkpoint = write_counting(tmp_path / "data", [20, 3, 8], length=8), tmp_path / "checkpoint.pt"
+    arguments = [url, "--steps", 18, "--every", 4, "--vocabulary", 31, "--checkpoint", checkpoint]
+
+    def logged(name, ranks):
+        logs = [json.loads((tmp_path / f"{name}-{rank}").read_text()) for rank in range(ranks)]
+        return [[row for rows in step for row in rows] for step in zip(*logs, strict=True)]
+
+    command = torchrun_command(2, "-m", "tests.loader.jobs.train", tmp_path / "killed", 11, *arguments)
+    assert "SIGKILL" in subprocess.run(**command, capture_output=True, timeout=600).stderr
+    assert "resuming after step 8" in torchrun(3, "-m", "tests.loader.jobs.train", tmp_path / "resumed", 0, *arguments)
+    steps = Job(url, 6).until(3)
+    assert (logged("killed", 2), logged("resumed", 3)) == (steps[:10], steps[8:])
+
+    torch.manual_seed(0)
+    model = load_example("train_ddp").GPT(31, 8)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-6)
+    for rows in steps:
+        ids = torch.tensor(rows)[:, None].repeat(1, 8)
+        optimizer.zero_grad()
+        (model(ids, functional.pad(ids[:, 1:], (0, 1), value=-100)) / ids[:, 1:].numel()).backward()
+        optimizer.step()
+    torch.testing.assert_close(torch.load(checkpoint)["model"], model.state_dict(), atol=2e-3, rtol=0)

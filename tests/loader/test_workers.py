@@ -1,0 +1,68 @@
+import gc
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import threading
+
+import psutil
+import pytest
+import torch
+
+from tests.loader.helpers import ROOT, epoch_ids
+from tests.support.processes import wait_until
+from tests.support.shards import write_counting
+from train_io import DatasetError, Loader
+
+pytestmark = pytest.mark.usefixtures("small_windows")
+
+
+def resources():
+    gc.collect()
+    threads = {thread for thread in threading.enumerate() if thread.name != "QueueFeederThread"}
+    return threads, set(multiprocessing.active_children()), psutil.Process().num_fds()
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_leaving_early_leaves_no_thread_process_or_descriptor(uneven, workers, capfd):
+    loader = Loader(uneven, 4, shuffle_buffer=8, num_workers=workers, transform=lambda batch: batch["valid"])
+    next(iter(loader))  # torch keeps a few descriptors from its first workers on.
+    threads, processes, descriptors = resources()
+    for _ in range(3):
+        for _ in loader.forever():
+            assert resources()[:2] != (threads, processes)
+            break
+    assert resources()[:2] == (threads, processes)
+    wait_until(lambda: resources()[2] <= descriptors, "the descriptors to close", seconds=10)
+    assert capfd.readouterr() == ("", "")
+
+
+def test_a_dead_worker_is_an_error(uneven):
+    others = set(multiprocessing.active_children())
+    batches = Loader(uneven, 4, shuffle_buffer=8, num_workers=2).forever()
+    next(batches)
+    with pytest.raises(RuntimeError, match="worker"):
+        os.kill((set(multiprocessing.active_children()) - others).pop().pid, signal.SIGKILL)
+        for _ in zip(range(1000), batches, strict=False):
+            pass
+    batches.close()
+    assert set(multiprocessing.active_children()) == others
+
+
+def test_damage_that_a_worker_finds_arrives_as_a_plain_message(tmp_path):
+    (write_counting(tmp_path, [50]) / "train-000000.tar").unlink()
+    with pytest.raises(DatasetError, match=r"\Acannot read \S+train-000000\.tar: it does not exist\Z"):
+        list(Loader(tmp_path, 4, num_workers=1))
+
+
+def test_workers_leave_the_random_numbers_of_the_model_alone(uneven):
+    before = torch.get_rng_state()
+    assert len(epoch_ids(Loader(uneven, 64, num_workers=1))) == 1003
+    assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_every_start_method_reads_s3_after_the_parent_has_and_the_job_ends_quietly(uneven, upload):
+    command = [sys.executable, "-m", "tests.loader.jobs.start_methods", upload(uneven)]
+    job = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
+    assert (job.returncode, job.stderr, job.stdout.split()) == (0, "", ["fork", "spawn", "forkserver"])
