@@ -89,7 +89,7 @@ def _fetch(source: Source, file: InputFile, start: int, end: int) -> bytes:
     fs, path = filesystem(file.url, source.storage_options)
 
     def fetch() -> bytes:
-        if len(data := fs.cat_file(path, start, end)) != end - start:
+        if len(data := fs.cat_file(path, start=start, end=end)) != end - start:
             raise OSError(f"asked for {end - start} bytes at {start} and got {len(data)}")
         return data
 

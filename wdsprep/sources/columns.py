@@ -8,13 +8,14 @@ from typing import Any
 import pyarrow as pa
 
 from train_io.errors import redact
-from wdsprep.errors import RecipeError, closest
-from wdsprep.recipe.schema import Recipe
+from wdsprep.errors import RecipeError, WdsprepError, closest
+from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.sources import limits
-from wdsprep.sources.fields import MISSING, look_up, match
+from wdsprep.sources.fields import MISSING, look_up, match, records_of
 from wdsprep.sources.mapping import apply_map, load_map
 from wdsprep.sources.reading import read_rows
 from wdsprep.sources.rows import BadRow, Rows
+from wdsprep.sources.sniffing import suffix_of
 from wdsprep.sources.templates import used_fields
 from wdsprep.sources.types import InputFile, Part
 
@@ -36,6 +37,8 @@ def require_columns(recipe: Recipe, name: str, file: InputFile) -> None:
     """Read `file` until each used column has appeared, and raise RecipeError if one does not."""
     source = recipe.sources[name]
     used = used_fields(recipe, name)
+    if suffix_of(file.url) == ".json" and not source.map and not source.messages:
+        _refuse_wrapped_rows(source, file, list(used))
     names: dict[str, None] = {}
     missing, size, count, searched = list(used), 0, 0, ""
     for rows in _rows_for_templates(recipe, name, file):
@@ -70,6 +73,21 @@ def _require_in_schema(used: Mapping[str, str], types: Mapping[str, pa.DataType]
                 raise _missing(field, setting, list(_paths(types)), place)
         except BadRow as fault:
             raise RecipeError(f"{setting}: in {place}, {fault}") from None
+
+
+def _refuse_wrapped_rows(source: Source, file: InputFile, fields: list[str]) -> None:
+    """A .json file that is one object usually holds a whole table, which must not become a single document."""
+    first = list(islice((row for rows in read_rows(source, Part.whole(file), None) for row in records_of(rows)), 2))
+    if len(first) != 1 or not any(isinstance(value, list | dict) for value in first[0].values()):
+        return
+    with suppress(BadRow):
+        values = [look_up(first[0], field) for field in fields]
+        has_rows = any(isinstance(value, list) and value and isinstance(value[0], dict) for value in first[0].values())
+        if all(isinstance(value, list | dict) or (value is MISSING and has_rows) for value in values):
+            raise WdsprepError(
+                f"{file.url} is one object around all its rows. Save them as an array or as JSONL, as pandas does "
+                "with orient='records'; or, if it is one row, name the file .jsonl"
+            )
 
 
 def _rows_for_templates(recipe: Recipe, name: str, file: InputFile) -> Iterator[Rows]:

@@ -1,5 +1,6 @@
 """Finding a template's field, such as "translation.vi", among a row's keys or a table's columns."""
 
+import re
 from collections.abc import Collection, Mapping
 from operator import itemgetter
 from typing import Any
@@ -9,6 +10,7 @@ import pyarrow.compute as pc
 
 from wdsprep.sources.rows import BadRow, Record, Rows
 
+_INDEX = re.compile(" *[0-9]+ *")
 MISSING: Any = type("Missing", (), {})()
 
 
@@ -38,7 +40,7 @@ def look_up(value: Any, field: str | None) -> Any:
     while field is not None:
         if isinstance(value, Mapping) and (found := match(field, value)):
             value, field = value[found[0]], found[1]
-        elif isinstance(value, list | tuple) and (step := field.partition("."))[0].strip().isdecimal():
+        elif isinstance(value, list | tuple) and _INDEX.fullmatch((step := field.partition("."))[0]):
             value = value[int(step[0])] if int(step[0]) < len(value) else MISSING
             field = step[2] if step[1] else None
         else:

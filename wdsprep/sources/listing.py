@@ -1,6 +1,5 @@
 """From paths, folders, globs and braces to files."""
 
-import glob
 import os
 import re
 import stat
@@ -13,14 +12,14 @@ from braceexpand import braceexpand
 
 from train_io.errors import printable, redact
 from train_io.storage import filesystem, is_local
-from wdsprep.errors import RecipeError, WdsprepError, closest
+from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits
 from wdsprep.sources.access import is_web, local_file, on_store, remote_file
+from wdsprep.sources.globbing import MAGIC, any_case_suffix, existing_start, matches, similar_name, walk
 from wdsprep.sources.sniffing import FORMATS, suffix_of
 from wdsprep.sources.types import InputFile
 
-_MAGIC = re.compile(r"[*?\[]")
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|(__MACOSX|__pycache__|_temporary|_delta_log)/)")
 _SIDE_FILE = re.compile(
     r"(?i)(readme|licen[cs]e|copying|notice|changelog|citation|(md5|sha\d+|check)sums?)(\.(md|txt|rst|cff))?"
@@ -55,9 +54,9 @@ class _Lister:
             return
         try:
             # A name that exists means itself, whatever brackets or braces it has.
-            folder, rest = _existing_start(os.path.abspath(os.path.expanduser(pattern.removeprefix("file://"))))
+            folder, rest = existing_start(os.path.abspath(os.path.expanduser(pattern.removeprefix("file://"))))
             for name in self._braces(rest):
-                yield from self._local(*_existing_start(os.path.join(folder, name) if name else folder))
+                yield from self._local(*existing_start(os.path.join(folder, name) if name else folder))
         except OSError as error:
             raise WdsprepError(f"{self._setting}: cannot read {error.filename}: {error.strerror}") from error
 
@@ -78,14 +77,12 @@ class _Lister:
     def _local(self, path: str, pattern: str) -> Found:
         shown = os.path.join(path, pattern) if pattern else path
         if pattern:
-            matches = glob.glob(_any_case_suffix(pattern), root_dir=path, recursive=True) if os.path.isdir(path) else []
-            if not matches:
-                raise self._nothing(shown, _similar_name(path, pattern))
-            found = [os.path.join(path, match) for match in matches]
-            names = [name for one in found for name in (walk(one) if os.path.isdir(one) else [one])]
+            if not (found := matches(path, any_case_suffix(pattern))):
+                raise self._nothing(shown, similar_name(path, pattern))
+            names = [name for one in found for name in walk(one)]
             names = self._data_files(names, path, shown, named=set() if pattern.endswith("*") else set(found))
         else:
-            names = self._data_files(list(walk(path)), path, shown, named=set()) if os.path.isdir(path) else [path]
+            names = self._data_files(walk(path), path, shown, named=set()) if os.path.isdir(path) else [path]
         files: Found = []
         for name in names:
             if not stat.S_ISREG((status := os.stat(name)).st_mode):
@@ -117,15 +114,15 @@ class _Lister:
         found = ask("info", path) if "*" not in path else {}
         if found and found[path]["type"] == "file":
             return [(remote_file(url, found[path]), url)]
-        if not found and _MAGIC.search(path):
-            found = ask("glob", _any_case_suffix(path))
+        if not found and MAGIC.search(path):
+            found = ask("glob", any_case_suffix(path))
         if not found:
             raise self._nothing(url, " Check the bucket's name and the path.")
         named = set() if path.endswith("*") else set(found)
         for folder in [name for name, info in found.items() if info["type"] == "directory"]:
             del found[folder]
             found |= ask("find", folder)
-        root = _MAGIC.split(path)[0].rpartition("/")[0] if _MAGIC.search(path) else path
+        root = MAGIC.split(path)[0].rpartition("/")[0] if MAGIC.search(path) else path
         _, chained, inner = url.partition("::")  # As in zip://*.csv::s3://bucket/tables.zip
         urls = {
             name: fs.unstrip_protocol(name) + chained + inner
@@ -158,36 +155,5 @@ class _Lister:
         return data
 
     def _nothing(self, pattern: str, fix: str) -> WdsprepError:
-        problem = f"no file matches {pattern}" if _MAGIC.search(pattern) else f"{pattern} does not exist"
+        problem = f"no file matches {pattern}" if MAGIC.search(pattern) else f"{pattern} does not exist"
         return WdsprepError(f"{self._setting}: {problem}.{fix}")
-
-
-def _existing_start(path: str) -> tuple[str, str]:
-    """The longest start of `path` that exists, and the rest."""
-    start = path
-    while not os.path.lexists(start) and start != os.path.dirname(start):
-        start = os.path.dirname(start)
-    return start, path[len(start) :].lstrip("/")
-
-
-def _any_case_suffix(pattern: str) -> str:
-    """So that *.csv also finds DATA.CSV."""
-    found = re.search(r"(?<=\*)(\.[A-Za-z0-9]+)+$", pattern)
-    if not found:
-        return pattern
-    return pattern[: found.start()] + re.sub("[A-Za-z]", lambda c: f"[{c[0].lower()}{c[0].upper()}]", found[0])
-
-
-def walk(folder: str, parents: tuple[str, ...] = ()) -> Iterator[str]:
-    """Follows links, but not in a circle."""
-    if (real := os.path.realpath(folder)) in parents:
-        return
-    for entry in list(os.scandir(folder)):
-        if not entry.name.startswith("."):
-            yield from walk(entry.path, (*parents, real)) if entry.is_dir() else [entry.path]
-
-
-def _similar_name(folder: str, rest: str) -> str:
-    first, slash, tail = rest.partition("/")
-    guess = closest(first, os.listdir(folder)[:2000]) if os.path.isdir(folder) and not _MAGIC.search(first) else None
-    return f" Did you mean {os.path.join(folder, guess)}{slash}{tail}?" if guess else ""

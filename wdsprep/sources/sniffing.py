@@ -77,6 +77,8 @@ class Content:
 def suffix_of(url: str) -> str:
     """The extension in lower case, and before any that names a compression."""
     path = url.partition("?")[0].partition("#")[0] if is_web(url) else url
+    if "://" in path:  # As in zip://a.csv::s3://bucket/tables.zip
+        path = path.partition("::")[0]
     stem, suffix = os.path.splitext(path.lower())
     return os.path.splitext(stem)[1] if suffix in SUFFIXES else suffix
 

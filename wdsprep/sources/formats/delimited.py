@@ -14,7 +14,7 @@ from wdsprep.sources import arrays, limits
 from wdsprep.sources.encodings import encoding_fault, is_utf8
 from wdsprep.sources.formats.columnar import needed_columns
 from wdsprep.sources.formats.dialect import Dialect, find_dialect
-from wdsprep.sources.formats.lines import line_blocks, whole_line_ends
+from wdsprep.sources.formats.lines import LINE_END, line_blocks, whole_line_ends
 from wdsprep.sources.rows import BadRow, Rows, excerpt
 from wdsprep.sources.sniffing import Content
 
@@ -31,9 +31,8 @@ def read(content: Content, fields: Sequence[str] | None, survey: bool) -> Iterat
         if block is None or sum(map(len, filter(None, head))) > _HEAD_BYTES:
             break
     start = b"".join(filter(None, head))
-    lines = start[:_HEAD_BYTES].splitlines(keepends=True)
-    if len(start) > _HEAD_BYTES and len(lines) > 1:
-        lines.pop()
+    line_end = LINE_END.search(start, _HEAD_BYTES)
+    lines = start[: line_end.end() if line_end else None].splitlines(keepends=True)
     dialect = find_dialect(content, [line.decode(errors="surrogateescape") for line in lines], fields)
     if dialect is None:
         if None in head:
@@ -84,10 +83,10 @@ class _Table:
         import pyarrow.csv
 
         dialect = self._dialect
-        if len(dialect.names) < dialect.width or len(data) > limits.ROW_BYTES or data.startswith(codecs.BOM_UTF8):
+        if dialect.spaced or len(dialect.names) < dialect.width or len(data) > limits.ROW_BYTES:
             return None
         size = len(data) if dialect.quoted is False else _well_quoted_size(data, dialect)
-        if not size or not is_utf8(data) or b"\0" in data or b"\x1a" in data[-3:]:
+        if not size or not is_utf8(data) or b"\0" in data or b"\x1a" in data or data.startswith(codecs.BOM_UTF8):
             return None
         try:
             table = pyarrow.csv.read_csv(
@@ -142,11 +141,13 @@ class _Table:
         """The cells of the row that starts at a line, the lines that it takes (0: not all here), and its fault."""
         dialect = self._dialect
         as_typed = lines[start].rstrip("\r\n").split(dialect.delimiter)
+        if dialect.spaced:
+            as_typed = [cell.lstrip(" ") for cell in as_typed]
         cells, count = as_typed, 1
         try:
             if dialect.quoted is not False and '"' in lines[start]:
                 try:
-                    cells, count = _unquote(lines, start, dialect.delimiter, last)
+                    cells, count = _unquote(lines, start, dialect, last)
                 except BadRow:
                     if dialect.quoted or len(as_typed) != dialect.width:
                         raise
@@ -157,7 +158,7 @@ class _Table:
                 )
             if dialect.quoted is None and count and len(cells) != dialect.width == len(as_typed):
                 cells, count = as_typed, 1
-            is_empty_line = not lines[start].strip("\r\n\x1a")
+            is_empty_line = lines[start] == "\x1a" or not lines[start].strip("\r\n")  # Old tools end with Ctrl-Z.
             return [] if is_empty_line or not count else self._fitted(cells), count, None
         except BadRow as fault:
             return [], count, str(fault)
@@ -179,7 +180,7 @@ class _Table:
         )
 
 
-def _unquote(lines: list[str], start: int, delimiter: str, last: bool) -> tuple[list[str], int]:
+def _unquote(lines: list[str], start: int, dialect: Dialect, last: bool) -> tuple[list[str], int]:
     def following() -> Iterator[str]:
         length = 0
         for number in range(start, len(lines)):
@@ -187,7 +188,7 @@ def _unquote(lines: list[str], start: int, delimiter: str, last: bool) -> tuple[
                 raise BadRow(f'{limits.TOO_LONG}, or a " here is never closed')
             yield lines[number]
 
-    reader = csv.reader(following(), delimiter=delimiter, strict=True)
+    reader = csv.reader(following(), delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, strict=True)
     try:
         return next(reader), reader.line_num
     except csv.Error as error:

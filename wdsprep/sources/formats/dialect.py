@@ -16,6 +16,7 @@ from wdsprep.sources.sniffing import Content
 
 _DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|"}
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)
+_NO_DELIMITER = "\x1f"  # The parsers insist on one.
 _SAMPLE_ROWS, _MAX_TITLE_ROWS = 200, 20
 _QUOTED_CELL = r'"[^"]*(?:""[^"]*)*"'
 
@@ -27,6 +28,7 @@ class Dialect:
     width: int  # Cells in the header.
     skip: int  # Lines up to the end of the header.
     quoted: bool | None  # None: a TSV file whose start does not show it.
+    spaced: bool  # Typed with a space after every delimiter.
 
 
 @dataclass(frozen=True)
@@ -52,7 +54,7 @@ def find_dialect(content: Content, lines: list[str], fields: Sequence[str] | Non
     skip = 0
     if lines and (stated := _SEP_LINE.fullmatch(lines[0])) and stated[1].isascii() and stated[1] not in '"\r\0':
         declared, skip = declared or stated[1], 1
-    # On a tie the first wins. A .tsv file's one column may well hold commas.
+    # On a tie the first wins.
     delimiters = declared or ("\t,;|" if content.format == "tsv" else ",;\t|")
     readings = [_read(lines[skip:], delimiter, source.quoted) for delimiter in delimiters]
     if not (readings := [reading for reading in readings if any(_filled(cells) for cells, _ in reading.rows)]):
@@ -61,11 +63,15 @@ def find_dialect(content: Content, lines: list[str], fields: Sequence[str] | Non
     cells, end = reading.rows[reading.header]
     if fault := encoding_fault("".join(cells).encode(errors="surrogateescape"), content.encoding):
         raise WdsprepError(f"{content.name}:{skip + end}: {fault}")
+    delimiter = reading.delimiter
+    if len(cells) == 1 and not declared:  # Nothing shows which marks its writer would have quoted.
+        delimiter = "\t" if content.format == "tsv" else _NO_DELIMITER
     quoted = source.quoted
     if quoted is None:
-        is_tsv = reading.delimiter == "\t"
-        quoted = _tsv_is_quoted(lines[skip + end - 1 :], len(cells)) if is_tsv else True
-    return Dialect(reading.delimiter, _names(content, cells, fields), len(cells), skip + end, quoted)
+        quoted = _tsv_is_quoted(lines[skip + end - 1 :], len(cells)) if delimiter == "\t" else True
+    seconds = [row[1] for row, _ in reading.rows[reading.header + 1 :] if len(row) > 1 and row[1]]
+    spaced = delimiter in ",;|" and bool(seconds) and all(cell.startswith(" ") for cell in cells[1:] + seconds)
+    return Dialect(delimiter, _names(content, cells, fields), len(cells), skip + end, quoted, spaced)
 
 
 def _read(lines: list[str], delimiter: str, quoted: bool | None) -> _Reading:
@@ -90,13 +96,10 @@ def _has_fields(cells: list[str], fields: Sequence[str]) -> bool:
 
 def _only_titles_above(reading: _Reading) -> bool:
     """Otherwise the supposed header is a row of data that happens to hold the name."""
-    *above, header = [_filled(cells) for cells, _ in reading.rows[: reading.header + 1]]
-    set_apart = bool(above) and not above[-1] and sum(map(bool, above)) <= 5
-    return (
-        set_apart
-        or all(filled < header for filled in above)
-        or (header == 1 and sum(map(bool, above)) == 1 == max(above))
-    )
+    *above, header = [cells for cells, _ in reading.rows[: reading.header + 1]]
+    titles = [_filled(cells) for cells in above if _filled(cells) and not cells[0].startswith("#")]
+    set_apart = bool(above) and not _filled(above[-1]) and len(titles) <= 5
+    return set_apart or titles == [1] or all(filled < _filled(header) for filled in titles)
 
 
 def _by_names(readings: list[_Reading], fields: Sequence[str] | None) -> _Reading | None:
@@ -116,6 +119,8 @@ def _by_shape(readings: list[_Reading]) -> _Reading:
     firsts, tables = [], []
     for reading in readings:
         filled = [index for index, (cells, _) in enumerate(reading.rows) if _filled(cells)]
+        while len(filled) > 1 and (cells := reading.rows[filled[0]][0])[0].startswith("#") and _filled(cells) == 1:
+            del filled[0]  # A comment.
         firsts.append(replace(reading, header=filled[0]))
         width = Counter(len(reading.rows[index][0]) for index in filled).most_common(1)[0][0]
         for index in filled[:_MAX_TITLE_ROWS]:
@@ -128,8 +133,8 @@ def _by_shape(readings: list[_Reading]) -> _Reading:
                 if index == filled[0] or (looks_like_names and candidate.agreement() > 0.9):
                     tables.append(candidate)
     tables = [table for table in tables if _only_titles_above(table)]
-    if first_line_is_a_name := [first for first in firsts if re.fullmatch(r"[a-z_]+", "|".join(first.rows[0][0]))]:
-        return max(first_line_is_a_name, key=_Reading.agreement)
+    if re.fullmatch(r"[a-z_]+", "|".join(firsts[0].rows[firsts[0].header][0])):  # One column's name, not a title.
+        return firsts[0]
     return max(tables or firsts, key=lambda reading: (reading.agreement() > 0.5, -reading.header, reading.agreement()))
 
 

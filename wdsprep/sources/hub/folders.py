@@ -10,8 +10,9 @@ from train_io.storage import filesystem, is_local
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources.access import on_store
+from wdsprep.sources.globbing import walk
 from wdsprep.sources.hub.layout import choose_splits, data_paths, find_layout, is_inside
-from wdsprep.sources.listing import list_files, walk
+from wdsprep.sources.listing import list_files
 from wdsprep.sources.types import InputFile
 
 

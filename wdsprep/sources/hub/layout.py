@@ -71,7 +71,7 @@ def choose_splits(dataset: str, setting: str, splits: Collection[str], wanted: l
     wanted = wanted or (list(splits) if len(splits) == 1 else ["train"])
     for split in wanted:
         if split not in splits:
-            fix = "For a part of a split, use limit." if "[" in split else _suggestion(split, splits, "split")
+            fix = "For a part of it, use limit." if "[" in split else _suggestion(split, splits, "split")
             raise RecipeError(f"{setting}.split: {dataset} has no split {split}, only {_listed(splits)}. {fix}")
     return list(dict.fromkeys(wanted))
 
@@ -82,7 +82,7 @@ def data_paths(dataset: str, split: str, paths: list[str]) -> list[str]:
     counts = Counter(kind for path, kind in kinds.items() if kind and suffix_of(path) != ".md")
     if not counts:
         raise WdsprepError(
-            f"the split {split} of {dataset} has no file in a format that can be read, only {_listed(paths) or 'none'}. "
+            f"the split {split} of {dataset} has no file in a known format, only {_listed(paths) or 'none'}. "
             "Add revision: refs/convert/parquet for the Hub's converted copy"
         )
     chosen = max(counts, key=lambda kind: (counts[kind], _PREFERRED.index(kind)))
