@@ -25,7 +25,7 @@ def prepare(bench: Bench, repeats: int, results: Results) -> None:
     writing.huge_inputs(bench)
     embed.model_folder(bench)
     for sequence in (PACKED, PADDED):
-        reading.converted(bench, reading.shards(bench, sequence), sequence["length"])
+        reading.converted(bench, reading.shards(bench, sequence), sequence)
 
 
 def _script(name: str, results: Results) -> None:
@@ -98,8 +98,7 @@ def main(parts: tuple[str, ...], repeats: int, megabytes: float | None, own_corp
         print(f"({time.monotonic() - start:.0f} s)", flush=True)
 
     saved = [path for name in PARTS if (path := data / "results" / f"{name}.json").exists()]
-    if tables := [table for path in saved for table in json.loads(path.read_text())]:
-        plot(tables, data / "results" / "plot.png")
+    plot([table for path in saved for table in json.loads(path.read_text())], data / "results" / "plot.png")
     print(f"\nThe latest tables of each part, and their plot, are in {data / 'results'}")
     if failed:
         raise SystemExit(f"Failed: {', '.join(failed)}")

@@ -57,7 +57,8 @@ class Bench:
     ) -> Run:
         """`wdsprep write`, with its defaults: shuffled, with checksums and the tokenizer guard."""
         output = output or {"url": str(self.emptied("output"))}
-        recipe = {"tokenizer": str(self.tokenizer), "sources": {"corpus": {"files": str(files)}}}
+        source = {"files": str(files)} | ({"document": "file"} if files.suffix == ".txt" else {})
+        recipe = {"tokenizer": str(self.tokenizer), "sources": {"corpus": source}}
         (path := self.work / "recipe.yaml").write_text(json.dumps(recipe | {"sequence": sequence, "output": output}))
         environment = {"WDSPREP_CACHE": str(self.work / "cache")} | (environment or {})
         run = measure([*WDSPREP, "write", path, "--workers", cores], environment=environment, cores=cores)

@@ -2,7 +2,6 @@
 
 import gzip
 import json
-import os
 import random
 import re
 import shutil
@@ -84,10 +83,7 @@ def sliced(folder: Path, corpus: Path, megabytes: float) -> None:
 def repeated(folder: Path, corpus: Path) -> None:
     for copy in range(TIMES_LARGER):
         for path in files_in(corpus):
-            try:
-                os.link(path, folder / f"{copy}-{path.name}")
-            except OSError:  # Another file system.
-                shutil.copy(path, folder / f"{copy}-{path.name}")
+            shutil.copy(path, folder / f"{copy}-{path.name}")
 
 
 def random_text(folder: Path, corpus: Path, times: int) -> None:
@@ -104,6 +100,12 @@ def one_gzip(folder: Path, corpus: Path) -> None:
     with gzip.open(folder / "all.jsonl.gz", "wb", compresslevel=1) as file:
         for path in files_in(corpus):
             file.write(path.read_bytes())
+
+
+def one_document(folder: Path, corpus: Path) -> None:
+    with (folder / "all.txt").open("w", encoding="utf-8") as file:
+        for path in files_in(corpus):
+            file.writelines(f"{json.loads(line)['text']}\n" for line in path.read_bytes().splitlines())
 
 
 def one_row_group(folder: Path, corpus: Path) -> None:

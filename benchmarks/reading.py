@@ -37,8 +37,9 @@ def shards(bench: Bench, sequence: dict[str, Any], group: int = 1) -> Path:
     return folder
 
 
-def converted(bench: Bench, ours: Path, length: int) -> dict[str, Path]:
+def converted(bench: Bench, ours: Path, sequence: dict[str, Any]) -> dict[str, Path]:
     """The same rows in each peer's own format."""
+    length = sequence["length"]
 
     def save_rows(folder: Path) -> None:
         from train_io import Loader
@@ -61,10 +62,10 @@ def _rates(bench: Bench, sequence: dict[str, Any], repeats: int, results: Result
     readers = {OURS: Reader(python(None), "train_io", ours, length, (0,))}
     if sequence is PADDED:
         readers[GROUPED] = Reader(python(None), "train_io", shards(bench, sequence, group=64), length, (0,))
-    for driver, folder in converted(bench, ours, length).items():
+    for driver, folder in converted(bench, ours, sequence).items():
         readers[driver] = Reader(python(PEERS[driver]), driver, folder, length, (0, CORES))
     readers[STOCK] = Reader(python(None), "webdataset", ours, length, (0, CORES))
-    runs = alternate(dict(readers), repeats)
+    runs = alternate(readers, repeats)
     rates = results.table(f"Read rows of {length:,} tokens, shuffled, in batches of 32", runs, RATE)
     results.at_most("our memory beyond torch's", max(run.said["MB beyond torch"] for run in runs[OURS]) / 1e3, 1, " GB")
     return rates

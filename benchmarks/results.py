@@ -3,14 +3,16 @@
 import dataclasses
 import json
 import statistics
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from benchmarks.measure import CORES, Run
 
+OUR_NAMES = ("wdsprep", "train_io")
 
-def alternate(contenders: dict[str, Callable[[], Run]], repeats: int) -> dict[str, list[Run]]:
+
+def alternate(contenders: Mapping[str, Callable[[], Run]], repeats: int) -> dict[str, list[Run]]:
     """Each contender in turn, again and again, so that a slow spell of the machine falls on all of them."""
     runs: dict[str, list[Run]] = {name: [] for name in contenders}
     for repeat in range(repeats):
@@ -72,15 +74,19 @@ class Results:
 
 
 def plot(tables: list[dict[str, Any]], path: Path) -> None:
+    """Draw the tables that have a peer in them."""
     from matplotlib.figure import Figure
 
+    tables = [table for table in tables if not all(name.startswith(OUR_NAMES) for name in table["values"])]
+    if not tables:
+        return
     heights = [len(table["values"]) + 2.5 for table in tables]
     figure = Figure(figsize=(9, 0.3 * sum(heights)), layout="constrained")
     panels = figure.subplots(len(tables), squeeze=False, height_ratios=[height - 2 for height in heights])[:, 0]
     for panel, table in zip(panels, tables, strict=True):
         for name, values in table["values"].items():
             median = statistics.median(values)
-            colour = "#1f6feb" if name.startswith(("wdsprep", "train_io")) else "#adb5bd"
+            colour = "#1f6feb" if name.startswith(OUR_NAMES) else "#adb5bd"
             bar = panel.barh(name, median, xerr=[[median - min(values)], [max(values) - median]], color=colour)
             panel.bar_label(bar, [f"{median:,.0f}" if median >= 100 else f"{median:.3g}"], padding=4)
         better = "shorter" if table["unit"] == "seconds" else "longer"

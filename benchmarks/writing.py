@@ -1,7 +1,7 @@
 """Writes, timed as whole commands: against the peers, on fewer cores, and on ten times the input."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 
 from benchmarks import corpus
@@ -16,6 +16,18 @@ FASTEST = {
     "litdata, tokenizers 1.0": ("litdata-tokenizers-1", "litdata"),
 }
 OURS = "wdsprep"
+
+
+def _compare(
+    contenders: Mapping[str, Callable[[], Run]], repeats: int, work: Sequence[int] = ()
+) -> dict[str, list[Run]]:
+    """Run them in turn, and refuse times for unequal work. `work` is each one's multiple of the input, if not 1."""
+    runs = alternate(contenders, repeats)
+    tokens = {name: each[-1].said["tokens"] for name, each in runs.items()}
+    shares = [count / times for count, times in zip(tokens.values(), work or [1] * len(tokens), strict=True)]
+    if max(shares) > 1.01 * min(shares):  # Only a packed stream's tail may differ.
+        raise RuntimeError(f"The contenders did not store the same number of tokens: {tokens}")
+    return runs
 
 
 def _against(bench: Bench, peers: dict[str, tuple[str, str]], text: Path) -> dict[str, Callable[[], Run]]:
@@ -33,7 +45,7 @@ def fastest_peers(bench: Bench, repeats: int, results: Results) -> None:
     )
     contenders[alone] = lambda: bench.peer_write(None, "gigatoken-alone", bench.text)
     seconds = results.table(
-        f"Write {size_of(bench.text)}, packed 2,048: fast tokenizers", alternate(contenders, repeats)
+        f"Write {size_of(bench.text)}, packed 2,048: fast tokenizers", _compare(contenders, repeats)
     )
     best = min(seconds[name] for name in FASTEST)
     results.at_least("against litdata with its fastest tokenizer", best / seconds[OURS], 2)
@@ -51,7 +63,7 @@ def usual_peers(bench: Bench, repeats: int, results: Results) -> None:
     contenders = _against(bench, USUAL, bench.text)
     contenders[slow] = lambda: bench.write(bench.text, PACKED, environment={"PYTHONPATH": str(hidden)})
     seconds = results.table(
-        f"Write {size_of(bench.text)}, packed 2,048: usual tokenizer", alternate(contenders, repeats)
+        f"Write {size_of(bench.text)}, packed 2,048: usual tokenizer", _compare(contenders, repeats)
     )
     best = min(seconds[name] for name in USUAL)
     results.at_least("against the faster of litdata and datatrove", best / seconds[OURS], 8)
@@ -69,13 +81,13 @@ def padded(bench: Bench, repeats: int, results: Results) -> None:
         OURS: lambda: bench.write(bench.text, PADDED),
         stock: lambda: bench.peer_write(None, "shard-writer", bench.text),
     }
-    seconds = results.table(f"Write {size_of(bench.text)}, padded 128", alternate(contenders, repeats))
+    seconds = results.table(f"Write {size_of(bench.text)}, padded 128", _compare(contenders, repeats))
     results.at_least(f"against {stock}", seconds[stock] / seconds[OURS], 20)
 
 
 def large(bench: Bench, repeats: int, results: Results, peers: dict[str, tuple[str, str]] = FASTEST) -> None:
     """The corpus ten times over, where start-up no longer counts, against litdata with the fast tokenizers."""
-    runs = alternate(_against(bench, peers, bench.large_text), repeats)
+    runs = _compare(_against(bench, peers, bench.large_text), repeats)
     seconds = results.table(f"Write {size_of(bench.large_text)} (the corpus ten times), packed 2,048", runs)
     for name in peers:
         results.note(f"against {name}: {seconds[name] / seconds[OURS]:.2f}x")
@@ -94,7 +106,7 @@ def cores(bench: Bench, repeats: int, results: Results) -> None:
     for text in (bench.text, bench.large_text):
         one, every = "wdsprep, 1 core", f"wdsprep, {CORES} cores"
         write = functools.partial(bench.write, text, PACKED)
-        runs = alternate({one: functools.partial(write, cores=1), every: write}, repeats)
+        runs = _compare({one: functools.partial(write, cores=1), every: write}, repeats)
         seconds = results.table(f"Write {size_of(text)}, packed 2,048: cores", runs)
         speed_up, main = seconds[one] / seconds[every], median_of(runs[every], "main_cpu_seconds")
         serial = (CORES / speed_up - 1) / (CORES - 1)  # Amdahl's law, solved for the share.
@@ -110,7 +122,7 @@ def scale(bench: Bench, repeats: int, results: Results) -> None:
     for kind, texts in {"real": (bench.text, bench.large_text), "random": random_texts(bench)}.items():
         small, big = (f"wdsprep, {size_of(text)}" for text in texts)
         writes = [functools.partial(bench.write, text, PACKED) for text in texts]
-        runs = alternate(dict(zip((small, big), writes, strict=True)), repeats)
+        runs = _compare(dict(zip((small, big), writes, strict=True)), repeats, (1, corpus.TIMES_LARGER))
         seconds = results.table(f"Write {kind} text, packed 2,048: ten times the input", runs)
         results.at_most("growth of the time", seconds[big] / seconds[small], 11)
         results.note(
@@ -120,12 +132,12 @@ def scale(bench: Bench, repeats: int, results: Results) -> None:
 
 
 def huge_files(bench: Bench, repeats: int, results: Results) -> None:
-    """Memory when ten times the corpus is one gzip file, or one Parquet row group."""
+    """Memory when ten times the corpus is one gzip file, one Parquet row group, or one document."""
     bench.warm_up()
     writes = {
         f"wdsprep, {name}": functools.partial(bench.write, path, PACKED) for name, path in huge_inputs(bench).items()
     }
-    runs = alternate(dict(writes), repeats)
+    runs = _compare(writes, repeats)
     results.table(f"Write {size_of(bench.large_text)} from one file, packed 2,048", runs)
     for name, each in runs.items():
         results.at_most(f"the largest process of {name}", max(run.process_bytes for run in each) / 1e9, 2, " GB")
@@ -145,4 +157,5 @@ def huge_inputs(bench: Bench) -> dict[str, Path]:
     return {
         "one gzip file": bench.input("gzip", corpus.one_gzip, bench.large_text),
         "one Parquet row group": bench.input("parquet", corpus.one_row_group, bench.large_text),
+        "one document": bench.input("document", corpus.one_document, bench.large_text) / "all.txt",
     }

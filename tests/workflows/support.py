@@ -58,6 +58,15 @@ def save_repository(folder, **splits):
     return str(folder)
 
 
+def parquet(rows):
+    import pyarrow
+    import pyarrow.parquet
+
+    sink = pyarrow.BufferOutputStream()
+    pyarrow.parquet.write_table(pyarrow.Table.from_pylist(rows), sink)
+    return sink.getvalue().to_pybytes()
+
+
 def stand_in(source, folder):
     return {f"sources.{source}.hf": folder, f"sources.{source}.config": None, f"sources.{source}.revision": None}
 

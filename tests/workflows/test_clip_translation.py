@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 
 from tests.support.encoders import clip_tokenizer, reference_vectors, save_clip
-from tests.workflows.support import GPT2, ROOT, Written, padded, save_repository, stand_in, tokenizer_of
+from tests.workflows.support import GPT2, ROOT, Written, padded, parquet, save_repository, stand_in, tokenizer_of
 from wdsprep import WdsprepError
 
 LAST_INSIDE, FIRST_OUTSIDE = "<last>", "<outside>"
@@ -76,6 +76,16 @@ def test_each_reason_to_drop_has_its_own_count(written):
     assert written.dropped == {"blank": 2, "embed_overflow": 1, "vocab_size": 1}
 
 
+def test_the_recipes_own_source_is_the_train_split_of_the_hubs_converted_copy(tmp_path, models, hub):
+    hub.publish("IWSLT/mt_eng_vietnamese", {"mt_eng_vietnamese.py": "A script."})
+    folders = ["iwslt2015-en-vi/train", "iwslt2015-en-vi/test", "iwslt2015-vi-en/train"]
+    files = {f"{name}/0000.parquet": parquet([{"translation": {"en": name, "vi": "Một"}}]) for name in folders}
+    commit = hub.publish("IWSLT/mt_eng_vietnamese", files, "refs/convert/parquet")
+    written = Written("clip_translation.yaml", tmp_path / "out", models)
+    assert [row["en"] for row in written.rows()] == folders[:1]
+    assert written.manifest.inputs["pairs"]["revision"] == commit
+
+
 def test_a_tokenizer_without_the_pad_token_is_refused(tmp_path, models):
     changes = models | source(tmp_path / "pairs", KEPT) | {"tokenizer.name": GPT2}
     with pytest.raises(WdsprepError, match="<pad>"):
@@ -94,13 +104,12 @@ def test_embeddings_are_saved_as_they_are_made_so_a_crash_loses_only_the_latest(
         return embed(self, ids, offsets)
 
     monkeypatch.setattr(Embedder, "embed", failing_the_second_time)
-    changes = (
-        models | source(tmp_path / "pairs", [(str(number), "Số") for number in range(9000)]) | {"output.group": 500}
-    )
+    monkeypatch.setattr("wdsprep.run.arrange.EMBEDDED_ROWS_A_SEGMENT", 16)
+    changes = models | source(tmp_path / "pairs", [(str(number), "Số") for number in range(60)])
     with pytest.raises(WdsprepError, match="the GPU is gone"):
         Written("clip_translation.yaml", tmp_path / "out", changes)
-    assert Written("clip_translation.yaml", tmp_path / "out", changes).manifest.splits["train"].samples == 9000
-    assert sum(calls) - calls[1] == 9000
+    assert Written("clip_translation.yaml", tmp_path / "out", changes).manifest.splits["train"].samples == 60
+    assert sum(calls) - calls[1] == 60
 
 
 def test_the_example_learns_to_use_the_embedding(tmp_path, models, capsys):

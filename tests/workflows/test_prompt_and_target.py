@@ -1,8 +1,9 @@
 import runpy
 
 import pytest
+import yaml
 
-from tests.workflows.support import CONFIGS, Written, gpt2, padded, save_repository, save_rows, stand_in
+from tests.workflows.support import CONFIGS, Written, gpt2, padded, parquet, save_rows
 
 split = runpy.run_path(CONFIGS / "stories.py")["split"]
 
@@ -132,17 +133,31 @@ def test_in_the_adjacent_layout_only_the_target_has_loss(tmp_path):
     assert gpt2().decode(batch["labels"][batch["labels"] != -100]) == " " + " ".join(STORY[2:])
 
 
-def test_wikitext_is_filtered_before_it_is_capped_and_keeps_its_own_validation(tmp_path):
+@pytest.fixture(scope="module")
+def local_gpt2(tmp_path_factory):
+    """The stand-in for the Hub has no models."""
+    gpt2().save_pretrained(folder := tmp_path_factory.mktemp("gpt2"))
+    return str(folder)
+
+
+def test_wikitext_is_filtered_then_capped_keeps_its_own_validation_and_works_offline(
+    tmp_path, local_gpt2, hub, monkeypatch
+):
     def lines(name):
         return [text for n in range(20) for text in ("", f"  {n:010} \n", f" {n:011} ", f" {name} {n} " * 9 * n + "\n")]
-
-    splits = {name: [{"text": text} for text in lines(name)] for name in ("train", "validation", "test")}
-    folder = save_repository(tmp_path / "wikitext", **splits)
-    changes = stand_in("train", folder) | stand_in("validation", folder) | {"limit.train": 15}
-    written = Written("wikitext.yaml", tmp_path / "out", changes)
 
     def slowly(name):
         return [padded(gpt2(), text, 128) for text in lines(name) if len(text.strip()) > 10]
 
-    assert sorted(written.tokens()) == sorted(slowly("train")[:15])
-    assert written.tokens("validation") == slowly("validation")
+    config, splits = "wikitext-103-raw-v1", ("train", "validation", "test")
+    files = {f"{config}/{name}-0.parquet": parquet([{"text": text} for text in lines(name)]) for name in splits}
+    card = {"config_name": config, "data_files": [{"split": name, "path": f"{config}/{name}-*"} for name in splits]}
+    hub.publish("Salesforce/wikitext", files | {"README.md": f"---\n{yaml.safe_dump({'configs': [card]})}---\n"})
+
+    for folder in ("online", "offline"):
+        hub.requests.clear()
+        written = Written("wikitext.yaml", tmp_path / folder, {"tokenizer": local_gpt2, "limit.train": 15})
+        assert sorted(written.tokens()) == sorted(slowly("train")[:15])
+        assert written.tokens("validation") == slowly("validation")
+        monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    assert not hub.requests
