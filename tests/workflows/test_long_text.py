@@ -62,13 +62,15 @@ def test_samples_can_be_capped(tmp_path):
 def test_the_text_is_tokenized_in_pieces_and_never_held_whole(tmp_path, small_units, monkeypatch):
     from wdsprep.run import long_documents
 
-    sizes, encode_pieces = [], long_documents.encode_pieces
+    encode_pieces = long_documents.encode_pieces
 
     def watched(encode, reference, chunks, *rest):
         chunks = list(chunks)
-        sizes.append(sum(map(len, chunks)))
+        with (tmp_path / "sizes").open("a") as log:  # This runs in a worker process.
+            print(sum(map(len, chunks)), file=log)
         return encode_pieces(encode, reference, iter(chunks), *rest)
 
     monkeypatch.setattr(long_documents, "encode_pieces", watched)
     assert samples(tmp_path, TEXT) == slowly(TEXT)
+    sizes = list(map(int, (tmp_path / "sizes").read_text().split()))
     assert sum(sizes) == len(TEXT) > 2 * max(sizes)
