@@ -5,7 +5,7 @@ import os
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from braceexpand import UnbalancedBracesError, braceexpand
+from braceexpand import braceexpand
 
 from train_io.errors import DatasetError, NotFoundError
 from train_io.storage import filesystem, is_local, local_path, retrying
@@ -18,7 +18,7 @@ def expand(pattern: Pattern, options: Mapping[str, Any] | None = None) -> list[s
     patterns = [os.fspath(each) for each in ([pattern] if isinstance(pattern, str | os.PathLike) else pattern)]
     try:
         names = [name for each in patterns for name in ([each] if os.path.exists(each) else braceexpand(each))]
-    except UnbalancedBracesError as error:
+    except ValueError as error:
         raise DatasetError(f"{error}. Write a range of shards as in shard-{{000..127}}.tar.") from error
     if not names:
         raise NotFoundError("the list of shards is empty.")

@@ -13,8 +13,8 @@ from train_io.mix import Corpus
 from train_io.order import LANE_BYTES, MIN_ROW_BYTES, Order
 from train_io.state import MAX_GLOBAL_BATCH, STATE_VERSION, State
 
-REMOTE_LANE_BYTES = 4 << 20  # A request costs about as much as fetching 1 MiB more.
-WINDOW_BYTES = 128 << 20  # For one rank. Only a larger shuffle buffer makes a larger window.
+REMOTE_LANE_BYTES = 8 << 20  # A request costs about as much as fetching 1 MiB more.
+WINDOW_BYTES = 256 << 20  # For one rank. Only a larger shuffle buffer makes a larger window.
 
 
 def find_rank(rank: int | None = None, world_size: int | None = None) -> tuple[int, int]:

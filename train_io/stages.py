@@ -6,6 +6,7 @@ Windows -> SplitByNode -> SplitByWorker -> Read -> Shuffle -> Batch
 
 import itertools
 import threading
+import time
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
@@ -15,12 +16,14 @@ import numpy as np
 from torch.utils.data import get_worker_info
 
 from train_io.batches import Collator
-from train_io.reading.columns import Columns, Rows
+from train_io.reading.columns import Columns, Ragged, Rows
 from train_io.reading.reader import Reader
 from train_io.schedule import Schedule, Share, Window
 from train_io.state import State
 
-CHUNK_BYTES = 128 << 10
+CHUNK_BYTES = 512 << 10  # Enough to spread the overhead, and small enough for the processor's cache.
+OBJECT_BYTES = 4 << 10  # A guess at a text, or at another tool's sample.
+BUSY_SECONDS = 0.003
 
 
 @dataclass
@@ -96,12 +99,18 @@ class Shuffle:
     def _chunks(self, window: Rows) -> Iterator[Rows]:
         assert window.picks is not None
         edges = np.append(0, np.cumsum(np.maximum(window.sizes, 1)))
-        row_bytes = sum(column.nbytes for column in window.columns.values()) // len(window.picks)
+        row_bytes = sum(map(_row_bytes, window.columns.values()))
         batches = max(1, CHUNK_BYTES // (row_bytes * int(edges[1])))
         for first in range(0, len(window.sizes), batches):
             sizes = window.sizes[first : first + batches]
             picks = window.picks[edges[first] : edges[first + len(sizes)]]
             yield Rows(_take(window.columns, picks), sizes)
+
+
+def _row_bytes(column: np.ndarray | Ragged) -> int:
+    if isinstance(column, Ragged):
+        return column.values.nbytes // len(column.starts)
+    return OBJECT_BYTES if column.dtype == object else column[:1].nbytes
 
 
 def _take(columns: Columns, picks: np.ndarray) -> Columns:
@@ -110,9 +119,22 @@ def _take(columns: Columns, picks: np.ndarray) -> Columns:
 
 @dataclass
 class Batch:
-    """Derive the fields, and cut the rows into dicts of tensors."""
+    """Derive the fields, and cut the rows into dicts of tensors.
+
+    While the consumer has work of its own, a thread does this one chunk ahead. Otherwise that would only cost time.
+    """
 
     collator: Collator
 
     def __call__(self, chunks: Iterable[Rows]) -> Iterator[dict[str, Any]]:
-        return itertools.chain.from_iterable(map(self.collator.batches, chunks))
+        ready: Iterable[dict[str, Any]] = ()
+        busy = False
+        with ThreadPoolExecutor(1, "train_io-batch") as thread:
+            for chunk in chunks:
+                batches = self.collator.batches(chunk)
+                pending = thread.submit(list, batches) if busy else None
+                start = time.perf_counter()
+                yield from ready
+                busy = time.perf_counter() - start > BUSY_SECONDS
+                ready = pending.result() if pending else list(batches)
+        yield from ready

@@ -48,7 +48,7 @@ def _to_shared_memory(item: Any) -> list[torch.Tensor]:
     """Through the DataLoader's pipe, a window would stall the training loop while it is copied."""
     buffers: list[pickle.PickleBuffer] = []
     frame = pickle.dumps(item, 5, buffer_callback=buffers.append)
-    parts = [np.frombuffer(part, np.uint8) for part in (frame, *(buffer.raw() for buffer in buffers))]
+    parts = [np.frombuffer(part, np.uint8) for part in (memoryview(frame), *(buffer.raw() for buffer in buffers))]
     tensors = [torch.empty(len(part), dtype=torch.uint8).share_memory_() for part in parts]
     for tensor, part in zip(tensors, parts, strict=True):
         tensor.numpy()[:] = part

@@ -25,7 +25,7 @@ with atheris.instrument_imports(include=["train_io"]):
     from tests.support.shards import npy, tar_member, write_dataset
     from train_io.dataset import Dataset
     from train_io.errors import DatasetError
-    from train_io.format.checksums import file_checksum, json_checksum
+    from train_io.format.checksums import block_checksum, file_checksum, json_checksum
     from train_io.format.foreign import decode_member
     from train_io.format.index import index_name
     from train_io.format.manifest import Manifest, Sequence, parse_manifest
@@ -107,11 +107,32 @@ def manifest_target(datasets):
     return run, [json.dumps(manifest).encode() for manifest in manifests], mutate_json
 
 
+def with_block_checksums(index, tar):
+    blocks, odd_bytes = divmod(len(index) - 32, 24)
+    if blocks < 1 or odd_bytes:
+        return index
+    offsets = np.frombuffer(index, "<i8", blocks + 1, 16).tolist()
+    checksums = [block_checksum(tar[start:end]) for start, end in itertools.pairwise(offsets)]
+    return index[: -8 * blocks] + np.array(checksums, "<u8").tobytes()
+
+
+def mutate_words(data, max_size, seed):
+    """Mostly change one 64-bit number in place, since an index of another size is refused at once."""
+    choose = random.Random(seed)
+    if len(data) < 9 or choose.random() < 0.2:
+        return atheris.Mutate(data, max_size)
+    at = 1 + 8 * choose.randrange((len(data) - 1) // 8)
+    value = int.from_bytes(data[at : at + 8], "little")
+    value = choose.choice([choose.choice(NUMBERS), value + choose.choice([1, -1, 512, -512, 1024, -1024])])
+    return data[:at] + (value % (1 << 64)).to_bytes(8, "little") + data[at + 8 :]
+
+
 def index_target(datasets):
     manifests = [json.loads((each / "manifest.json").read_bytes()) for each in datasets]
 
     def run(data):
         number, index = data[0] % len(datasets) if data else 0, data[1:]
+        index = with_block_checksums(index, (datasets[number] / "train-000001.tar").read_bytes())
         path = datasets[number] / index_name(file_checksum(index))
         path.write_bytes(index)
         manifests[number]["shardlist"][1]["index"] = file_checksum(index)
@@ -124,7 +145,7 @@ def index_target(datasets):
     paths = [
         each / index_name(content["shardlist"][1]["index"]) for each, content in zip(datasets, manifests, strict=True)
     ]
-    return run, [bytes([number]) + path.read_bytes() for number, path in enumerate(paths)], None
+    return run, [bytes([number]) + path.read_bytes() for number, path in enumerate(paths)], mutate_words
 
 
 def with_header_checksums(data):
@@ -138,6 +159,9 @@ def with_header_checksums(data):
 
 def tar_target(datasets):
     manifests = [Dataset(each).manifest for each in datasets]
+    for name in ("frombuf", "_proc_gnulong", "_proc_pax", "_apply_pax_info"):
+        method = getattr(tarfile.TarInfo, name)
+        atheris.instrument_func(getattr(method, "__func__", method))
     foreign = Manifest(foreign=True, splits={}, shardlist=[])
 
     def run(data):
@@ -207,7 +231,7 @@ def main(target, *flags):
 
         replaying = any(not flag.startswith("-") for flag in flags)
         arguments = [sys.argv[0], "-max_total_time=600", "-timeout=60", *flags, *([] if replaying else [str(corpus)])]
-        atheris.Setup(arguments, one_input, **({"custom_mutator": mutator} if mutator else {}))
+        atheris.Setup(arguments, one_input, custom_mutator=mutator)
         atheris.Fuzz()
 
 

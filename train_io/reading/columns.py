@@ -26,10 +26,6 @@ class Ragged:
     def take(self, rows: np.ndarray, axis: int = 0) -> "Ragged":
         return self[rows]
 
-    @property
-    def nbytes(self) -> int:
-        return self.values.nbytes
-
     def row(self, row: int) -> np.ndarray:
         return self.values[self.starts[row] : self.starts[row] + self.lengths[row]]
 

@@ -49,7 +49,7 @@ def _sizes(headers: np.ndarray) -> np.ndarray:
 def _typed(contents: np.ndarray, field: Field, group: int) -> np.ndarray:
     """The rows in .npy members, given the bytes of one member in each row of `contents`."""
     values = contents[:, NPY_HEADER : NPY_HEADER + group * field.row_bytes]
-    return values.view(field.dtype).reshape(-1, *field.shape)  # type: ignore[arg-type]
+    return values.view(field.dtype).reshape(-1, *field.shape)
 
 
 def _decode_fixed(records: np.ndarray, rows: int, manifest: Manifest, names: Collection[str]) -> Columns:

@@ -19,7 +19,7 @@ from train_io.storage import CONNECTIONS
 T = TypeVar("T")
 LOCAL_RUN_BYTES = 2 << 20  # Small enough to stay in the processor's cache from reading to copying.
 REMOTE_RUN_BYTES = 8 << 20
-REMOTE_BYTES_IN_FLIGHT = 64 << 20
+REMOTE_BYTES_IN_FLIGHT = 32 << 20
 SPARE_INDEXES = 64
 
 
@@ -72,7 +72,7 @@ class Reader:
             for name, shape in self._shapes.items()
         }
         typical = sum(run.size for run in runs) // len(runs)
-        threads = 1 if self._local else min(CONNECTIONS, max(2, REMOTE_BYTES_IN_FLIGHT // typical))
+        threads = 1 if self._local else min(CONNECTIONS, max(4, REMOTE_BYTES_IN_FLIGHT // typical))
         rest = _each(lambda run: self._read_run(run, columns, cancelled), runs, threads, cancelled)
         columns |= {name: concatenate([part[name] for part in rest]) for name in rest[0]}
         columns["__index__"] = rows - self._first_rows[np.searchsorted(self._first_rows, rows, "right") - 1]
@@ -96,7 +96,7 @@ class Reader:
         blocks = np.flatnonzero(np.diff(before))
         limit = LOCAL_RUN_BYTES if file.store.local else REMOTE_RUN_BYTES
         for first, stop in consecutive(blocks):
-            pieces = -(-int(index.offsets[stop] - index.offsets[first]) // limit)
+            pieces = max(1, round(int(index.offsets[stop] - index.offsets[first]) / limit))
             cuts = sorted({first + (stop - first) * piece // pieces for piece in range(pieces + 1)})
             for low, high in pairwise(cuts):
                 start, end = int(before[low]), int(before[high])
