@@ -117,7 +117,7 @@ def test_a_folder_gives_its_data_files_in_order(save, tmp_path, capsys):
     save("data/empty.jsonl", "")
     for pattern in ["data", "data/", "data/*", "data/**/*.txt"]:
         assert read(f"{tmp_path}/{pattern}").texts == ["a.TXT", "b.txt", "sub/c.txt"]
-    assert "leaving out a.png, notes.md" in capsys.readouterr().err
+    assert "leaving out LICENSE.txt, README.md, _SUCCESS and 2 more" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("name", ["a b", "a[1]", "a{1,2}", "a#b", "é?", "a%20b", "a{", "a::b"])
@@ -153,7 +153,8 @@ def fingerprint(path, **source):
 
 def test_a_small_source_is_known_by_its_content_and_a_large_one_by_its_times(save, monkeypatch):
     assert fingerprint(save("a.txt", "one")) == fingerprint(save("moved/b.txt", "one"))
-    assert fingerprint(save("a.txt", "one")) != fingerprint(path := save("a.txt", "two"))
+    assert fingerprint(save("a.txt", "one")) != fingerprint(save("a.txt", "two"))
+    path = save("a.txt", "two")
     monkeypatch.setattr(limits, "HASHED_SOURCE_BYTES", 2)
     before = fingerprint(path)
     assert fingerprint(path) == before

@@ -2,6 +2,7 @@ import pytest
 
 from tests.support.reading import read
 from wdsprep.errors import RecipeError, WdsprepError
+from wdsprep.sources import limits
 
 SPELLINGS = {
     "comma": 'id,text\n1,"a, b"\n2,café\n',
@@ -78,6 +79,14 @@ def test_a_malformed_row_is_named_and_spares_the_rest(save, row, cause):
         read(path)
     result = read(path, on_error="skip")
     assert (result.texts, result.dropped) == (["first", "last"], {"bad_row": 1})
+
+
+def test_a_quote_that_is_never_closed_costs_only_its_own_row(save, monkeypatch):
+    monkeypatch.setattr(limits, "ROW_BYTES", 100_000)
+    monkeypatch.setattr(limits, "BLOCK_BYTES", 5000)
+    result = read(save("a.csv", 'id,text\n1,"open\n' + "2,some words\n" * 30_000), on_error="skip")
+    assert result.lines == list(range(3, 30_003))
+    assert result.dropped == {"bad_row": 1}
 
 
 def test_a_row_of_data_is_not_taken_for_the_header(save):

@@ -55,11 +55,15 @@ def changed(file: InputFile) -> WdsprepError:
 
 
 @contextmanager
-def open_stored(source: Source, file: InputFile) -> Iterator[BinaryIO]:
-    """A seekable stream. A file that differs from its stamp, before or after the reading, is an error."""
+def open_stored(source: Source, file: InputFile, until: int | None = None) -> Iterator[BinaryIO]:
+    """A seekable stream. A file that differs from its stamp, before or after the reading, is an error.
+
+    A remote file is read ahead, but not past `until`.
+    """
     _check_unchanged(source, file)
     try:
-        with open(file.url, "rb") if is_local(file.url) else io.BufferedReader(_RemoteFile(source, file)) as stream:
+        raw = io.FileIO(file.url) if is_local(file.url) else _RemoteFile(source, file, until)
+        with io.BufferedReader(raw) as stream:
             yield stream
     except OSError as error:
         raise WdsprepError(f"cannot read {file.url}: {error.strerror or error}") from error
@@ -99,8 +103,8 @@ def _fetch(source: Source, file: InputFile, start: int, end: int) -> bytes:
 class _RemoteFile(io.RawIOBase):
     """Ranged reads that grow while the reader goes forwards: a glance is cheap, and a long read takes few requests."""
 
-    def __init__(self, source: Source, file: InputFile) -> None:
-        self._file = file
+    def __init__(self, source: Source, file: InputFile, until: int | None) -> None:
+        self._file, self._until = file, file.size if until is None else until
         self._fetch: Callable[[int, int], bytes] = functools.partial(_fetch, source, file)
         if is_web(file.url):
             from wdsprep.sources.web import Fetcher
@@ -124,7 +128,8 @@ class _RemoteFile(io.RawIOBase):
             return 0
         skip = self._position - self._held_at
         if not 0 <= skip < len(self._held):
-            ahead = 2 * len(self._held) if 0 <= skip <= 2 * len(self._held) else 0
+            ahead = 4 * len(self._held) if 0 <= skip <= 2 * len(self._held) else 0
+            ahead = min(ahead, self._until - self._position + _FIRST_FETCH_BYTES)
             length = min(max(len(buffer), ahead, _FIRST_FETCH_BYTES), _MAX_FETCH_BYTES)
             self._held = self._fetch(self._position, min(self._position + length, self._file.size))
             self._held_at, skip = self._position, 0

@@ -23,7 +23,7 @@ from wdsprep.sources.types import InputFile
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|(__MACOSX|__pycache__|_temporary|_delta_log)/)")
 _SIDE_FILE = re.compile(
     r"(?i)(readme|licen[cs]e|copying|notice|changelog|citation|(md5|sha\d+|check)sums?)(\.(md|txt|rst|cff))?"
-    r"|_SUCCESS|_(common_)?metadata|thumbs\.db|desktop\.ini|dataset_(info|infos|dict)\.json"
+    r"|_SUCCESS|_(common_)?metadata|thumbs\.db|desktop\.ini|(dataset_(info|infos|dict)|manifest)\.json"
 )
 _SUFFIXES = {"files": tuple(FORMATS), "shards": (".tar", ".tgz"), "tokens": (".npy", ".bin")}
 Found = list[tuple[InputFile, object]]  # Each file, with what it shares only with other names for the same file.
@@ -132,11 +132,8 @@ class _Lister:
 
     def _data_files(self, paths: list[str], root: str, pattern: str, named: set[str]) -> list[str]:
         """Leave out what is not data. `named` files were matched with their extensions, so any will do."""
-        paths = [
-            path
-            for path in sorted(set(paths))
-            if not _HIDDEN.search(path[len(root) :]) and not _SIDE_FILE.fullmatch(path.rpartition("/")[2])
-        ]
+        visible = [path for path in sorted(set(paths)) if not _HIDDEN.search(path[len(root) :])]
+        paths = [path for path in visible if not _SIDE_FILE.fullmatch(path.rpartition("/")[2])]
         suffixes = {path: suffix_of(path) for path in paths}
         known = set(_SUFFIXES.get(self._kind, FORMATS))
         if (known - {".md"}) & set(suffixes.values()):  # Beside data, Markdown describes it.
@@ -145,13 +142,13 @@ class _Lister:
             own = {suffix for suffix in known if FORMATS.get(suffix) == format.replace("jsonl", "json")}
             known = own if own & set(suffixes.values()) else set(suffixes.values())
         data = [path for path in paths if path in named or suffixes[path] in known]
-        others = [path[len(root) :].lstrip("/") for path in paths if path not in named and suffixes[path] not in known]
+        others = [path[len(root) :].lstrip("/") for path in sorted(set(visible) - set(data))]
         listed = ", ".join(others[:3]) + (f" and {len(others) - 3:,} more" if len(others) > 3 else "")
         if not data:
             fix = f"It has {listed}: match them by extension, or set format" if others else "It has no files to read"
             raise WdsprepError(f"{self._setting}: {pattern} has no data files. {fix}")
         if others:
-            print(printable(redact(f"{self._setting}: leaving out {listed}, by extension")), file=sys.stderr)
+            print(printable(redact(f"{self._setting}: leaving out {listed}: not data, by name")), file=sys.stderr)
         return data
 
     def _nothing(self, pattern: str, fix: str) -> WdsprepError:

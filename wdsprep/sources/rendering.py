@@ -3,6 +3,7 @@
 import json
 from collections import Counter
 from itertools import zip_longest
+from math import isnan
 from typing import Any
 
 import numpy as np
@@ -77,7 +78,8 @@ def _json_values(rows: Rows, setting: str) -> list[Any]:
                 value = json.loads(value) if value.strip() else None
             except (ValueError, RecursionError):
                 rows.faults.setdefault(row, f"the column {field} holds {excerpt(value)}, which is not a JSON list")
-        values[row] = None if value is MISSING or value in ([], {}) or value != value else value
+        is_empty = isinstance(value, list | dict) and not value
+        values[row] = None if is_empty or value is MISSING or (isinstance(value, float) and isnan(value)) else value
     return values
 
 

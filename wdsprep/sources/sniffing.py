@@ -150,7 +150,7 @@ def _binary_format(source: Source, file: InputFile, head: bytes, compression: st
 def _is_one_value_a_line(head: str) -> bool:
     """False for an array, and for values spread over lines. A broken first line is only a bad row."""
     head = head.lstrip()
-    lines = re.split(r"\s*[\r\n]\s*", head, maxsplit=2)
+    lines = [line.rstrip() for line in re.split(r"[\r\n]\s*", head, maxsplit=2)]
     if head.startswith("["):  # Or lines of arrays, each of which is a bad row.
         return len(lines) > 1 and lines[0].endswith("]") and lines[1].startswith("{")
     try:

@@ -10,6 +10,7 @@ import pyarrow as pa
 from train_io.storage import is_local
 from wdsprep.errors import WdsprepError
 from wdsprep.sources import limits
+from wdsprep.sources.access import open_stored
 from wdsprep.sources.fields import match
 from wdsprep.sources.rows import BadRow, Rows
 from wdsprep.sources.sniffing import Content
@@ -30,7 +31,8 @@ def needed_columns(names: Sequence[str], fields: Sequence[str] | None) -> list[s
 
 @contextmanager
 def _open(content: Content) -> Iterator[Any]:
-    with content.open() as stream:
+    # Parquet's reader asks for just what it needs, and what follows may be an unused column.
+    with open_stored(content.source, content.file, 0 if content.format == "parquet" else None) as stream:
         try:
             if not is_local(content.file.url):
                 yield pa.PythonFile(stream, "r")
@@ -50,7 +52,8 @@ def _parquet(stream: Any) -> Any:
     from pyarrow.parquet import ParquetFile
 
     # With a buffer, a column is read page by page, however large its row group.
-    return ParquetFile(stream, buffer_size=1 << 20, pre_buffer=False, page_checksum_verification=True)
+    size = 4 << 20 if isinstance(stream, pa.PythonFile) else 1 << 20
+    return ParquetFile(stream, buffer_size=size, pre_buffer=False, page_checksum_verification=True)
 
 
 def _positions(metadata: Any, size: int) -> list[int]:

@@ -3,7 +3,7 @@
 import codecs
 import csv
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import chain
 
@@ -12,10 +12,11 @@ import pyarrow as pa
 
 from wdsprep.sources import arrays, limits
 from wdsprep.sources.encodings import encoding_fault, is_utf8
+from wdsprep.sources.formats.cells import Unfinished, split_row
 from wdsprep.sources.formats.columnar import needed_columns
 from wdsprep.sources.formats.dialect import Dialect, find_dialect
-from wdsprep.sources.formats.lines import LINE_END, line_blocks, whole_line_ends
-from wdsprep.sources.rows import BadRow, Rows, excerpt
+from wdsprep.sources.formats.lines import line_blocks, line_end, whole_line_ends
+from wdsprep.sources.rows import Rows
 from wdsprep.sources.sniffing import Content
 
 _HEAD_BYTES = 1 << 18
@@ -31,8 +32,7 @@ def read(content: Content, fields: Sequence[str] | None, survey: bool) -> Iterat
         if block is None or sum(map(len, filter(None, head))) > _HEAD_BYTES:
             break
     start = b"".join(filter(None, head))
-    line_end = LINE_END.search(start, _HEAD_BYTES)
-    lines = start[: line_end.end() if line_end else None].splitlines(keepends=True)
+    lines = start[: line_end(start, _HEAD_BYTES)].splitlines(keepends=True)
     dialect = find_dialect(content, [line.decode(errors="surrogateescape") for line in lines], fields)
     if dialect is None:
         if None in head:
@@ -42,7 +42,7 @@ def read(content: Content, fields: Sequence[str] | None, survey: bool) -> Iterat
     else:
         body = start[sum(map(len, lines[: dialect.skip])) :]
         rest = chain([body], [None] * head.count(None), blocks)
-        yield from _Table(content, dialect, needed_columns(dialect.names, fields)).read(rest)
+        yield from _Table(content, dialect, fields).read(rest)
 
 
 @dataclass
@@ -54,26 +54,40 @@ class _Parsed:
 
 
 class _Table:
-    def __init__(self, content: Content, dialect: Dialect, columns: list[str]) -> None:
+    def __init__(self, content: Content, dialect: Dialect, fields: Sequence[str] | None) -> None:
         self._content, self._dialect = content, dialect
-        self._columns = {name: dialect.names.index(name) for name in columns}
+        self._columns = {name: dialect.names.index(name) for name in needed_columns(dialect.names, fields)}
+        # A map function wants Python's strings anyway. It is tried before the fork, when Arrow must start no thread.
+        self._with_arrow = fields is not None and not dialect.spaced and len(dialect.names) == dialect.width
         self._line = dialect.skip + 1
 
     def read(self, blocks: Iterator[bytes | None]) -> Iterator[Rows]:
-        held, unfinished = b"", 0
+        held: list[bytes] = []
+        size = wanted = 0
         for block in blocks:
-            held += block or b""
-            if block is None or len(held) >= 2 * unfinished:  # So a long row is parsed only a few times.
-                rows = (block and self._read_clean(held)) or self._read_carefully(held, last=block is None)
-                yield rows
-                self._line += _count_lines(held[: rows.size])
-                held = held[rows.size :]
-                unfinished = len(held)
+            held.append(block or b"")
+            size += len(held[-1])
+            if block is None or size >= wanted:
+                held = [(yield from self._read_whole_rows(b"".join(held), last=block is None))]
+                size = len(held[0])
+                wanted = min(2 * size, limits.ROW_BYTES + 3)  # So a long row is parsed only a few times.
             if block is None:
-                place = f"{self._content.name}:{self._line}"
-                yield self._too_long(place)
+                yield self._too_long(f"{self._content.name}:{self._line}")
                 self._line += 1
-        yield self._read_carefully(held, last=True)
+        yield from self._read_whole_rows(b"".join(held), last=True)
+
+    def _read_whole_rows(self, data: bytes, *, last: bool) -> Generator[Rows, None, bytes]:
+        """Returns what is left over."""
+        start = 0
+        while start < len(data):
+            stop = line_end(data, start + 4 * limits.BLOCK_BYTES)
+            rows = self._read_clean(data[start:stop]) or self._read_carefully(data, start, stop, last)
+            if not rows.size:
+                break
+            yield rows
+            self._line += _count_lines(data[start : start + rows.size])
+            start += rows.size
+        return data[start:]
 
     def _too_long(self, place: str) -> Rows:
         return Rows(dict.fromkeys(self._columns, arrays.from_bytes([b""])), 1, lambda _: place, 0, {0: limits.TOO_LONG})
@@ -83,7 +97,7 @@ class _Table:
         import pyarrow.csv
 
         dialect = self._dialect
-        if dialect.spaced or len(dialect.names) < dialect.width or len(data) > limits.ROW_BYTES:
+        if not self._with_arrow or len(data) > limits.ROW_BYTES:
             return None
         size = len(data) if dialect.quoted is False else _well_quoted_size(data, dialect)
         if not size or not is_utf8(data) or b"\0" in data or b"\x1a" in data or data.startswith(codecs.BOM_UTF8):
@@ -105,100 +119,33 @@ class _Table:
             return None
         if not len(table):
             return None
-        first, lines = self._line, functools.cache(lambda: self._parse(data[:size], last=True).lines)
+        first, lines = self._line, functools.cache(lambda: self._parse(data, 0, size, last=True).lines)
         columns = {name: table[name].combine_chunks() for name in self._columns}
         return Rows(columns, len(table), lambda row: f"{self._content.name}:{first + lines()[row]}", size)
 
-    def _read_carefully(self, data: bytes, *, last: bool) -> Rows:
-        parsed, first = self._parse(data, last=last), self._line
+    def _read_carefully(self, data: bytes, start: int, stop: int, last: bool) -> Rows:
+        parsed, first = self._parse(data, start, stop, last), self._line
         columns = {name: arrays.from_strings([row[i] for row in parsed.rows]) for name, i in self._columns.items()}
-        lines = parsed.lines
-        return Rows(
-            columns, len(lines), lambda row: f"{self._content.name}:{first + lines[row]}", parsed.size, parsed.faults
-        )
+        name, lines = self._content.name, parsed.lines
+        return Rows(columns, len(lines), lambda row: f"{name}:{first + lines[row]}", parsed.size, parsed.faults)
 
-    def _parse(self, data: bytes, *, last: bool) -> _Parsed:
-        stored = data.splitlines(keepends=True)
-        lines = [line.decode(errors="surrogateescape") for line in stored]
-        valid, parsed, start = is_utf8(data), _Parsed(), 0
-        while start < len(lines):
-            cells, count, fault = self._split(lines, start, last)
-            if not count:
+    def _parse(self, data: bytes, start: int, stop: int, last: bool) -> _Parsed:
+        """The whole rows that begin from `start` up to `stop`."""
+        parsed, line = _Parsed(), 0
+        while start < stop:
+            try:
+                cells, end, fault = split_row(data, start, self._dialect, last=last)
+            except Unfinished:
                 break
-            size = sum(map(len, stored[start : start + count]))
-            if not valid:
-                fault = encoding_fault(b"".join(stored[start : start + count]), self._content.encoding) or fault
-            if fault:
+            row = data[start:end]
+            if fault := encoding_fault(row, self._content.encoding) or fault:
                 parsed.faults[len(parsed.rows)] = fault
                 cells = [""] * self._dialect.width
             if cells:
                 parsed.rows.append(cells)
-                parsed.lines.append(start)
-            start, parsed.size = start + count, parsed.size + size
+                parsed.lines.append(line)
+            start, line, parsed.size = end, line + _count_lines(row), parsed.size + len(row)
         return parsed
-
-    def _split(self, lines: list[str], start: int, last: bool) -> tuple[list[str], int, str | None]:
-        """The cells of the row that starts at a line, the lines that it takes (0: not all here), and its fault."""
-        dialect = self._dialect
-        as_typed = lines[start].rstrip("\r\n").split(dialect.delimiter)
-        if dialect.spaced:
-            as_typed = [cell.lstrip(" ") for cell in as_typed]
-        cells, count = as_typed, 1
-        try:
-            if dialect.quoted is not False and '"' in lines[start]:
-                try:
-                    cells, count = _unquote(lines, start, dialect, last)
-                except BadRow:
-                    if dialect.quoted or len(as_typed) != dialect.width:
-                        raise
-            if dialect.quoted is None and count > 1 and self._could_be_rows(lines[start : start + count]):
-                raise BadRow(
-                    f'a " here and one {count - 1} lines on could wrap one cell, or be text in separate rows. '
-                    "Add quoted: true or quoted: false to the source"
-                )
-            if dialect.quoted is None and count and len(cells) != dialect.width == len(as_typed):
-                cells, count = as_typed, 1
-            is_empty_line = lines[start] == "\x1a" or not lines[start].strip("\r\n")  # Old tools end with Ctrl-Z.
-            return [] if is_empty_line or not count else self._fitted(cells), count, None
-        except BadRow as fault:
-            return [], count, str(fault)
-
-    def _could_be_rows(self, lines: list[str]) -> bool:
-        return self._dialect.width > 1 and all(line.count("\t") + 1 == self._dialect.width for line in lines)
-
-    def _fitted(self, cells: list[str]) -> list[str]:
-        """No cells, for what is not a row."""
-        named = len(self._dialect.names)
-        if len(cells) >= named and not "".join(cells[named:]).strip():
-            return cells
-        if not "".join(cells).strip():
-            return []
-        delimiter = self._dialect.delimiter
-        raise BadRow(
-            f"the header has {named} columns and this row has {len(cells)}: {excerpt(delimiter.join(cells))}. "
-            f'A cell that holds {delimiter!r} or a line break needs " around it'
-        )
-
-
-def _unquote(lines: list[str], start: int, dialect: Dialect, last: bool) -> tuple[list[str], int]:
-    def following() -> Iterator[str]:
-        length = 0
-        for number in range(start, len(lines)):
-            if (length := length + len(lines[number])) > limits.ROW_BYTES + 2:
-                raise BadRow(f'{limits.TOO_LONG}, or a " here is never closed')
-            yield lines[number]
-
-    reader = csv.reader(following(), delimiter=dialect.delimiter, skipinitialspace=dialect.spaced, strict=True)
-    try:
-        return next(reader), reader.line_num
-    except csv.Error as error:
-        if "end of data" in str(error) and not last:
-            return [], 0
-        problem = "is never closed, or the file is cut short" if "end of data" in str(error) else "closes mid-cell"
-        raise BadRow(
-            f'a " in {excerpt(lines[start].rstrip())} {problem}. Inside quotes, write "" for "; '
-            "or, if this file's quotes are all just text, add quoted: false to the source"
-        ) from None
 
 
 def _well_quoted_size(data: bytes, dialect: Dialect) -> int:

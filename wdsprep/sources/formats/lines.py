@@ -28,7 +28,7 @@ class Stretch:
         if not content.seekable:
             yield from content.chunks()
             return
-        with open_stored(content.source, content.file) as stream:
+        with open_stored(content.source, content.file, part.end) as stream:
             start = content.mark
             if part.start:
                 start = part.start
@@ -65,6 +65,11 @@ class Stretch:
         return lines_before(self._content, self._start)
 
 
+def line_end(data: bytes, position: int) -> int:
+    """Where the next line starts."""
+    return found.end() if (found := LINE_END.search(data, position)) else len(data)
+
+
 def read_range(stream: BinaryIO, start: int, end: int, size: int | None = None) -> Iterator[bytes]:
     size = size or limits.BLOCK_BYTES
     stream.seek(start)
@@ -77,7 +82,7 @@ def lines_before(content: Content, offset: int) -> int:
     known = _counted(content.file)
     if offset not in known:
         start = max(position for position in known if position < offset)
-        with open_stored(content.source, content.file) as stream:
+        with open_stored(content.source, content.file, offset) as stream:
             chunks = unix_line_ends(read_range(stream, start, offset))
             known[offset] = known[start] + sum(chunk.count(b"\n") for chunk in chunks)
     return known[offset]

@@ -100,7 +100,7 @@ def read_text(source: Source, part: Part) -> Iterator[str]:
     if not content.seekable:
         yield from _decode(content, content.chunks(_TEXT_CHUNK_BYTES), 0)
         return
-    with open_stored(source, part.file) as stream:
+    with open_stored(source, part.file, part.end) as stream:
         start, end = (max(_character_start(stream, offset), content.mark) for offset in (part.start, part.end))
         yield from _decode(content, read_range(stream, start, end, _TEXT_CHUNK_BYTES), start)
 

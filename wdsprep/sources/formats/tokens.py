@@ -112,7 +112,7 @@ def read_tokens(source: Source, part: Part) -> np.ndarray:
     if first >= last:
         return np.zeros(0, np.uint32)
     start = layout.offset + first * width
-    with open_stored(source, part.file) as stream:
+    with open_stored(source, part.file, part.end) as stream:
         if is_local(part.file.url):
             ids = np.asarray(np.memmap(stream, layout.dtype, "r", start, last - first))
         else:
