@@ -98,7 +98,7 @@ def watch_an_epoch(folder: Path, batch_size: int) -> str:
     fifth = len(loader) // 5
     fifths = [f"{megabytes('VmRSS') - before:.0f}" for step, _ in enumerate(loader, 1) if step % fifth == 0]
     return (
-        f"default settings, batches of {batch_size}: MB beyond torch's after each fifth of a 5 GB epoch: "
+        f"default settings, batches of {batch_size}: MB beyond torch's after each fifth of a long epoch: "
         f"{', '.join(fifths)}; peak {megabytes('VmHWM') - before:.0f} (at most 1,000)"
     )
 

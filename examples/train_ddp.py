@@ -72,7 +72,7 @@ def parse_arguments() -> argparse.Namespace:
     parser.add_argument("--global-batch-size", type=int, default=6)
     parser.add_argument("--vocabulary", type=int, default=50257, help="above the highest id; the default is GPT-2's")
     parser.add_argument("--checkpoint", type=Path, help="a file to save to, and to resume from")
-    parser.add_argument("--every", type=int, default=5, help="steps between printing the loss and saving")
+    parser.add_argument("--every", type=int, default=10, help="steps between printing the mean loss and saving")
     return parser.parse_args()
 
 
@@ -100,13 +100,15 @@ def main() -> None:
         if loader.rank == 0:
             print(f"resuming after step {done}", flush=True)
 
-    parallel = DistributedDataParallel(model)
+    parallel, losses = DistributedDataParallel(model), []
     for step, batch in zip(range(done + 1, arguments.steps + 1), loader.forever(), strict=False):
-        loss = train_step(parallel, optimizer, batch)
-        if loader.rank == 0 and (step % arguments.every == 0 or step in (1, arguments.steps)):
-            if arguments.checkpoint:
+        losses.append(train_step(parallel, optimizer, batch))
+        if step % arguments.every == 0 or step in (1, arguments.steps):
+            if loader.rank == 0 and arguments.checkpoint:
                 save(arguments.checkpoint, {name: part.state_dict() for name, part in parts.items()} | {"step": step})
-            print(f"step {step:4}  loss {loss:.3f}", flush=True)
+            if loader.rank == 0:
+                print(f"step {step:4}  loss {sum(losses) / len(losses):.3f}", flush=True)
+            losses.clear()
     dist.destroy_process_group()
 
 

@@ -10,7 +10,7 @@ import numpy as np
 
 from train_io.errors import DatasetError
 from train_io.format.checksums import FileHasher
-from train_io.format.foreign import decode_member, field_name
+from train_io.format.foreign import decode_member, field_names
 from train_io.format.manifest import read_manifest
 from train_io.reading.blocks import ShardFile, read_index
 from train_io.reading.columns import SAMPLE, Ragged, Recycler
@@ -70,8 +70,8 @@ class Dataset:
         columns = decode(file.read(block, block + 1, Recycler()), stop - first, self.manifest, names, file.place)
         row = {name: _value(column, number - first) for name, column in columns.items()}
         if sample := row.get(SAMPLE):
-            suffixes = [suffix for suffix in sample if suffix not in ("__key__", "__url__")]
-            return {"__key__": sample["__key__"]} | {field_name(each): decode_member(sample, each) for each in suffixes}
+            fields = field_names([suffix for suffix in sample if suffix not in ("__key__", "__url__")])
+            return {"__key__": sample["__key__"]} | {name: decode_member(sample, each) for name, each in fields.items()}
         return row
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from train_io.dataset import Dataset
 from train_io.errors import DatasetError, redact, whole_number
 from train_io.format.checksums import json_checksum
-from train_io.format.foreign import field_name
+from train_io.format.foreign import field_names
 from train_io.mix_order import MIX_LANES, MixOrder, apportion
 from train_io.order import MAX_LANES, Order, ShuffledOrder, StoredOrder, lane_rows
 
@@ -66,7 +66,7 @@ class Corpus:
         """The fields that every row has, and their stored types; for another tool's shards, their suffixes."""
         if self.manifest.foreign:
             inputs = [dataset.manifest.inputs.get(dataset.split, {}) for dataset in self.datasets]
-            return {field_name(suffix): suffix for each in inputs for suffix in each.get("members", [])}
+            return field_names([suffix for each in inputs for suffix in each.get("members", [])])
         types = [{field.name: field.dtype for field in dataset.manifest.fields} for dataset in self.datasets]
         common = [name for each in types for name in each if name in _MASKS or all(name in other for other in types)]
         return {name: _widest([each[name] for each in types if name in each]) for name in common}

@@ -118,7 +118,7 @@ class Store:
             if self.local:
                 return os.stat(self.url_of(name)).st_size
             fs, path = self._locate_for_one_try(name)
-            return fs.size(path)
+            return fs.size(path) or 0  # A web server need not say.
 
         return retrying(ask, f"read {self.url_of(name)}")
 

@@ -30,8 +30,8 @@ class Tokens:
         self._length = self._ids.shape[1] - sequence.targets
 
     def field(self, name: str) -> np.ndarray:
-        """One of TOKEN_FIELDS, as a new int64 array."""
-        return np.array(getattr(self, f"_get_{name}")()[:, : self._length], np.int64, order="C")
+        """One of TOKEN_FIELDS, as an int64 array that shares no memory with another."""
+        return np.ascontiguousarray(getattr(self, f"_get_{name}")()[:, : self._length], np.int64)
 
     def flattened(self, names: list[str]) -> dict[str, Any]:
         """The named fields as one row without padding, and where its documents start."""

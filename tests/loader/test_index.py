@@ -91,6 +91,13 @@ def test_members_that_are_missing_or_differ_in_shape_come_as_lists(tmp_path):
         Loader(tmp_path, 2, fields=["text"])
 
 
+def test_an_array_keeps_its_suffix_where_its_name_is_taken(tmp_path):
+    members = [("a.x", b"raw"), ("a.x.npy", npy(np.int8(1))), ("a.valid.npy", npy(np.int8(2)))]
+    (tmp_path / "0.tar").write_bytes(b"".join(tar_member(*member) for member in members) + END)
+    index(tmp_path / "0.tar", tmp_path)
+    assert list(Loader(tmp_path, 1)) == [{"x": [b"raw"], "x.npy": 1, "valid.npy": 2, "valid": True}]
+
+
 def test_a_pickled_array_is_never_loaded(tmp_path):
     (tmp_path / "0.tar").write_bytes(tar_member("a.x.npy", npy(np.array([{}]))) + END)
     index(tmp_path / "0.tar", tmp_path)

@@ -3,7 +3,7 @@
 import io
 import re
 import tarfile
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -69,9 +69,10 @@ def parse_samples(data: bytes, place: str) -> list[dict[str, Any]]:
     return samples
 
 
-def field_name(suffix: str) -> str:
-    """KEY.input_ids.npy is the field input_ids, as in our own shards, and KEY.jpg is the field jpg."""
-    return suffix.removesuffix(".npy")
+def field_names(suffixes: Collection[str]) -> dict[str, str]:
+    """Each suffix under its field's name. KEY.ids.npy is the field ids, as in our own shards, unless that is taken."""
+    taken = {"valid", *suffixes}
+    return {suffix if (short := suffix.removesuffix(".npy")) in taken else short: suffix for suffix in suffixes}
 
 
 def decode_member(sample: dict[str, Any], suffix: str) -> np.ndarray | bytes:

@@ -154,6 +154,9 @@ def parse_manifest(data: bytes, place: str) -> Manifest:
 def _fault_in_fields(manifest: Manifest) -> str | None:
     """Readers size their arrays by the fields, so these must agree with each other before any shard is read."""
     if manifest.foreign:
+        for suffixes in (each.get("members", []) for each in manifest.inputs.values()):
+            if not isinstance(suffixes, list) or not all(isinstance(suffix, str) for suffix in suffixes):
+                return "the members of its samples must be a list of names"
         return "shards of another tool cannot have fields or groups" if manifest.fields or manifest.group > 1 else None
     fields = {field.name: field for field in manifest.fields}
     if not fields or len(fields) != len(manifest.fields):

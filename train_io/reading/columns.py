@@ -1,6 +1,7 @@
 """Rows in memory, a field at a time and still in their stored types."""
 
 import math
+import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -56,16 +57,24 @@ def objects(items: Sequence[Any]) -> np.ndarray:
 
 
 def concatenate(parts: list[Any]) -> Any:
-    if len(parts) == 1:
-        return parts[0]
-    if not isinstance(parts[0], Ragged):
-        return np.concatenate(parts)
-    shifts = np.cumsum([0] + [len(part.values) for part in parts[:-1]])
-    return Ragged(
-        np.concatenate([part.values for part in parts]),
-        np.concatenate([part.starts + shift for part, shift in zip(parts, shifts, strict=True)]),
-        np.concatenate([part.lengths for part in parts]),
-    )
+    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+
+
+class RaggedBuilder:
+    """Collects rows from several threads in `room`, of which only the part that they fill takes memory."""
+
+    def __init__(self, rows: int, room: np.ndarray) -> None:
+        self._room, self._used, self._lock = room, 0, threading.Lock()
+        self._starts, self._lengths = np.empty(rows, np.int64), np.empty(rows, np.int64)
+
+    def __setitem__(self, rows: slice, part: Ragged) -> None:
+        with self._lock:
+            start, self._used = self._used, self._used + len(part.values)
+        self._room[start : start + len(part.values)] = part.values
+        self._starts[rows], self._lengths[rows] = part.starts + start, part.lengths
+
+    def finish(self) -> Ragged:
+        return Ragged(self._room[: self._used], self._starts, self._lengths)
 
 
 class Recycler:
@@ -85,7 +94,7 @@ class Recycler:
         except IndexError:
             memory = None
         if memory is None or len(memory) < size:
-            memory = np.empty(size, np.uint8)
+            memory = np.empty(size + size // 16, np.uint8)  # The next array is often a little larger.
         # Behind a memoryview, views count as references to `array`, not to `memory`.
         array = np.frombuffer(memory.data, dtype, count)
         weakref.finalize(array, self._free.append, memory)

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
+from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
@@ -12,7 +13,7 @@ from train_io.dataset import Dataset
 from train_io.errors import DatasetError
 from train_io.reading.blocks import ShardFile, consecutive, read_index
 from train_io.reading.cache import Cache
-from train_io.reading.columns import Columns, Ragged, Recycler, concatenate, objects
+from train_io.reading.columns import Columns, RaggedBuilder, Recycler, concatenate, objects
 from train_io.reading.decode import decode
 from train_io.storage import CONNECTIONS
 
@@ -52,9 +53,10 @@ class Reader:
         self._first_rows = np.cumsum([0] + [len(dataset) for dataset in datasets[:-1]])
         self._addresses = [address for dataset in datasets for address in _addresses(dataset, cache)] if cache else []
         self._files: dict[int, ShardFile] = {}
-        stored = [field for dataset in datasets for field in dataset.manifest.fields]
-        self._shapes = {f.name: f.shape for f in stored if f.is_fixed and fields.get(f.name, "text") != "text"}
-        self._memory = {name: Recycler() for name in self._shapes}
+        stored = [field for dataset in datasets for field in dataset.manifest.fields if field.is_array]
+        stored.sort(key=lambda field: -field.row_bytes)  # Where a Mix has several types, keep the narrowest.
+        self._arrays = {field.name: field for field in stored if fields.get(field.name, "text") != "text"}
+        self._memory = {name: Recycler() for name in self._arrays}
         self._scratch = Recycler()
 
     def read(self, rows: np.ndarray, cancelled: threading.Event) -> Columns:
@@ -67,16 +69,20 @@ class Reader:
             for shard in shards
             for run in self._runs(shard, rows[before[shard] : before[shard + 1]] - self._starts[shard], before[shard])
         ]
-        columns = {
-            name: self._memory[name].empty((len(rows), *shape), self._fields[name])  # type: ignore[arg-type]
-            for name, shape in self._shapes.items()
-        }
-        typical = sum(run.size for run in runs) // len(runs)
-        threads = 1 if self._local else min(CONNECTIONS, max(4, REMOTE_BYTES_IN_FLIGHT // typical))
+        size = sum(run.size for run in runs)
+        columns = {name: self._empty(name, len(rows), size) for name in self._arrays}
+        threads = 1 if self._local else min(CONNECTIONS, max(4, REMOTE_BYTES_IN_FLIGHT * len(runs) // size))
         rest = _each(lambda run: self._read_run(run, columns, cancelled), runs, threads, cancelled)
+        columns |= {name: column.finish() for name, column in columns.items() if isinstance(column, RaggedBuilder)}
         columns |= {name: concatenate([part[name] for part in rest]) for name in rest[0]}
         columns["__index__"] = rows - self._first_rows[np.searchsorted(self._first_rows, rows, "right") - 1]
         return columns
+
+    def _empty(self, name: str, rows: int, stored_bytes: int) -> Any:
+        field, memory = self._arrays[name], self._memory[name]
+        if field.is_fixed:
+            return memory.empty((rows, *field.shape), self._fields[name])  # type: ignore[arg-type]
+        return RaggedBuilder(rows, memory.empty((stored_bytes // field.row_bytes,), self._fields[name]))
 
     def _open(self, shards: list[int], cancelled: threading.Event) -> None:
         def open_file(number: int) -> ShardFile:
@@ -104,19 +110,23 @@ class Reader:
                 yield _Run(self._shards[shard][0], file, low, high, picks, slice(target + start, target + end))
 
     def _read_run(self, run: _Run, columns: Columns, cancelled: threading.Event) -> Columns:
-        """Copy the arrays of one shape into `columns`, and return the other fields."""
+        """Copy the arrays into `columns`, and return the other fields."""
         file, manifest = run.file, run.dataset.manifest
         data = file.read(run.first, run.stop, self._scratch, cancelled)
         rows = int(file.index.rows[run.stop] - file.index.rows[run.first])
         found = decode(data, rows, manifest, self._fields, file.place)
+        ids: Any = found.get("input_ids")
         first, last = int(run.picks[0]), int(run.picks[-1])
         dense = last - first + 1 == len(run.picks) and np.diff(run.picks).all()
         picks = slice(first, last + 1) if dense else run.picks
         for name, column in columns.items():
-            column[run.target] = found.pop(name)[picks] if name in found else 1  # In a Mix, a mask that is not stored.
+            if name in found:
+                column[run.target] = found.pop(name)[picks]
+            elif isinstance(column, RaggedBuilder):  # In a Mix, a mask that is not stored is all ones.
+                column[run.target] = replace(ids[picks], values=np.ones(len(ids.values), np.uint8))
+            else:
+                column[run.target] = 1
         rest = {name: column[picks] for name, column in found.items()}
-        if "loss_mask" in self._fields and isinstance(ids := rest.get("input_ids"), Ragged) and "loss_mask" not in rest:
-            rest["loss_mask"] = Ragged(np.ones(len(ids.values), np.uint8), ids.starts, ids.lengths)
         if self._fields.get("source") == "text":
             numbers = rest.get("source", np.zeros(len(run.picks), int))
             if numbers.max() >= len(manifest.source_names):
