@@ -102,11 +102,11 @@ class Ragged:
         """For each value, its place in its row."""
         return np.arange(len(self.values)) - np.repeat(self.offsets[:-1], self.lengths)
 
-    def sums(self, weights: np.ndarray) -> np.ndarray:
+    def sums(self, weights: np.ndarray, dtype: Any = np.int64) -> np.ndarray:
         """For each row, the sum of `weights`, which holds a number for each value."""
-        sums, filled = np.zeros(len(self), np.int64), self.lengths > 0
+        sums, filled = np.zeros(len(self), dtype), self.lengths > 0
         if filled.any():
-            sums[filled] = np.add.reduceat(weights, self.offsets[:-1][filled], dtype=np.int64)
+            sums[filled] = np.add.reduceat(weights, self.offsets[:-1][filled], dtype=dtype)
         return sums
 
     def truncate(self, limit: Any, side: str = "right") -> "Ragged":

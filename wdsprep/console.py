@@ -21,7 +21,9 @@ def warn(message: str) -> None:
 def progress(stage: str, total: int | None, unit: str) -> tqdm:
     """A bar with the rate and the time left. In a log file it is redrawn seldom."""
     seconds = 0.2 if sys.stderr.isatty() else 15
-    return tqdm(desc=stage, total=total, unit=unit, unit_scale=True, mininterval=seconds, miniters=0, smoothing=0)
+    return tqdm(
+        desc=stage, total=total, unit=unit, unit_scale=unit != "task", mininterval=seconds, miniters=0, smoothing=0
+    )
 
 
 def size_text(size: float) -> str:
@@ -30,3 +32,7 @@ def size_text(size: float) -> str:
 
 def shape_text(shape: Sequence[int | None]) -> str:
     return " x ".join("varies" if size is None else str(size) for size in shape) or "one value"
+
+
+def counted(amount: int, noun: str) -> str:
+    return f"{amount:,} {noun}{'s' * (amount != 1)}"

@@ -8,7 +8,7 @@ import msgspec
 
 from train_io.format.manifest import Manifest, read_manifest
 from train_io.storage import Store
-from wdsprep.console import shape_text, size_text
+from wdsprep.console import counted, shape_text, size_text
 from wdsprep.shaping.counts import add_to
 
 _BAD_ROWS_SHOWN = 5
@@ -52,7 +52,7 @@ def summary(facts: Mapping[str, Any]) -> str:
         lost = f"{documents:,} documents lost {tokens:,} tokens, {tokens / max(1, tokens + kept):.1%} of all"
         drops = [f"{count:,} {reason}" for reason, count in facts["dropped"].items()]
         drops += [f"{count:,} tokens of {_TOKEN_DROPS.get(k, k)}" for k, count in facts["dropped_tokens"].items()]
-        lines += [("read", f"{read:,} rows"), ("truncated", lost if documents else "nothing")]
+        lines += [("read", counted(read, "row")), ("truncated", lost if documents else "nothing")]
         lines.append(("dropped", ", ".join(drops) or "nothing"))
     bad_rows = [row for counts in facts["sources"].values() for row in counts["bad_rows"]]
     lines += [("bad row", row) for row in bad_rows[:_BAD_ROWS_SHOWN]]
@@ -70,7 +70,7 @@ def _shape(field: Mapping[str, Any]) -> str:
 
 
 def _split_text(split: Mapping[str, int], foreign: bool) -> str:
-    parts = [f"{split['samples']:,} rows"] + ([] if foreign else [f"{split['tokens']:,} tokens"])
+    parts = [counted(split["samples"], "row")] + ([] if foreign else [f"{split['tokens']:,} tokens"])
     if split["padding"]:
         parts.append(f"{split['padding'] / (split['padding'] + split['tokens']):.1%} padding")
-    return f"{', '.join(parts)}, {size_text(split['bytes'])} in {split['shards']:,} shard{'s' * (split['shards'] != 1)}"
+    return f"{', '.join(parts)}, {size_text(split['bytes'])} in {counted(split['shards'], 'shard')}"

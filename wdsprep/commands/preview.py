@@ -47,7 +47,7 @@ class Preview:
 
 def preview(recipe: RecipeLike, *, overrides: Mapping[str, Any] | None = None, count: int = 3) -> Preview:
     """`count` rows of each source, unshuffled and without their embeddings."""
-    shape, inputs = prepare(load_recipe(recipe, overrides), download=False)
+    shape, inputs = prepare(load_recipe(recipe, overrides), stream=True)
     sequence, group = shape.sequence, shape.recipe.output.group
     decode = decoder(shape.pipeline and shape.pipeline.json)
     samples: list[Sample] = []

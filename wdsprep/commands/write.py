@@ -48,7 +48,7 @@ def write(
     if not url:
         raise RecipeError("there is no output. Give -o FOLDER, or add output: to the recipe.")
     with _own_errors():
-        shape, inputs = prepare(loaded, download=engine == "local" and not loaded.limit)
+        shape, inputs = prepare(loaded, stream=engine == "ray" or limit is not None)
         folder, identity = Folder(url, loaded.output.storage_options), fingerprint(shape, inputs)
         space = Scratch(folder, os.fspath(scratch) if scratch else None, is_shared=engine == "ray")
 

@@ -13,7 +13,7 @@ from wdsprep.errors import RecipeError
 
 KeyPath = tuple[str | int, ...]
 MAX_DEPTH = 32
-MAX_VALUES = 1_000_000  # Aliases can make a small file stand for billions.
+MAX_VALUES = 100_000  # Aliases can make a small file stand for billions.
 _FREE_FORM = ("args", "storage_options")  # No schema says what their values are.
 
 

@@ -1,5 +1,6 @@
 """Where tasks run: in a pool of processes, or on a Ray cluster. An engine only submits them."""
 
+import gc
 import multiprocessing
 import os
 import queue
@@ -12,6 +13,7 @@ from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Connection
 from typing import Any, Literal, Protocol
 
+import train_io.forking  # noqa: F401
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.run.job import Job
 
@@ -43,6 +45,7 @@ def _start_worker(job: Job, lifeline: Connection, drivers_end: Connection) -> No
 
     global _job
     _job = job
+    gc.freeze()  # Collecting what was inherited would copy its pages, and could close the driver's connections.
     drivers_end.close()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The driver hears Ctrl-C too, and ends us.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)

@@ -49,6 +49,9 @@ class Folder(Store):
     def sub(self, name: str) -> "Folder":
         return Folder(self.url_of(name), self.options)
 
+    def locate(self, name: str) -> tuple[Any, str]:
+        return self._locate_for_one_try(name) if self.url.startswith("s3") else super().locate(name)
+
     def listing(self, name: str = "") -> dict[str, Stamp]:
         """The files directly in a subfolder, or none if there is no such folder."""
 

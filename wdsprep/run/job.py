@@ -14,6 +14,8 @@ from wdsprep.sources import find_inputs
 from wdsprep.sources.types import Inputs
 from wdsprep.tokenizing.pipeline import resolve_pipeline
 
+_WORTH_CACHING_BYTES = 2 * 10**9
+
 
 @dataclass(frozen=True)
 class Job:
@@ -28,8 +30,11 @@ class Job:
         return self.shape.recipe
 
 
-def prepare(recipe: Recipe, download: bool) -> tuple[Shape, dict[str, Inputs]]:
-    """Find the tokenizer, the models and the inputs. Whatever is missing is an error here, before any long work."""
+def prepare(recipe: Recipe, stream: bool) -> tuple[Shape, dict[str, Inputs]]:
+    """Find the tokenizer, the models and the inputs. Whatever is missing is an error here, before any long work.
+
+    With `stream`, Hub files are read where they lie. So are large ones under a limit, as it needs only their start.
+    """
     from dotenv import find_dotenv, load_dotenv
 
     load_dotenv(find_dotenv(usecwd=True))
@@ -41,7 +46,11 @@ def prepare(recipe: Recipe, download: bool) -> tuple[Shape, dict[str, Inputs]]:
     size = recipe.filter.vocab_size
     if size and (highest := max([0, *padding, *shape.prefix, *shape.suffix])) >= size:
         warn(f"filter.vocab_size is {size}, but padding or special tokens add the id {highest} to rows that pass it.")
-    return shape, find_inputs(recipe, download=download)
+    inputs = find_inputs(recipe, download=not (stream or recipe.limit))
+    on_hub = [file.size for found in inputs.values() if found.revision for file in found.files]
+    if recipe.limit and not stream and 0 < sum(on_hub) <= _WORTH_CACHING_BYTES:
+        inputs = find_inputs(recipe, download=True)
+    return shape, inputs
 
 
 def fingerprint(shape: Shape, inputs: Mapping[str, Inputs]) -> str:

@@ -7,7 +7,7 @@ import msgspec
 import numpy as np
 import psutil
 
-from wdsprep.arrays import Ragged
+from wdsprep.arrays import Ragged, offsets_of
 from wdsprep.tokenizing.pipeline import Pipeline, auto_tokenizer
 from wdsprep.tokenizing.seams import PIECE_CHARS, encode_pieces
 
@@ -49,6 +49,19 @@ class Reference:
         return Ragged.from_lists([ids(text) for text in texts.to_texts()], np.uint32)
 
 
+def additive_checksums(texts: Ragged) -> np.ndarray:
+    """Each row's size and the sum of its bytes, in 32 bits. A text's is the sum of its tokens'."""
+    return texts.lengths.astype(np.uint32) + (texts.sums(texts.values, np.uint8).astype(np.uint32) << 24)
+
+
+def _spelled(tokens: list[str]) -> Ragged:
+    """The bytes of byte-level tokens, in which a character from U+0100 on stands for each unprintable byte."""
+    byte_of = np.arange(512).astype(np.uint8)
+    byte_of[256 : 256 + 68] = [*range(33), *range(127, 161), 173]
+    characters = np.frombuffer("".join(tokens).encode("utf-32-le"), np.uint32)
+    return Ragged(byte_of.take(characters, mode="clip"), offsets_of(list(map(len, tokens))))
+
+
 class Gigatoken:
     """Some fifty times as fast as the reference. Use it only through `Guarded`."""
 
@@ -66,10 +79,11 @@ class Gigatoken:
         missing = sorted(byte for byte in ByteLevel.alphabet() if byte not in vocabulary)
         vocabulary.update({byte: pipeline.highest_id + 1 + at for at, byte in enumerate(missing)})
 
-        # The bytes of text that each id stands for. The last entry is for ids that should not exist.
-        self.token_bytes = np.zeros(pipeline.highest_id + len(missing) + 2, np.uint16)
-        self.token_bytes[list(vocabulary.values())] = list(map(len, vocabulary))
-        self.token_bytes[[token["id"] for token in added]] = [len(token["content"].encode()) for token in added]
+        # The checksum of the text that each id stands for. The last entry is for ids that should not exist.
+        self.checksums = np.zeros(pipeline.highest_id + len(missing) + 2, np.uint32)
+        self.checksums[list(vocabulary.values())] = additive_checksums(_spelled(list(vocabulary)))
+        added_texts = Ragged.from_texts([token["content"] for token in added])
+        self.checksums[[token["id"] for token in added]] = additive_checksums(added_texts)
         # A row with one of these is the reference's to encode.
         self.unsure_ids = [vocabulary[byte] for byte in missing] + [
             t["id"] for t in added if t["lstrip"] or t["rstrip"]

@@ -7,7 +7,7 @@ import numpy as np
 
 from wdsprep.arrays import Ragged
 from wdsprep.tokenizing.allow_list import rows_with_young_characters
-from wdsprep.tokenizing.backends import Backend, Gigatoken, Reference, reference_for
+from wdsprep.tokenizing.backends import Backend, Gigatoken, Reference, additive_checksums, reference_for
 from wdsprep.tokenizing.pipeline import Pipeline
 from wdsprep.tokenizing.seams import find_seam
 
@@ -21,7 +21,7 @@ class FastPathError(Exception):
 
 
 class Guarded:
-    """Every row's ids must stand for as many bytes as its text has, and a sample's must equal the reference's."""
+    """Every row's tokens must add up to the checksum of its text, and a sample's ids must equal the reference's."""
 
     def __init__(self, fast: Gigatoken, reference: Reference) -> None:
         self._fast, self._reference = fast, reference
@@ -42,13 +42,13 @@ class Guarded:
         unsure[rows_with_young_characters(texts)] = True
         if self._fast.unsure_ids:
             unsure |= ids.sums(np.isin(ids.values, self._fast.unsure_ids)) > 0
-        # Normalising can change the size too, so another size is only a reason to compare.
-        resized = ids.sums(self._fast.token_bytes.take(ids.values, mode="clip")) != texts.lengths
-        if (compared := np.flatnonzero(resized & ~unsure)).size:
+        # Normalising changes the checksum too, so another one is only a reason to compare.
+        changed = ids.sums(self._fast.checksums.take(ids.values, mode="clip"), np.uint32) != additive_checksums(texts)
+        if (compared := np.flatnonzero(changed & ~unsure)).size:
             expected = self._reference.encode(texts[compared])
             for at, row in enumerate(compared):
                 _require_equal(ids.row(row), expected.row(at), texts.row(row))
-        self._check_sample(texts, ids, np.flatnonzero(~resized & ~unsure))
+        self._check_sample(texts, ids, np.flatnonzero(~changed & ~unsure))
         return ids.replace(np.flatnonzero(unsure), self._reference.encode(texts[unsure])) if unsure.any() else ids
 
     def _check_sample(self, texts: Ragged, ids: Ragged, rows: np.ndarray) -> None:

@@ -1,0 +1,48 @@
+# Each target installs what it needs into .venv, at the versions in constraints.txt.
+PYTHON ?= python3
+BIN := $(CURDIR)/.venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
+export PATH := $(BIN):$(CURDIR)/.tools/minio/bin:$(PATH)
+
+.PHONY: demo test lint test-cluster test-kills test-install test-lowest bench
+
+demo: .venv/.installed
+	$(BIN)/python examples/demo_text.py out/demo.jsonl
+	$(BIN)/wdsprep write configs/demo.yaml
+	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/train_ddp.py out/demo
+
+test: .venv/.installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile
+
+lint: .venv/.installed-dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+# Needs root. Ray binds to the machine's address and may contact other hosts, so it gets a network of loopback alone.
+test-cluster: .venv/.installed-dev
+	$(BIN)/python -m tests.writer.cache_models
+	unshare --net sh -c 'ip link set lo up && HF_HUB_OFFLINE=1 RAY_USAGE_STATS_ENABLED=0 $(BIN)/pytest -m cluster tests/writer/test_cluster.py'
+
+test-kills: .venv/.installed-dev
+	WDSPREP_KILLS=100 $(BIN)/pytest --numprocesses 2 tests/writer/test_kills.py -k seeded
+
+test-install:
+	PYTHON=$(PYTHON) tests/install.sh
+
+test-lowest:
+	PYTHON=$(PYTHON) tests/lowest.sh
+
+bench: .venv/.installed-dev
+	$(BIN)/python -m benchmarks $(PARTS)
+
+.venv/.installed: pyproject.toml constraints.txt
+	$(PYTHON) -m venv .venv
+	$(PIP) --editable .
+	touch $@
+
+# The tests take only CLIP's vocabulary from open_clip_torch, and so none of what it depends on.
+.venv/.installed-dev: .venv/.installed
+	$(PIP) --editable '.[dev,ray,accelerate,lightning]'
+	$(PIP) --no-deps open_clip_torch
+	touch $@

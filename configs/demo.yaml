@@ -1,0 +1,5 @@
+tokenizer: openai-community/gpt2
+sources:
+  reference: {files: ../out/demo.jsonl}
+sequence: {mode: pack, length: 64}
+output: ../out/demo

@@ -1,0 +1,109 @@
+"""Inputs for the writer, and plain readers of its output that use none of our code."""
+
+import functools
+import io
+import json
+import random
+import re
+import tarfile
+
+import fsspec
+import numpy as np
+
+import wdsprep
+
+GPT2 = "openai-community/gpt2"
+BERT = "google-bert/bert-base-uncased"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+XLMR = "FacebookAI/xlm-roberta-base"
+PYTHIA = "EleutherAI/pythia-70m"
+EOS = 50256
+WORDS = ["the", "a", "river", "stone", "walks", "over", "green", "light", "12", "quickly", "naïve", "東京", "under,", "and.", "Seven", "thousand\n", "it's"]
+
+
+def shrink(set_attribute):
+    """Make a few hundred rows take many units, spills, merge levels and buckets."""
+    from wdsprep.run import exchange, units
+
+    set_attribute(units, "MIN_UNIT_BYTES", 4000)
+    set_attribute(exchange, "SPILL_BYTES", 30_000)
+    set_attribute(exchange, "BUCKET_BYTES", 12_000)
+    set_attribute(exchange, "MAX_BUCKET_BYTES", 12_000)
+
+
+@functools.cache
+def auto(name):
+    from transformers import AutoTokenizer
+
+    return AutoTokenizer.from_pretrained(name)
+
+
+def ids_of(text, name=GPT2, **options):
+    return auto(name)(text, **{"split_special_tokens": True, "verbose": False, **options})["input_ids"]
+
+
+def sentences(count, seed=0, longest=30):
+    """Distinct texts."""
+    rng = random.Random(seed)
+    return [f"{seed}:{n} " + " ".join(rng.choices(WORDS, k=rng.randint(1, longest))) for n in range(count)]
+
+
+def jsonl(path, rows):
+    path.write_text("".join(json.dumps({"text": row} if isinstance(row, str) else row) + "\n" for row in rows))
+    return str(path)
+
+
+def recipe_for(folder, rows, mode="ragged", length=128, source=None, sequence=None, **more):
+    """An unshuffled GPT-2 recipe over `rows`."""
+    return {
+        "tokenizer": GPT2,
+        "sources": {"a": {"files": jsonl(folder / "a.jsonl", rows), **(source or {})}},
+        "sequence": {"mode": mode, "length": length, **(sequence or {})},
+        "shuffle": False,
+        **more,
+    }
+
+
+def write(folder, *arguments, **keys):
+    """Write `recipe_for(...)` to folder/out, and return the manifest."""
+    return wdsprep.write(recipe_for(folder, *arguments, **keys), folder / "out", workers=2, overwrite=True)
+
+
+def files_of(url):
+    fs, root = fsspec.core.url_to_fs(str(url), use_listings_cache=False)
+    return {path.removeprefix(root + "/"): fs.cat_file(path) for path in fs.find(root)}
+
+
+def samples_of(url, split="train"):
+    samples = {}
+    for name, data in sorted(files_of(url).items()):
+        if re.fullmatch(rf"{split}-\d{{6}}\.tar", name):
+            with tarfile.open(fileobj=io.BytesIO(data)) as tar:
+                for member in tar:
+                    key, field, extension = member.name.split(".")
+                    content = tar.extractfile(member).read()
+                    load = {"npy": lambda b: np.load(io.BytesIO(b)), "txt": bytes.decode, "json": json.loads}[extension]
+                    samples.setdefault(key, {"__key__": key})[field] = load(content)
+    return list(samples.values())
+
+
+def column(url, field="input_ids", split="train"):
+    return [np.asarray(sample[field]).tolist() for sample in samples_of(url, split)]
+
+
+def flat(rows):
+    return [value for row in rows for value in row]
+
+
+def documents_in(url, split="train"):
+    """The stretches of packed rows, each as a tuple, with a new one at each start mark."""
+    documents = []
+    for sample in samples_of(url, split):
+        ids = sample["input_ids"]
+        starts = np.unpackbits(sample["document_starts"])[: len(ids)]
+        for id_, start, real in zip(ids.tolist(), starts, sample.get("attention_mask", ids * 0 + 1), strict=True):
+            if start:
+                documents.append([])
+            if real:
+                documents[-1].append(id_)
+    return [tuple(document) for document in documents]
