@@ -78,8 +78,8 @@ def compare_with_s3fs(port: int) -> None:
         print(
             f"{name}: {size / statistics.median(times):.0f} MB/s ({size / max(times):.0f} to {size / min(times):.0f})"
         )
-    ratio = statistics.median(min(theirs) / ours for ours, *theirs in rounds)
-    print(f"against the faster s3fs, on {size:.0f} MB: {ratio:.0%} (at least 70%)", flush=True)
+    serial, concurrent = (statistics.median(times[peer] / times[0] for times in rounds) for peer in (1, 2))
+    print(f"on {size:.0f} MB, against those two: {serial:.0%} and {concurrent:.0%} (at least 70%)", flush=True)
 
 
 def serve_with_latency(port: int, parent: Connection) -> None:

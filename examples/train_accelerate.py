@@ -9,7 +9,7 @@ from transformers import LlamaConfig, LlamaForCausalLM
 from train_io import Loader
 
 
-def train(url: str, output: str, checkpoint: str | None = None, vocabulary: int = 50257) -> None:
+def train(url: str, output: str, checkpoint: str | None = None, *, vocabulary: int = 50257) -> None:
     accelerator = Accelerator(cpu=not torch.cuda.is_available())
     config = LlamaConfig(
         vocab_size=vocabulary, hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2

@@ -8,6 +8,7 @@ Run it again, on any number of processes that divides the global batch, and it g
 import argparse
 import os
 from pathlib import Path
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -57,7 +58,7 @@ def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: dict[s
     return float(totals[0] / targets)
 
 
-def save(path: Path, checkpoint: dict[str, object]) -> None:
+def save(path: Path, checkpoint: dict[str, Any]) -> None:
     """Through a second name, so that a kill leaves the previous checkpoint whole."""
     path.parent.mkdir(parents=True, exist_ok=True)
     draft = path.with_name(path.name + ".draft")
@@ -86,11 +87,13 @@ def main() -> None:
     if odd_rows:
         raise SystemExit(f"Give a --global-batch-size that is a multiple of the {dist.get_world_size()} processes.")
     loader = Loader(arguments.url, batch_size, fields=["input_ids", "targets"], device=device)
+    if loader.manifest.sequence is None:
+        raise SystemExit("The dataset has no sequence of tokens. Give one that `wdsprep write` made.")
 
     torch.manual_seed(0)
     model = GPT(arguments.vocabulary, loader.manifest.sequence.length).to(device)
     optimizer = torch.optim.AdamW(model.parameters(), lr=1e-2, eps=1e-6)
-    parts = {"model": model, "optimizer": optimizer, "data": loader}
+    parts: dict[str, Any] = {"model": model, "optimizer": optimizer, "data": loader}
     done = 0
     if arguments.checkpoint and arguments.checkpoint.exists():
         checkpoint = torch.load(arguments.checkpoint, map_location="cpu")

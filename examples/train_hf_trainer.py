@@ -13,7 +13,7 @@ from train_io import Loader
 class LoaderState(TrainerCallback, ExportableState):
     """Keeps the loader's place in each checkpoint's trainer_state.json."""
 
-    def __init__(self, loader: Loader | None = None) -> None:
+    def __init__(self, loader: Loader) -> None:
         self.loader = loader
 
     def state(self) -> dict[str, Any]:
@@ -38,7 +38,7 @@ class LoaderTrainer(Trainer):
         return dataloader
 
 
-def train(url: str, output: str, checkpoint: str | None = None, vocabulary: int = 50257) -> None:
+def train(url: str, output: str, checkpoint: str | None = None, *, vocabulary: int = 50257) -> None:
     arguments = TrainingArguments(
         output,
         num_train_epochs=2,

@@ -33,7 +33,7 @@ class LanguageModel(lightning.LightningModule):
         return torch.optim.AdamW(self.parameters())
 
 
-def train(url: str, output: str, checkpoint: str | None = None, vocabulary: int = 50257) -> None:
+def train(url: str, output: str, checkpoint: str | None = None, *, vocabulary: int = 50257) -> None:
     saver = ModelCheckpoint(
         output, "checkpoint-{step}", every_n_train_steps=2, save_top_k=-1, auto_insert_metric_name=False
     )

@@ -8,6 +8,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
+import train_io.forking  # noqa: F401  # Whoever opens a file system may fork later.
 from train_io.errors import DatasetError, NotFoundError, redact
 
 T = TypeVar("T")

@@ -9,11 +9,12 @@ import threading
 import psutil
 import pytest
 import torch
+from torch.utils.data import DataLoader
 
 from tests.loader.helpers import ROOT, epoch_ids
 from tests.support.processes import wait_until
 from tests.support.shards import write_counting
-from train_io import DatasetError, Loader
+from train_io import DatasetError, Loader, pipeline, storage
 
 pytestmark = pytest.mark.usefixtures("small_windows")
 
@@ -66,3 +67,16 @@ def test_every_start_method_reads_s3_after_the_parent_has_and_the_job_ends_quiet
     command = [sys.executable, "-m", "tests.loader.jobs.start_methods", upload(uneven)]
     job = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)
     assert (job.returncode, job.stderr, job.stdout.split()) == (0, "", ["fork", "spawn", "forkserver"])
+
+
+def collect_garbage(sample):
+    gc.collect()
+    return sample
+
+
+def test_a_forked_worker_leaves_the_parents_connections_working(tmp_path, upload, monkeypatch):
+    monkeypatch.setattr(storage, "ATTEMPTS", 1)
+    url, options = upload(write_counting(tmp_path, [2])), {"config_kwargs": {"read_timeout": 10}}
+    samples = pipeline(url, storage_options=options).map(collect_garbage)
+    assert len(list(DataLoader(samples, batch_size=None, num_workers=1, multiprocessing_context="fork"))) == 2
+    assert sorted(epoch_ids(Loader(url, 2, storage_options=options))) == [0, 1]
