@@ -17,7 +17,7 @@ from wdsprep.sources.sniffing import Content
 from wdsprep.sources.types import Part
 
 # A dictionary page can stand for any amount of text, so batches start small and grow by what they turn out to hold.
-_FIRST_PARQUET_ROWS, _MAX_PARQUET_ROWS = 16, 4096
+_FIRST_PARQUET_ROWS, _MAX_PARQUET_ROWS = 16, 1024
 
 
 def needed_columns(names: Sequence[str], fields: Sequence[str] | None) -> list[str]:
@@ -74,10 +74,11 @@ def read_parquet(content: Content, part: Part, fields: Sequence[str] | None, sur
             yield _no_rows(file.schema_arrow)
             return
         columns = needed_columns(file.schema_arrow.names, fields)
-        first, count = 0, _FIRST_PARQUET_ROWS
+        first = 0
         for group, position in enumerate(_positions(file.metadata, content.file.size)):
             end = first + file.metadata.row_group(group).num_rows
             if part.start <= position < part.end:
+                count = _FIRST_PARQUET_ROWS
                 for batch in file.iter_batches(count, [group], columns, use_threads=False):
                     yield from _rows(content, batch, columns, first.__add__)
                     first += len(batch)
