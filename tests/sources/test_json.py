@@ -68,6 +68,12 @@ def test_a_bad_line_is_named_and_spares_the_rest(save, line, cause):
     assert (result.texts, result.dropped, len(result.bad_rows)) == (["first", "last"], {"bad_row": 1}, 1)
 
 
+def test_a_split_row_and_a_double_row_do_not_cancel_out(save):
+    data = '{"text": "a"}\n{"text": "b"}{"text": "c"}\n{"text": "d", "x": {}\n}\n{"text": "e"}\n'
+    result = read(save("a.jsonl", data), on_error="skip")
+    assert (result.texts, result.dropped) == (["a", "e"], {"bad_row": 3})
+
+
 def test_a_broken_first_line_is_only_a_bad_row(save):
     assert read(save("a.jsonl", '{"text": "cu\n{"text": "b"}\n'), on_error="skip").texts == ["b"]
 

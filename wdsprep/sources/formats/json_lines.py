@@ -2,10 +2,11 @@
 
 import codecs
 import json
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 import msgspec
+import numpy as np
 
 from wdsprep.sources import limits
 from wdsprep.sources.encodings import encoding_fault
@@ -14,8 +15,8 @@ from wdsprep.sources.rows import BadRow, Record, Rows, excerpt
 from wdsprep.sources.sniffing import Content
 from wdsprep.sources.types import Part
 
-# As quick as Arrow's reader, and it neither guesses types nor lets a value run over a line's end.
-_decode_object = msgspec.json.Decoder(dict).decode
+# Arrow's reader is quicker, but it fixes one type for each column and differs from Python's json on what is valid.
+_OBJECTS = msgspec.json.Decoder(dict)
 _REFUSED = (ValueError, RecursionError, msgspec.DecodeError)
 
 
@@ -26,17 +27,28 @@ def read(content: Content, part: Part) -> Iterator[Rows]:
             yield Rows([{}], 1, stretch.locator(first, [0]), limits.ROW_BYTES, {0: limits.TOO_LONG})
             first += 1
             continue
-        lines = block.split(b"\n")
-        if not lines[-1]:
-            lines.pop()
-        numbers: Sequence[int] = range(len(lines))
-        faults: dict[int, str] = {}
-        try:
-            records = list(map(_decode_object, lines))
-        except _REFUSED:
+        if records := _all_at_once(block):
+            yield Rows(records, len(records), stretch.locator(first, range(len(records))), len(block))
+            first += len(records)
+        else:
+            lines = block.removesuffix(b"\n").split(b"\n")
             records, numbers, faults = _one_by_one(lines, content.encoding)
-        yield Rows(records, len(records), stretch.locator(first, numbers), len(block), faults)
-        first += len(lines)
+            yield Rows(records, len(records), stretch.locator(first, numbers), len(block), faults)
+            first += len(lines)
+
+
+def _all_at_once(block: bytes) -> list[Record] | None:
+    """None unless each line is exactly one object."""
+    data = np.frombuffer(block, np.uint8)
+    ends = np.flatnonzero(data[:-1] == ord("\n"))
+    # Outside a string, no value holds "}{", so none spans such a line end; and the count shows that no line has two.
+    if not ((data[ends - 1] == ord("}")) & (data[ends + 1] == ord("{"))).all() or data[0] != ord("{"):
+        return None
+    try:
+        records = _OBJECTS.decode_lines(block)
+    except _REFUSED:
+        return None
+    return records if len(records) == len(ends) + 1 else None
 
 
 def _one_by_one(lines: list[bytes], encoding: str) -> tuple[list[Record], list[int], dict[int, str]]:
@@ -56,7 +68,7 @@ def _one_by_one(lines: list[bytes], encoding: str) -> tuple[list[Record], list[i
 
 def _decode(line: bytes, encoding: str) -> Record:
     try:
-        return _decode_object(line)
+        return _OBJECTS.decode(line)
     except _REFUSED:
         if fault := encoding_fault(line, encoding):
             raise BadRow(fault) from None
