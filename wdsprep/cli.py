@@ -1,5 +1,6 @@
 """The command line. It imports a verb's code only to run it, so that `--help` is quick."""
 
+import io
 import json
 import os
 import signal
@@ -165,6 +166,8 @@ def main() -> None:
     # Workers use one core each, so NumPy's thread pool would only slow the start. torch does not read this.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+    if isinstance(sys.stdout, io.TextIOWrapper):  # Data must print on a terminal that is not UTF-8.
+        sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Schedulers send it before they kill.
     try:
         sys.exit(cli.main(prog_name="wdsprep", standalone_mode=False))

@@ -18,17 +18,18 @@ SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 XLMR = "FacebookAI/xlm-roberta-base"
 PYTHIA = "EleutherAI/pythia-70m"
 EOS = 50256
-WORDS = ["the", "a", "river", "stone", "walks", "over", "green", "light", "12", "quickly", "naïve", "東京", "under,", "and.", "Seven", "thousand\n", "it's"]
+WORDS = ["naïve", "東京", "under,", "and.", "thousand\n", "it's", "12", "Seven", "the", "a", "river", "stone", "over"]
 
 
 def shrink(set_attribute):
     """Make a few hundred rows take many units, spills, merge levels and buckets."""
-    from wdsprep.run import exchange, units
+    from wdsprep.run import exchange, spill, units
 
+    set_attribute(spill, "GRID_BITS", 2)
     set_attribute(units, "MIN_UNIT_BYTES", 4000)
-    set_attribute(exchange, "SPILL_BYTES", 30_000)
-    set_attribute(exchange, "BUCKET_BYTES", 12_000)
-    set_attribute(exchange, "MAX_BUCKET_BYTES", 12_000)
+    set_attribute(exchange, "SPILL_BYTES", 8000)
+    set_attribute(exchange, "BUCKET_BYTES", 6000)
+    set_attribute(exchange, "MAX_BUCKET_BYTES", 6000)
 
 
 @functools.cache

@@ -10,7 +10,8 @@ from tests.writer.support import GPT2, SMOL, auto, column, documents_in, samples
 CALLS = "{% for call in m.tool_calls or [] %}[call]{{ call.function | tojson }}{% endfor %}"
 TEMPLATES = {
     "llama": (
-        "{{ '<|begin|>' }}{% for m in messages %}<|head|>{{ m.role }}<|/head|>\n\n{{ m.content | trim }}" + CALLS + "<|eot|>"
+        "{{ '<|begin|>' }}{% for m in messages %}<|head|>{{ m.role }}<|/head|>\n\n{{ m.content | trim }}"
+        + CALLS + "<|eot|>"
         "{% endfor %}{% if add_generation_prompt %}{{ '<|head|>assistant<|/head|>\n\n' }}{% endif %}"
     ),
     "gemma": (

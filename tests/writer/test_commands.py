@@ -13,7 +13,21 @@ TEXTS = sentences(60)
 
 def test_the_commands_write_describe_show_and_verify(tmp_path):
     jsonl(tmp_path / "a.jsonl", [{"body": text} for text in [*TEXTS, " "]])
-    written = run_cli("write", "a.jsonl", "-o", "out", "--tokenizer", GPT2, "--pad", 8, "--text", "{body}", "--set", "shuffle=false", cwd=tmp_path)  # fmt: skip
+    written = run_cli(
+        "write",
+        "a.jsonl",
+        "-o",
+        "out",
+        "--tokenizer",
+        GPT2,
+        "--pad",
+        8,
+        "--text",
+        "{body}",
+        "--set",
+        "shuffle=false",
+        cwd=tmp_path,
+    )
     lengths = [len(ids) for ids in ids_of(TEXTS)]
     kept = sum(min(8, length) for length in lengths)
     assert written.returncode == 0, written.stderr

@@ -91,6 +91,8 @@ BOMB = "a: &a [x, x]\n" + "".join(
         (with_source_line("into: !!python/object/apply:os.getcwd []"), ":5: the tag .* is not supported"),
         (RECIPE.replace("    files", "\tfiles"), ":4: .*not tabs"),
         (RECIPE.replace("data/*.jsonl", '"C:\\data\\*.jsonl"'), ":4: .*single quotes"),
+        (RECIPE.replace("tokenizer: ", "tokenizer:\u00a0"), "no-break spaces"),
+        (f"```yaml\n{RECIPE}```", ":1: .*Markdown fences"),
         ("", "is not a recipe"),
         ("a: &a [*a]", "may nest 32 levels"),
         ("a: &a {<<: *a}", "nest deeper"),

@@ -49,7 +49,7 @@ def preview(recipe: RecipeLike, *, overrides: Mapping[str, Any] | None = None, c
     """`count` rows of each source, unshuffled and without their embeddings."""
     shape, inputs = prepare(load_recipe(recipe, overrides), stream=True)
     sequence, group = shape.sequence, shape.recipe.output.group
-    decode = decoder(shape.pipeline and shape.pipeline.json)
+    decode = decoder(shape.tokenizer_json)
     samples: list[Sample] = []
     dropped: dict[str, int] = {}
     totals, sampled = np.zeros(3), 0

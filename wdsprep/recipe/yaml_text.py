@@ -63,6 +63,10 @@ class YamlText:
     def _advice(self, line: int) -> str:
         if "\t" in self._line(line):
             return "Indent with spaces, not tabs."
+        if "\u00a0" in self.text:
+            return "The recipe has no-break spaces, as text from web pages does. Replace them with plain ones."
+        if self._line(line).startswith("```"):
+            return "Remove the Markdown fences."
         if "\\" in self._line(line):
             return "Put a value with backslashes in 'single quotes'."
         return 'Check the indentation, and quote values with braces, colons or a leading *, as in text: "{a}: {b}".'

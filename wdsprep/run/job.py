@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any
 
 from train_io.format.checksums import json_checksum
 from wdsprep.console import warn
@@ -38,7 +39,7 @@ def prepare(recipe: Recipe, stream: bool) -> tuple[Shape, dict[str, Inputs]]:
     from dotenv import find_dotenv, load_dotenv
 
     load_dotenv(find_dotenv(usecwd=True))
-    pipeline = recipe.tokenizer and resolve_pipeline(recipe.tokenizer.name, recipe.tokenizer.revision)
+    pipeline = resolve_pipeline(recipe.tokenizer.name, recipe.tokenizer.revision) if recipe.tokenizer else None
     encoders = {name: describe(embed) for name, embed in recipe.embed.items()}
     embed_pipelines = {name: resolve_pipeline(encoder.tokenizer) for name, encoder in encoders.items()}
     shape = make_shape(recipe, pipeline, encoders, embed_pipelines)
@@ -55,7 +56,7 @@ def prepare(recipe: Recipe, stream: bool) -> tuple[Shape, dict[str, Inputs]]:
 
 def fingerprint(shape: Shape, inputs: Mapping[str, Inputs]) -> str:
     """Of all that decides the stored bytes. Files, tokenizers and models count by content, and not by name."""
-    located = {"files": True, "shards": True, "tokens": True, "hf": True, "revision": True, "map": {"fn"}}
+    located: Any = {"files": True, "shards": True, "tokens": True, "hf": True, "revision": True, "map": {"fn"}}
     settings = shape.recipe.model_dump(
         mode="json",
         exclude_defaults=True,  # So that a key added in a later release changes nothing.

@@ -44,7 +44,7 @@ def measure(job: Job, task: Measure) -> Measured:
     hasher, needs_digest = xxhash.xxh3_128(), recipe.dedup or bool(recipe.holdout)
     if source.tokens:
         for part in task.parts:
-            hasher.update(np.ascontiguousarray(read_tokens(source, part)))
+            hasher.update(np.ascontiguousarray(read_tokens(source, part)).data)
         return Measured(hasher.digest())
     seen = stripped = 0  # Characters since the first that is no space, and up to the last such.
     for chunk in _text(source, task.parts):

@@ -100,7 +100,8 @@ class _Rows:
             records = read_table(self._scratch, [self._unread.popleft()])
             self._held.append((records, records["ids"].offsets if packs else np.arange(records.count + 1)))
 
-        parts, skip = [], 0
+        parts: list[Table] = []
+        skip = 0
         for records, offsets in self._held:
             if end > 0:
                 first = max(0, int(np.searchsorted(offsets, start, "right")) - 1)
@@ -120,7 +121,8 @@ def write_shard(job: Job, task: WriteShard) -> ShardWritten:
     slab_rows = max(1, _SLAB_BYTES * task.rows // task.size // group) * group
     whole_groups = task.rows - task.rows % group
     cuts = sorted({*range(0, whole_groups, slab_rows), whole_groups, task.rows})
-    offsets, rows, checksums = [0], [0], []
+    offsets, rows = [0], [0]
+    checksums: list[int] = []
 
     def slabs() -> Iterator[np.ndarray | bytes]:
         for start, end in pairwise(cuts):

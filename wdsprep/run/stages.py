@@ -1,6 +1,7 @@
 """The stages of a write in their order, and the manifest that they add up to."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import msgspec
 
@@ -41,7 +42,7 @@ def run_stages(runner: Runner, output: Output, inputs: Mapping[str, Inputs], fin
     main_split = TRAIN if any(task.split == TRAIN for task in tasks) else tasks[0].split
     for shard in (result.shard for result in written):
         (manifest.shardlist if shard.split == main_split else manifest.other_shards).append(shard)
-    output.complete(manifest, written, job.shape.pipeline and job.shape.pipeline.json)
+    output.complete(manifest, written, job.shape.tokenizer_json)
     job.lease.check()
     job.output.publish(MANIFEST_NAME, [manifest.to_bytes()])
     job.output.sync()
@@ -59,7 +60,7 @@ def _embedded(runner: Runner, segments: Mapping[str, list[Segment]]) -> dict[str
 
 def _describe(job: Job, inputs: Mapping[str, Inputs], collected: Collected, fingerprint: str) -> Manifest:
     shape, pipeline = job.shape, job.shape.pipeline
-    tokenizer = pipeline and {
+    tokenizer: Any = pipeline and {
         "name": pipeline.name,
         "revision": pipeline.revision,
         "fingerprint": pipeline.fingerprint,

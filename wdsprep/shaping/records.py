@@ -117,7 +117,7 @@ class Shaper:
         sizes = joined.lengths
         differs = joined.sums(joined.values != alone.truncate(sizes).values) > 0
         reference = reference_for(self.pipeline, self.shape.parse_specials)
-        for row in np.flatnonzero(differs | (sizes < alone.lengths)):
+        for row in np.flatnonzero(differs | (sizes < alone.lengths)).tolist():
             text, prompt = (table[name].row(row).tobytes().decode() for name in ("text", "prompt"))
             if reference.rust:
                 offsets = reference.rust.encode(text, add_special_tokens=False).offsets

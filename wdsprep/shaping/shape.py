@@ -28,6 +28,10 @@ class Shape:
         return self.recipe.tokenizer is not None and self.recipe.tokenizer.special_tokens == "parse"
 
     @property
+    def tokenizer_json(self) -> str | None:
+        return self.pipeline.json if self.pipeline else None
+
+    @property
     def prefix(self) -> list[int]:
         return self.pipeline.prefix if self.pipeline else []
 
@@ -48,8 +52,9 @@ class Shape:
 
     @property
     def spill_dtype(self) -> type:
-        known = self.pipeline and not any(source.tokens for source in self.recipe.sources.values())
-        return np.uint16 if known and self.pipeline and self.pipeline.highest_id < 1 << 16 else np.uint32
+        if self.pipeline is None or any(source.tokens for source in self.recipe.sources.values()):
+            return np.uint32
+        return np.uint16 if self.pipeline.highest_id < 1 << 16 else np.uint32
 
     @property
     def sequence(self) -> manifest.Sequence:

@@ -45,7 +45,7 @@ def _standard(stored: Message) -> Message:
 def _text(content: Any) -> str:
     if content is None or isinstance(content, str):
         return content or ""
-    parts = content if isinstance(content, list) else [None]
+    parts: list[Any] = content if isinstance(content, list) else [None]
     if not all(isinstance(part, dict) and isinstance(part.get("text"), str) for part in parts):
         raise BadChatError(f"a message's content must be text, and is {repr(content)[:60]}")
     return "".join(part["text"] for part in parts)

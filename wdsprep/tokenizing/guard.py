@@ -46,7 +46,7 @@ class Guarded:
         changed = ids.sums(self._fast.checksums.take(ids.values, mode="clip"), np.uint32) != additive_checksums(texts)
         if (compared := np.flatnonzero(changed & ~unsure)).size:
             expected = self._reference.encode(texts[compared])
-            for at, row in enumerate(compared):
+            for at, row in enumerate(compared.tolist()):
                 _require_equal(ids.row(row), expected.row(at), texts.row(row))
         self._check_sample(texts, ids, np.flatnonzero(~changed & ~unsure))
         return ids.replace(np.flatnonzero(unsure), self._reference.encode(texts[unsure])) if unsure.any() else ids

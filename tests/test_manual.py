@@ -1,0 +1,74 @@
+"""The manual's examples run. Those of the loader's pages are run by tests/loader/test_docs.py."""
+
+import re
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import yaml
+
+from tests.support.processes import run_cli
+from wdsprep.recipe.load import load_recipe
+
+ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
+
+
+def blocks(page, language):
+    return re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+
+
+@pytest.fixture(scope="module")
+def demo(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("manual")
+    shutil.copytree(ROOT / "configs", folder / "configs")
+    subprocess.run([sys.executable, ROOT / "examples/demo_text.py", "out/demo.jsonl"], cwd=folder, check=True)
+    command, _, shown = blocks("README.md", "console")[0].partition("\n")
+    return folder, run_cli(*command.split()[2:], cwd=folder).stdout, shown
+
+
+def test_the_readme_shows_the_demos_recipe_and_output(demo):
+    _, printed, shown = demo
+    assert blocks("README.md", "yaml")[0] == (ROOT / "configs/demo.yaml").read_text()
+    figures = r"\d[\d,.]*"  # The text comes with Python, and changes with its version.
+    assert re.sub(figures, "N", printed) == re.sub(figures, "N", shown)
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/format.md"])
+def test_the_python_examples_run(demo, page, monkeypatch):
+    import torch
+
+    class Model:
+        rows = 0
+
+        def __call__(self, input_ids, labels):
+            self.rows += len(input_ids)
+            self.loss = torch.zeros((), requires_grad=True)
+            return self
+
+    monkeypatch.chdir(demo[0])
+    monkeypatch.setattr("datasets.config.HF_DATASETS_CACHE", demo[0] / "cache")
+    (example,), names = blocks(page, "python"), {"model": Model(), "checkpoint": None}
+    exec(example, names)
+    if page == "README.md":
+        assert names["model"].rows == 3 * names["loader"].manifest.splits["train"].samples
+
+
+def test_the_recipes_in_the_manual_are_valid():
+    examples = [yaml.safe_load(block) for page in PAGES for block in blocks(page, "yaml")]
+    recipes = [example for example in examples if "sources" in example]
+    assert len(recipes) >= 6
+    for recipe in recipes:
+        load_recipe({"tokenizer": "a/b", "sequence": {"mode": "pack", "length": 8}} | recipe)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
