@@ -2,7 +2,8 @@
 
     python -m benchmarks.loader_s3 [DATASET]
 
-It needs `minio` on PATH. Without a dataset it writes one of random tokens, large enough for several windows.
+It needs `minio` on PATH. Without a dataset it writes two of random tokens: one of the benchmark corpus's size, which
+is a single window, and a larger one.
 """
 
 import contextlib
@@ -107,14 +108,20 @@ def measure_waits(port: int) -> None:
     )
 
 
+def random_datasets() -> Iterator[Path]:
+    for tokens in (30_000_000, 160_000_000):
+        with tempfile.TemporaryDirectory() as folder:
+            yield random_dataset(Path(folder), tokens)
+
+
 def main(dataset: str | None = None) -> None:
     os.environ.update(AWS_EC2_METADATA_DISABLED="true", AWS_DEFAULT_REGION="us-east-1")
     with tempfile.TemporaryDirectory() as folder, minio(Path(folder, "minio")) as port:
-        local = Path(dataset) if dataset else random_dataset(Path(folder), 160_000_000)
         fs = s3fs.S3FileSystem(**options_for(port))
         fs.mkdir(URL)
-        fs.put(f"{local}/", URL, recursive=True)
-        compare_with_s3fs(port)
+        for local in [Path(dataset)] if dataset else random_datasets():
+            fs.put(f"{local}/", URL, recursive=True)
+            compare_with_s3fs(port)
         measure_waits(port)
 
 
