@@ -98,10 +98,6 @@ class Ragged:
     def astype(self, dtype: Any) -> "Ragged":
         return Ragged(self.values.astype(dtype, copy=False), self.offsets)
 
-    def positions(self) -> np.ndarray:
-        """For each value, its place in its row."""
-        return np.arange(len(self.values)) - np.repeat(self.offsets[:-1], self.lengths)
-
     def sums(self, weights: np.ndarray, dtype: Any = np.int64) -> np.ndarray:
         """For each row, the sum of `weights`, which holds a number for each value."""
         sums, filled = np.zeros(len(self), dtype), self.lengths > 0

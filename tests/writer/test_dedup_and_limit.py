@@ -85,7 +85,21 @@ def test_a_limit_on_packed_rows_is_exact(tmp_path, small_units, targets):
     assert column(tmp_path / "out") == [stream[at : at + 4 + targets] for at in range(0, 4 * 401, 4)]
 
 
-def test_a_limit_on_fitted_rows_is_exact_and_counted(tmp_path, small_units):
-    manifest = write(tmp_path, sentences(300, longest=25), "fit", 64, limit={"train": 40})
-    assert len(column(tmp_path / "out")) == 40
-    assert len(documents_in(tmp_path / "out")) == manifest.sources["a"].documents
+@pytest.mark.parametrize(("limit", "longest"), [(1, 25), (7, 90), (40, 25), (65, 90)])
+def test_a_limit_on_fitted_rows_keeps_the_start_of_the_source(tmp_path, small_units, limit, longest):
+    texts = sentences(150, longest=longest)
+    manifest = write(tmp_path, texts, "fit", 64, limit={"train": limit}, shuffle=True)
+    documents = [[*ids, EOS] for ids in ids_of(texts)]
+    stretches = [tuple(ids[at : at + 64]) for ids in documents for at in range(0, len(ids), 64)]
+    found = documents_in(tmp_path / "out")
+    assert len(column(tmp_path / "out")) == limit
+    assert sorted(found) == sorted(stretches[: len(found)])
+    started = documents[: manifest.sources["a"].documents]
+    assert len(flat(found)) + manifest.dropped_tokens.get("limit", 0) == len(flat(started))
+
+
+def test_a_train_split_that_loses_every_row_is_an_error(tmp_path):
+    recipe = recipe_for(tmp_path, sentences(5), dedup=True)
+    recipe["sources"]["held"] = recipe["sources"]["a"] | {"into": "validation"}
+    with pytest.raises(wdsprep.WdsprepError, match=r"no rows were kept for train.*5 dropped as duplicate"):
+        wdsprep.write(recipe, tmp_path / "out")

@@ -82,6 +82,12 @@ def test_a_long_file_is_truncated_split_or_dropped_like_any_document(tmp_path):
     assert (manifest.sources["a"].dropped, column(tmp_path / "out")) == ({"vocab_size": 1}, [[*ids_of("Hi"), EOS]])
 
 
+def test_a_limit_does_not_let_a_long_file_past_a_filter(tmp_path):
+    files = {"a.txt": " a" * 9000 + " zebra", "b.txt": " the" * 9}
+    write_files(tmp_path, files, length=4, filter={"vocab_size": 300}, limit={"train": 2})
+    assert column(tmp_path / "out") == [ids_of(" the" * 4)] * 2
+
+
 @pytest.mark.parametrize(("first", "dtype"), [(0, "uint16"), (60_000, "uint32")])
 def test_token_files_form_one_stream_without_a_tokenizer(tmp_path, first, dtype):
     stream = np.arange(first, first + 10_007)

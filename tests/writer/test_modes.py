@@ -169,6 +169,22 @@ def test_an_adjacent_target_alone_carries_loss(tmp_path):
     assert manifest.sources["a"].dropped == {"nothing_to_learn": 1}
 
 
+@pytest.mark.parametrize("name", [BERT, XLMR, "FacebookAI/roberta-base"])
+def test_the_target_is_found_with_other_kinds_of_tokenizer(tmp_path, name):
+    pairs = [{"q": "Say 東京: ", "a": "it"}, {"q": "We are play", "a": "ing now"}]
+    write(tmp_path, pairs, source={"prompt": "{q}", "target": "{a}"}, tokenizer=name)
+    learnt = [s["input_ids"][s["loss_mask"] == 1].tolist() for s in samples_of(tmp_path / "out")]
+    assert learnt == [ids_of(text, name)[1:] for text in (" it", " playing now")]
+
+
+def test_fit_never_parts_a_target_from_its_prompt_nor_teaches_a_false_ending(tmp_path):
+    pairs = [{"q": " a" * 9, "a": " b"}, {"q": " a" * 3, "a": " b" * 9}]
+    manifest = write(tmp_path, pairs, "fit", 6, {"prompt": "{q}", "target": "{a}"})
+    assert column(tmp_path / "out") == [[*ids_of(" a a a b b"), EOS]]
+    assert column(tmp_path / "out", "loss_mask") == [[0, 0, 0, 1, 1, 0]]
+    assert manifest.sources["a"].dropped == {"nothing_to_learn": 1}
+
+
 def test_packed_pairs_keep_their_loss_mask(tmp_path):
     write(tmp_path, PAIRS[:1] * 4, "pack", 4, source={"prompt": "{q}", "target": "{a}"})
     assert flat(column(tmp_path / "out", "loss_mask")) == [0, 0, 1, 1, 1] * 4

@@ -33,6 +33,13 @@ def test_paths_resolve_against_the_recipes_folder_or_home(load, tmp_path, monkey
     assert (recipe.output.url, recipe.tokenizer.name) == ("/home/someone/out", "openai-community/gpt2")
 
 
+def test_dots_in_a_path_leave_a_linked_folder_as_the_system_does(tmp_path):
+    (tmp_path / "real/configs").mkdir(parents=True)
+    (tmp_path / "real/configs/r.yaml").write_text(RECIPE.replace("data/", "../"))
+    (tmp_path / "link").symlink_to(tmp_path / "real/configs")
+    assert load_recipe(tmp_path / "link/r.yaml").sources["web"].files == [f"{tmp_path}/real/*.jsonl"]
+
+
 @pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
 def test_recipes_from_windows_editors_are_the_same(load, encoding):
     assert load(RECIPE.replace("\n", "\r\n"), encoding=encoding) == load(RECIPE)
@@ -42,7 +49,7 @@ def test_values_stay_as_typed_where_yaml_would_guess(load):
     recipe = load(
         "tokenizer: {name: a/b, revision: 1234e56}\n"
         "sources:\n"
-        "  no: &base {files: a.csv, into: 007, text: {text}, map: {fn: 'm.py:f', args: {n: 2, s: '2', t: no, z: ~}}}\n"
+        "  no: &base {files: a.csv, into: 007, text: {text}, map: {fn: m:f, args: {n: 2, s: '2', t: false, z: ~}}}\n"
         "  2024: {<<: *base, into: off}\n"
         "sequence: {mode: pad, length: 1e3}\n"
         "limit: {007: 1e6, off: 50_000}\n"
@@ -51,7 +58,7 @@ def test_values_stay_as_typed_where_yaml_would_guess(load):
     )
     assert (list(recipe.sources), recipe.tokenizer.revision) == (["no", "2024"], "1234e56")
     assert [(source.into, source.text) for source in recipe.sources.values()] == [("007", "{text}"), ("off", "{text}")]
-    assert recipe.sources["no"].map.args == {"n": 2, "s": "2", "t": "no", "z": None}
+    assert recipe.sources["no"].map.args == {"n": 2, "s": "2", "t": False, "z": None}
     assert (recipe.sequence.length, recipe.limit) == (1000, {"007": 10**6, "off": 50_000})
     assert (recipe.shuffle, recipe.dedup, recipe.holdout, recipe.output.shard_size) == (False, True, 0, 256 << 20)
 
@@ -93,6 +100,7 @@ BOMB = "a: &a [x, x]\n" + "".join(
         (RECIPE.replace("data/*.jsonl", '"C:\\data\\*.jsonl"'), ":4: .*single quotes"),
         (RECIPE.replace("tokenizer: ", "tokenizer:\u00a0"), "no-break spaces"),
         (f"```yaml\n{RECIPE}```", ":1: .*Markdown fences"),
+        (with_source_line("map: {fn: 'm.py:f', args: {lower: no}}"), ':5: no could be .* Write true, false or "no"'),
         ("", "is not a recipe"),
         ("a: &a [*a]", "may nest 32 levels"),
         ("a: &a {<<: *a}", "nest deeper"),

@@ -47,9 +47,13 @@ def write(
     url = output or loaded.output.url
     if not url:
         raise RecipeError("there is no output. Give -o FOLDER, or add output: to the recipe.")
+    if loaded.output.shard_size < 4096:
+        warn(f"output.shard_size is {loaded.output.shard_size} bytes, a row or two. Add a unit, as in 256MB.")
     with _own_errors():
         shape, inputs = prepare(loaded, stream=engine == "ray" or limit is not None)
         folder, identity = Folder(url, loaded.output.storage_options), fingerprint(shape, inputs)
+        if folder.local and os.path.isfile(folder.url):
+            raise RecipeError(f"the output {folder} is a file. Give a folder.")
         space = Scratch(folder, os.fspath(scratch) if scratch else None, is_shared=engine == "ray")
 
         def attempt(fast: bool) -> Manifest:

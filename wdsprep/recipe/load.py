@@ -20,7 +20,8 @@ RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
 MAX_RECIPE_BYTES = 4 << 20
 _SHORTHANDS = {"tokenizer": "name", "output": "url", "map": "fn"}
 _KEYS_OF_KIND = {"files": (), "shards": (), "tokens": ("dtype",), "hf": ("config", "revision", "split")}
-_SECRET_NAME = re.compile(r"(^|[_-])(api_?key|key|secret|token|password|credentials?|auth)$", re.IGNORECASE)
+_DATA_FILE = re.compile(r"\.(jsonl|csv|tsv|parquet|npy|bin|gz|zst|bz2|xz)$", re.IGNORECASE)
+_SECRET_NAME = re.compile(r"(key|secret|token|password|credentials?|auth)$", re.IGNORECASE)
 
 
 def load_recipe(recipe: RecipeLike, overrides: Mapping[str, Any] | None = None, limit: int | None = None) -> Recipe:
@@ -30,8 +31,10 @@ def load_recipe(recipe: RecipeLike, overrides: Mapping[str, Any] | None = None, 
         place, folder, content = "the recipe", Path.cwd(), _plain(recipe)
     else:
         place, path = os.fspath(recipe), Path(recipe).expanduser().absolute()
+        if _DATA_FILE.search(path.name):
+            raise RecipeError(f"{place} is no recipe. To tokenize a data file, add --tokenizer and --pack or --pad.")
         text = YamlText(_read(path, place), place)
-        folder, content, lines = path.parent, _plain(text.parse()), text.lines
+        folder, content, lines = path.parent.resolve(), _plain(text.parse()), text.lines
         if not isinstance(content, dict):
             raise RecipeError(
                 f"{place} is not a recipe, which has the keys tokenizer, sources, sequence and output. "

@@ -94,7 +94,13 @@ class YamlText:
         if node.tag.endswith(":null"):
             return None
         quoted = isinstance(node, yaml.ScalarNode) and node.style is not None
-        return _typed(node.value) if is_free_form(path) and not quoted else node.value
+        if quoted or not is_free_form(path):
+            return node.value
+        if node.value.lower() in ("yes", "no", "on", "off"):
+            raise self._error(
+                line, f'{node.value} could be a word or a truth value. Write true, false or "{node.value}".'
+            )
+        return _typed(node.value)
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
         merged: dict[str, Any] = {}

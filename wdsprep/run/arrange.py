@@ -1,6 +1,6 @@
 """The counting stage: put a bucket's records in their final order, and store them as segments of known size."""
 
-from itertools import pairwise
+import itertools
 
 import msgspec
 import numpy as np
@@ -10,7 +10,7 @@ from wdsprep.arrays import Table, offsets_of
 from wdsprep.run.collect import Collected
 from wdsprep.run.exchange import Bucket, exchange
 from wdsprep.run.job import Job
-from wdsprep.run.limit import Cutoff
+from wdsprep.run.limit import Cutoff, find_cutoff, needed_weight
 from wdsprep.run.spill import Range, read_table, sorted_by_key, write_table
 from wdsprep.run.tasks import Result, Runner, Task
 from wdsprep.shaping import fit
@@ -33,7 +33,6 @@ class Arrange(Task, frozen=True):
     split: str
     bucket: Bucket
     cutoff: Cutoff | None
-    max_rows: int | None = None  # For fit, whose rows are known only after packing.
 
 
 class Arranged(Result):
@@ -44,23 +43,35 @@ class Arranged(Result):
 
 
 def arrange_split(runner: Runner, collected: Collected, split: str) -> list[Arranged]:
-    runs, cutoff = collected.runs[split], collected.cutoffs.get(split)
+    job, runs, tombstones = runner.job, collected.runs[split], collected.tombstones.get(split, [])
+    cutoff = collected.cutoffs.get(split)
     for run in runs[cutoff.runs :] if cutoff else []:
         add_to(collected.counts[run.source].dropped, {"limit": run.documents})
     runs = runs[: cutoff.runs] if cutoff else runs
     plain, long = ([run.spill for run in runs if run.long == kind] for kind in (False, True))
-    buckets = exchange(runner, plain, long, collected.tombstones.get(split, []))
-    tasks = [Arrange(split, bucket, cutoff) for bucket in buckets]
-    results = runner.all(arrange, tasks, f"arrange {split}")
+    buckets = exchange(runner, plain, long, tombstones)
 
-    recipe = runner.job.recipe
-    if recipe.sequence.mode == "fit" and split in recipe.limit:
-        room = recipe.limit[split]
-        for at, task in enumerate(tasks):
-            if (rows := sum(segment.size for segment in results[at].segments)) > room:
-                results[at] = next(runner.each(arrange, [msgspec.structs.replace(task, max_rows=room)]))[1]
-            room = max(0, room - rows)
+    def arranged(cutoff: Cutoff | None) -> list[Arranged]:
+        return runner.all(arrange, [Arrange(split, bucket, cutoff) for bucket in buckets], f"arrange {split}")
+
+    results = arranged(cutoff)
+    limit = job.recipe.limit.get(split)
+    if job.recipe.sequence.mode == "fit" and limit and _size(results) > limit:
+        # Padding made too many rows, so search for a shorter start of the split that fills just the limit.
+        too_few, too_many = 0, min(needed_weight(job.recipe, split), sum(run.weight for run in runs))
+        tokens = too_many
+        for attempt in itertools.count():
+            guess = tokens * limit // _size(results)
+            tokens = guess if too_few < guess < too_many and attempt < 4 else max(1, (too_few + too_many) // 2)
+            results = arranged(find_cutoff(job, tokens, runs, tombstones))
+            if _size(results) == limit or tokens == too_few:
+                break
+            too_few, too_many = (tokens, too_many) if _size(results) < limit else (too_few, tokens)
     return results
+
+
+def _size(results: list[Arranged]) -> int:
+    return sum(segment.size for result in results for segment in result.segments)
 
 
 def arrange(job: Job, task: Arrange) -> Arranged:
@@ -87,9 +98,6 @@ def arrange(job: Job, task: Arrange) -> Arranged:
         records = without(records, np.isin(records["key"], dead), "duplicate")
     if sequence.mode == "fit" and records.count:
         records = fit.split_long(records, sequence.length)
-        rows = records["row"] = fit.assign_rows(records, sequence.length, recipe.shuffles(task.split))
-        if task.max_rows is not None:
-            records = without(records, rows >= task.max_rows, "limit")
     if not records.count:
         return result
 
@@ -99,7 +107,7 @@ def arrange(job: Job, task: Arrange) -> Arranged:
             setattr(counts, name, amount)
     result.highest_id = int(records["ids"].values.max())
     if sequence.mode == "fit":
-        records = fit.join_rows(records, records["row"])
+        records = fit.join_rows(records, fit.assign_rows(records, sequence.length, recipe.shuffles(task.split)))
     for name in ("key", "place", "cut"):
         records.pop(name, None)
 
@@ -123,4 +131,4 @@ def _marks(job: Job, records: Table) -> list[tuple[int, int]]:
     ends = offsets_of(sample_sizes(rows, job.shape.fields(), job.recipe.output.group))
     step = job.recipe.output.shard_size // _MARKS_A_SHARD + 1
     cuts = [0, *(np.flatnonzero(np.diff(ends[1:] // step)) + 1).tolist(), records.count]
-    return [(end - start, int(ends[end] - ends[start])) for start, end in pairwise(cuts)]
+    return [(end - start, int(ends[end] - ends[start])) for start, end in itertools.pairwise(cuts)]

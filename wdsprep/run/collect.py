@@ -18,6 +18,7 @@ from wdsprep.run.spill import Spill
 from wdsprep.run.tasks import Runner
 from wdsprep.run.units import LongDocument, Read
 from wdsprep.shaping.counts import add_counts, add_to, count_lengths
+from wdsprep.sources.meter import bytes_read
 from wdsprep.sources.types import Inputs, Part
 
 
@@ -28,6 +29,7 @@ class Collected:
     tombstones: dict[str, list[Spill]] = field(default_factory=dict)
     cutoffs: dict[str, Cutoff | None] = field(default_factory=dict)
     embed_truncations: dict[str, int] = field(default_factory=dict)
+    left_out: dict[str, int] = field(default_factory=dict)
     # For a split with a source that was not read to its end: how many of its runs come before the gap.
     unread: dict[str, int] = field(default_factory=dict)
 
@@ -35,14 +37,15 @@ class Collected:
 def collect(runner: Runner, inputs: Mapping[str, Inputs]) -> Collected:
     job, recipe = runner.job, runner.job.recipe
     quotas = {split: needed_weight(recipe, split) for split in recipe.limit}
+    total = None if recipe.limit else units.input_bytes(inputs)
     while True:
-        with progress("tokenize", None if recipe.limit else units.input_bytes(inputs), "B") as bar:
+        with progress("tokenize", total, "row" if recipe.limit else "B") as bar:
             collected = _Reading(runner, inputs, quotas, bar).run()
         if recipe.dedup:
             collected.tombstones = find_duplicates(runner, [run for runs in collected.runs.values() for run in runs])
         for split in recipe.limit:
             tombstones = collected.tombstones.get(split, [])
-            collected.cutoffs[split] = find_cutoff(job, split, collected.runs[split], tombstones)
+            collected.cutoffs[split] = find_cutoff(job, needed_weight(recipe, split), collected.runs[split], tombstones)
         cutoffs = collected.cutoffs
         short = [split for split, runs in collected.unread.items() if not (cut := cutoffs[split]) or cut.runs > runs]
         if not short:
@@ -62,8 +65,9 @@ class _Reading:
 
     def run(self) -> Collected:
         if not self._recipe.limit:
+            start = bytes_read()
             tasks = (task for name in self._recipe.sources for task in self._tasks(name, None))
-            for task, result in self._runner.each(read, tasks, self._bar):
+            for task, result in self._runner.each(read, tasks, self._bar, meter=lambda: bytes_read() - start):
                 self._add(task, result)
             return self._collected
         for name in self._recipe.sources:
@@ -84,10 +88,12 @@ class _Reading:
         stopped = is_met() or (not whole and all(split in self._collected.unread for split in splits))
         if not stopped:
             number = self._next_number
-            for task, result in self._runner.each(read, self._tasks(name, quota), self._bar, speculative=not whole):
+            for task, result in self._runner.each(read, self._tasks(name, quota), speculative=not whole):
+                self._bar.update(result.counts.read)
                 number = task.number + 1
                 self._add(task, result)
-                if stopped := result.stopped_early or is_met():
+                undecided = task.long and not task.long.is_last_unit and task.quota is None
+                if stopped := result.stopped_early or (is_met() and not undecided):
                     break
             self._next_number = number  # Units that were only run ahead must not shift later ones.
             self._end_long_document(name)
@@ -101,7 +107,8 @@ class _Reading:
 
         def task(file_number: int, parts: list[Part], long: LongDocument | None = None) -> Read:
             self._next_number += 1
-            return Read(name, self._next_number - 1, file_number, parts, quota, long)
+            read_whole = long and self._recipe.filter.vocab_size  # Its last id can still drop it.
+            return Read(name, self._next_number - 1, file_number, parts, None if read_whole else quota, long)
 
         for file_number, parts in enumerate(units.parts_by_file(self._recipe, name, self._inputs[name].files, size)):
             if parts and parts[0].long:
@@ -133,6 +140,7 @@ class _Reading:
     def _add(self, task: Read, result: UnitRead) -> None:
         add_counts(self._collected.counts[task.source], result.counts)
         add_to(self._collected.embed_truncations, result.embed_truncations)
+        add_to(self._collected.left_out, result.left_out)
         if task.long is None:
             self._keep(result.runs)
             return

@@ -23,9 +23,10 @@ def needed_weight(recipe: Recipe, split: str) -> int:
     return recipe.limit[split] * sequence.length + sequence.targets if sequence.packs else recipe.limit[split]
 
 
-def find_cutoff(job: Job, split: str, runs: Sequence[Run], tombstones: Sequence[Spill]) -> Cutoff | None:
-    """None if the runs do not reach the limit."""
-    missing = needed_weight(job.recipe, split)
+def find_cutoff(job: Job, missing: int, runs: Sequence[Run], tombstones: Sequence[Spill]) -> Cutoff | None:
+    """Where the runs' weight reaches `missing`, or None if it does not."""
+    # `fit` cuts a document only where it would split it anyway.
+    step = job.recipe.sequence.length if job.recipe.sequence.mode == "fit" else 1
     dead = np.sort(read_table(job.scratch, [spill.whole for spill in tombstones])["key"]) if tombstones else None
     for count, run in enumerate(runs, 1):
         if dead is None and run.weight < missing:
@@ -36,9 +37,11 @@ def find_cutoff(job: Job, split: str, runs: Sequence[Run], tombstones: Sequence[
         if dead is not None:
             keys = records["key"][order]
             order = order[dead.take(np.searchsorted(dead, keys), mode="clip") != keys]
-        totals = np.cumsum(weights(job.recipe, records)[order])
+        sizes = weights(job.recipe, records)[order]
+        totals = np.cumsum(sizes)
         if (last := np.searchsorted(totals, missing)) < len(totals):
-            surplus = int(totals[last]) - missing if job.recipe.sequence.mode == "pack" else 0
+            wanted = missing - int(totals[last] - sizes[last])
+            surplus = max(0, int(sizes[last]) - -(-wanted // step) * step)
             return Cutoff(count, int(records["place"][order[last]]), surplus)
         missing -= int(totals[-1:].sum())
     return None

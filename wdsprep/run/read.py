@@ -40,6 +40,7 @@ class UnitRead(Result):
     runs: list[Run] = []
     counts: SourceCounts = msgspec.field(default_factory=SourceCounts)
     embed_truncations: dict[str, int] = {}
+    left_out: dict[str, int] = {}
     stopped_early: bool = False
     drop_reason: str | None = None  # Of the long document that the unit is a part of.
 
@@ -95,7 +96,7 @@ def unit_records(shape: Shape, fast: bool, task: Read, result: UnitRead) -> Iter
 
 def _records(shape: Shape, fast: bool, task: Read, result: UnitRead) -> Iterator[Table]:
     shaper = Shaper(shape, shape.recipe.sources[task.source], fast, result.counts)
-    result.embed_truncations = shaper.embed_truncations
+    result.embed_truncations, result.left_out = shaper.embed_truncations, shaper.left_out
     for part in task.parts:
         for documents in read_documents(shape.recipe, task.source, part, trial=bool(task.quota)):
             yield shaper.records(documents)

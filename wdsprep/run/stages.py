@@ -7,7 +7,7 @@ import msgspec
 
 from train_io.format.manifest import MANIFEST_NAME, Manifest, Split
 from wdsprep import __version__
-from wdsprep.console import warn
+from wdsprep.console import counted, warn
 from wdsprep.errors import WdsprepError
 from wdsprep.recipe.load import public_recipe
 from wdsprep.recipe.schema import TRAIN
@@ -31,6 +31,8 @@ def run_stages(runner: Runner, output: Output, inputs: Mapping[str, Inputs], fin
     for split, results in arranged.items():
         _count_split(job, manifest, split, results)
     _check_counts(manifest)
+    for what, count in collected.left_out.items():
+        warn(f"the chat template leaves out {what} in {counted(count, 'chat')}, as apply_chat_template does.")
 
     if recipe.embed:
         segments = _embedded(runner, segments)
@@ -124,16 +126,22 @@ def _check_counts(manifest: Manifest) -> None:
         counts.dropped, counts.lengths = dict(sorted(counts.dropped.items())), dict(sorted(counts.lengths.items()))
         add_to(dropped, counts.dropped)
     empty = [name for name, split in manifest.splits.items() if not split.samples]
-    if len(empty) < len(manifest.splits):
+    if len(empty) < len(manifest.splits) and TRAIN not in empty:
         for name in empty:
             warn(f"the split {name} has no rows.")
+        for name, counts in manifest.sources.items():
+            if counts.read and not counts.documents and "limit" not in counts.dropped:
+                warn(f"every row of the source {name} was dropped: {', '.join(counts.dropped)}.")
         return
     read = sum(counts.read for counts in manifest.sources.values())
     reasons = [f"{count:,} dropped as {reason}" for reason, count in dropped.items()]
     if tail := manifest.dropped_tokens.get("tail"):
         reasons.append(f"the {tail:,} tokens kept fill no row, so lower sequence.length or add text")
+    if elsewhere := sum(split.documents for split in manifest.splits.values() if split.samples):
+        reasons.append(f"{elsewhere:,} went to other splits (holdout moves whole documents, and a token file is one)")
     examples = [row for counts in manifest.sources.values() for row in counts.bad_rows[:1]]
+    why = "; ".join(reasons) or "the input is empty"
     raise WdsprepError(
-        f"no rows were kept of the {read:,} read: {'; '.join(reasons) or 'the input is empty'}. "
+        f"no rows were kept{' for train' * bool(elsewhere)} of the {read:,} read: {why}. "
         f"Check the sources, templates and filters.{''.join(f' First bad row: {row}' for row in examples[:1])}"
     )

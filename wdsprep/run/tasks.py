@@ -79,21 +79,26 @@ class Runner:
         bar: tqdm | None = None,
         need: Need = "cpu",
         speculative: bool = False,
+        meter: Callable[[], int] | None = None,
         still_valid: Callable[[R], bool] | None = None,
     ) -> Iterator[tuple[T, R]]:
         """Each task and its result, in order.
 
         If `speculative`, the caller may stop early: little is run ahead, and an error waits for its task's turn.
+        `meter` tells the weight that has been worked through, that of unfinished tasks included.
         """
         decode = msgspec.msgpack.Decoder(typing.get_type_hints(function)["return"]).decode
         tasks, slots = iter(tasks), self._engine.slots(need)
         pending: deque[_Pending] = deque()
         running: dict[Future[bytes], _Pending] = {}
 
-        def finish(entry: _Pending, outcome: Any) -> None:
-            entry.outcome = outcome
+        finished = skipped = 0
+
+        def show_progress() -> None:
             if bar is not None:
-                bar.update(entry.task.weight())
+                under_way = finished + sum(entry.task.weight() for entry in running.values())
+                done = min(skipped + meter(), under_way) if meter else 0
+                bar.update(max(0, max(done, finished) - bar.n))
 
         while True:
             while pending and pending[0].outcome is not None:
@@ -107,23 +112,23 @@ class Runner:
                 earlier = self._earlier(task, decode)
                 if earlier is not None and (still_valid is None or still_valid(earlier)):
                     self.reused += 1
-                    finish(entry, earlier)
+                    entry.outcome = earlier
+                    finished, skipped = finished + task.weight(), skipped + task.weight()
                 else:
                     running[self._engine.submit(functools.partial(_run, function, task), need)] = entry
                 continue
+            show_progress()
             if not running:
                 return
             for future in wait(running, 1, FIRST_COMPLETED).done:
                 try:
-                    finish(running[future], decode(self._engine.result(future)))
+                    running[future].outcome = decode(self._engine.result(future))
                     self.ran += 1
                 except Exception as error:
                     if not speculative:
                         raise
                     running[future].outcome = error
-                del running[future]
-            if bar is not None:
-                bar.update(0)
+                finished += running.pop(future).task.weight()
 
     def _earlier(self, task: Task, decode: Callable[[bytes], Any]) -> Any:
         stored = self._done.get(task.name + _DONE, b"")

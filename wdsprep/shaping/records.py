@@ -19,7 +19,7 @@ import pyarrow.compute as pc
 import xxhash
 
 from train_io.format.manifest import SourceCounts
-from wdsprep.arrays import Ragged, Table, integers
+from wdsprep.arrays import Ragged, Table, integers, offsets_of
 from wdsprep.errors import WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.shaping.counts import add_to, count_lengths
@@ -47,6 +47,7 @@ class Shaper:
         self.pipeline, self.recipe, self.sequence = shape.pipeline, shape.recipe, shape.recipe.sequence
         self.backend = backend_for(self.pipeline, shape.parse_specials, fast and not source.messages)
         self.embed_truncations: dict[str, int] = {}
+        self.left_out: dict[str, int] = {}  # Chats, by the part of them that the template does not render.
 
     def records(self, documents: Documents) -> Table:
         self.counts.read += documents.count + documents.dropped.total()
@@ -72,13 +73,15 @@ class Shaper:
 
     def truncated(self, table: Table) -> Table:
         """From ids without special tokens, and with `cut` tokens already removed."""
-        chat = bool(self.source.messages)  # Its template has placed the special tokens, and it is never split.
+        chat = bool(self.source.messages)  # Its template has placed the special tokens.
         prefix, suffix = ([], []) if chat else (self.shape.prefix, self.shape.suffix)
         sizes = table["ids"].lengths + table["cut"] + len(prefix) + len(suffix)
         count_lengths(self.counts, sizes, self.sequence.length)
         if self.sequence.overflow == "drop":
             table = self._drop(table, sizes > self.sequence.length, "overflow")
-        elif chat or not self.sequence.packs:
+        elif not self.sequence.packs or (
+            "loss" in table and self.sequence.mode == "fit"
+        ):  # An answer needs its prompt.
             room = self.sequence.length - len(prefix) - len(suffix)
             table["cut"] = np.maximum(sizes - self.sequence.length, 0)
             for name in table.keys() & {"ids", "loss"}:
@@ -86,7 +89,10 @@ class Shaper:
         table = self._within_vocabulary(table, table["ids"])
         if "loss" in table:
             table = self._drop(table, table["loss"].sums(table["loss"].values) == 0, "nothing_to_learn")
-            table["loss"] = table["loss"].join([1] * len(suffix), before=[0] * len(prefix))
+            # An answer that was cut off must not teach the model to stop there.
+            ends = (table["cut"] == 0) | (self.shape.truncation_side == "left")
+            ending = Ragged(np.repeat(ends, len(suffix)).view(np.uint8), len(suffix) * np.arange(table.count + 1))
+            table["loss"] = table["loss"].join(ending, before=[0] * len(prefix))
         table["ids"] = table["ids"].astype(self.shape.spill_dtype).join(suffix, before=prefix)
         if self.shape.has_loss_mask and "loss" not in table:
             table["loss"] = Ragged(np.ones(len(table["ids"].values), np.uint8), table["ids"].offsets)
@@ -104,27 +110,17 @@ class Shaper:
         if "ids" not in table:
             table["ids"] = self.backend.encode(table["text"])
         if "prompt" in table:
-            ids = table["ids"]
-            learnt = ids.positions() >= np.repeat(self._prompt_sizes(table), ids.lengths)
-            table["loss"] = Ragged(learnt.view(np.uint8), ids.offsets)
+            table["loss"] = self._in_target(table)
         table["cut"] = np.zeros(table.count, np.int64)
         return table
 
-    def _prompt_sizes(self, table: Table) -> np.ndarray:
-        """How many tokens of the joined text lie wholly in the prompt. One that spans the join is the target's."""
-        alone = self.backend.encode(table["prompt"])
-        joined = table["ids"].truncate(alone.lengths)
-        sizes = joined.lengths
-        differs = joined.sums(joined.values != alone.truncate(sizes).values) > 0
-        reference = reference_for(self.pipeline, self.shape.parse_specials)
-        for row in np.flatnonzero(differs | (sizes < alone.lengths)).tolist():
-            text, prompt = (table[name].row(row).tobytes().decode() for name in ("text", "prompt"))
-            if reference.rust:
-                offsets = reference.rust.encode(text, add_special_tokens=False).offsets
-                sizes[row] = sum(end <= len(prompt) and start < len(prompt) for start, end in offsets)
-            else:
-                sizes[row] = np.argmin(np.append(joined.row(row) == alone.row(row)[: sizes[row]], False))
-        return sizes
+    def _in_target(self, table: Table) -> Ragged:
+        """For each token of the joined text, whether it reaches past the prompt."""
+        ids, alone = table["ids"], self.backend.encode(table["prompt"])
+        spelled = reference_for(self.pipeline, self.shape.parse_specials).token_lengths
+        reach = offsets_of(spelled[ids.values])
+        prompt_ends = reach[ids.offsets[:-1]] + alone.sums(spelled[alone.values])
+        return Ragged((reach[1:] > np.repeat(prompt_ends, ids.lengths)).view(np.uint8), ids.offsets)
 
     def _in_slots(self, table: Table) -> Table:
         prefix, suffix, eos = self.pipeline.prefix, self.pipeline.suffix, self.shape.eos
@@ -164,7 +160,8 @@ class Shaper:
         chats, bad = [], np.zeros(documents.count, bool)
         for row, (messages, tools) in enumerate(documents.chats or []):
             try:
-                chats.append(encoder.encode(messages, tools))
+                chats.append(encoder.encode(messages, tools, self.sequence.length))
+                add_to(self.left_out, dict.fromkeys(chats[-1].left_out, 1))
             except BadChatError as error:
                 problem = f"{documents.locate(row)}: {error}"
                 if self.source.on_error == "fail":

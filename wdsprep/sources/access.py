@@ -11,6 +11,7 @@ from train_io.errors import DatasetError
 from train_io.storage import filesystem, is_local, retrying
 from wdsprep.errors import WdsprepError
 from wdsprep.recipe.schema import Source
+from wdsprep.sources.meter import MeteredFile, count_read
 from wdsprep.sources.types import InputFile
 
 T = TypeVar("T")
@@ -62,7 +63,7 @@ def open_stored(source: Source, file: InputFile, until: int | None = None) -> It
     """
     _check_unchanged(source, file)
     try:
-        raw = io.FileIO(file.url) if is_local(file.url) else _RemoteFile(source, file, until)
+        raw = MeteredFile(file.url) if is_local(file.url) else _RemoteFile(source, file, until)
         with io.BufferedReader(raw) as stream:
             yield stream
     except OSError as error:
@@ -136,4 +137,4 @@ class _RemoteFile(io.RawIOBase):
         data = memoryview(self._held)[skip : skip + len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)
-        return len(data)
+        return count_read(len(data))

@@ -3,15 +3,14 @@
 import os
 import re
 import stat
-import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from itertools import islice
 
 from braceexpand import braceexpand
 
-from train_io.errors import printable, redact
 from train_io.storage import filesystem, is_local
+from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits
@@ -34,9 +33,13 @@ def list_files(name: str, source: Source, patterns: list[str]) -> list[InputFile
     kind = next((kind for kind in _SUFFIXES if getattr(source, kind)), "hf")
     lister = _Lister(source, kind, f"sources.{name}.{kind}")
     files: dict[object, InputFile] = {}
+    linked = []
     for pattern in patterns:
         for file, identity in lister.expand(pattern):
-            files.setdefault(identity, file)
+            if files.setdefault(identity, file).url != file.url:
+                linked.append(f"{file.url} is {files[identity].url}")
+    if linked:
+        note(f"sources.{name}: read {len(linked):,} linked file(s) only once. For one, {linked[0]}.")
     return list(files.values())
 
 
@@ -148,7 +151,7 @@ class _Lister:
             fix = f"It has {listed}: match them by extension, or set format" if others else "It has no files to read"
             raise WdsprepError(f"{self._setting}: {pattern} has no data files. {fix}")
         if others:
-            print(printable(redact(f"{self._setting}: leaving out {listed}: not data, by name")), file=sys.stderr)
+            note(f"{self._setting}: leaving out {listed}: not data, by name")
         return data
 
     def _nothing(self, pattern: str, fix: str) -> WdsprepError:

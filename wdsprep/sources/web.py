@@ -3,7 +3,6 @@
 import os
 import random
 import re
-import sys
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
@@ -15,7 +14,8 @@ import requests
 import urllib3
 import xxhash
 
-from train_io.errors import printable, redact
+from train_io.errors import redact
+from wdsprep.console import note
 from wdsprep.errors import WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources.access import changed
@@ -146,7 +146,7 @@ class Client:
         wait = wait if fault.wait is None else max(fault.wait, FIRST_WAIT_SECONDS)
         if attempt >= attempts or wait > _LONGEST_WAIT_SECONDS:
             raise Unreachable(f"cannot read {url}: {fault}, at attempt {attempt}. Try again later") from None
-        print(printable(f"{redact(url)}: {fault}; trying again in {wait:.0f} s"), file=sys.stderr)
+        note(f"{redact(url)}: {fault}; trying again in {wait:.0f} s")
         if self._stop.wait(wait):
             raise Unreachable(f"stopped reading {url}") from None
 

@@ -33,6 +33,15 @@ class Reference:
     def token_id(self, token: str) -> int | None:
         return self.rust.token_to_id(token) if self.rust else self.python.get_vocab().get(token)
 
+    @functools.cached_property
+    def token_lengths(self) -> np.ndarray:
+        """By id, in the characters that the vocabulary spells text with."""
+        vocabulary = (self.rust or self.python).get_vocab()
+        joiner = (self.rust and getattr(self.rust.model, "continuing_subword_prefix", None)) or ""
+        lengths = np.zeros(max(vocabulary.values()) + 1, np.int32)
+        lengths[list(vocabulary.values())] = [len(token.removeprefix(joiner) or token) for token in vocabulary]
+        return lengths
+
     def encode_text(self, text: str) -> list[int]:
         if self.rust:
             return self.rust.encode_batch_fast([text], add_special_tokens=False)[0].ids

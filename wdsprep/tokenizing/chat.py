@@ -1,16 +1,18 @@
 """A chat to the ids of `apply_chat_template` and a mask of the assistant's turns."""
 
 import functools
+import json
 import re
 from dataclasses import dataclass
 from typing import Any
 
+import msgspec
 import numpy as np
 
 from wdsprep.errors import RecipeError
-from wdsprep.tokenizing.backends import reference_for
-from wdsprep.tokenizing.chat_layouts import BadChatError, standard_messages, standard_tools
-from wdsprep.tokenizing.chat_turns import ChatTemplate
+from wdsprep.tokenizing.backends import Reference, reference_for
+from wdsprep.tokenizing.chat_layouts import BadChatError, function_names, standard_messages, standard_tools
+from wdsprep.tokenizing.chat_turns import PROBE, ChatTemplate
 from wdsprep.tokenizing.pipeline import Pipeline, auto_tokenizer
 
 _STAND_IN = "\ufdd0"  # Takes the place of a control token's first character, so that all offsets stay.
@@ -22,6 +24,7 @@ class EncodedChat:
     content_chars: int
     ids: list[int]
     loss: list[int]
+    left_out: list[str]  # What the template did not render.
 
 
 class ChatEncoder:
@@ -30,15 +33,27 @@ class ChatEncoder:
             lacks = "chat template" if pipeline.json else "offsets, as it is written in Python"
             raise RecipeError(f"the tokenizer {pipeline.name} has no {lacks}. For messages, use an instruct model's.")
         self._pipeline, self._parse_specials = pipeline, parse_specials
+        content = json.loads(pipeline.json)
+        frame = self._turn_frame()
+        for token in content["added_tokens"]:  # Some tokenizers do not mark their speakers' tokens as special.
+            text = token["content"]
+            token["special"] |= bool(text.strip()) and text in frame and "think" not in text
+        self._control_text = {token["id"]: token["content"] for token in content["added_tokens"] if token["special"]}
         self._parsing = reference_for(pipeline, True).rust
-        self._as_text = reference_for(pipeline, False).rust
-        added = self._parsing.get_added_tokens_decoder()
-        self._control_text = {id_: token.content for id_, token in added.items() if token.special}
+        self._as_text = Reference(msgspec.structs.replace(pipeline, json=json.dumps(content)), False).rust
         longest_first = sorted(self._control_text.values(), key=len, reverse=True)
         self._controls = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._control_start = re.compile(f"(?={self._controls.pattern}).", re.DOTALL)
         self._templates: dict[bool, ChatTemplate] = {}
         self._template(with_tools=False)
+
+    def _turn_frame(self) -> str:
+        """What the template prints around a question and its answer."""
+        try:
+            text = auto_tokenizer(self._pipeline).apply_chat_template(PROBE, tokenize=False)
+        except Exception:  # ChatTemplate meets this too, and explains it.
+            return ""
+        return text.partition(PROBE[2]["content"])[0]
 
     def _template(self, with_tools: bool) -> ChatTemplate:
         if with_tools not in self._templates:
@@ -54,7 +69,8 @@ class ChatEncoder:
             return [self._defused(item) for item in value]
         return self._control_start.sub(_STAND_IN, value) if isinstance(value, str) else value
 
-    def encode(self, chat: Any, tools: Any) -> EncodedChat:
+    def encode(self, chat: Any, tools: Any, length: int) -> EncodedChat:
+        """The mask is right for the `length` tokens that truncation keeps."""
         messages, tools = standard_messages(chat), standard_tools(tools)
         template = self._template(tools is not None)
         text = safe_text = template.render(messages, tools)
@@ -67,9 +83,13 @@ class ChatEncoder:
             raise BadChatError("it holds a lone surrogate, which is not text") from error
         starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
         loss = np.zeros(len(ids), bool)
-        for start, end in template.assistant_spans(safe[0], safe[1], safe_text):
+        until = int(starts[length]) if len(ids) > length and self._pipeline.truncation_side == "right" else None
+        for start, end in template.learnt_spans(safe[0], safe[1], safe_text, until):
             loss |= (np.maximum(ends, starts + 1) > start) & (starts < end)
-        return EncodedChat(text, sum(len(message["content"].strip()) for message in messages), ids, loss.tolist())
+        contents = [(message["role"], message["content"].strip()) for message in messages]
+        lost = {f"a {role} message" for role, said in contents if role in ("system", "user") and said not in text}
+        lost |= {"the tools" for name in function_names(tools) if name not in text}
+        return EncodedChat(text, sum(len(said) for _, said in contents), ids, loss.tolist(), sorted(lost))
 
     def _tokens(self, text: str, safe_text: str) -> tuple[list[int], list[tuple[int, int]]]:
         """Ids and offsets of `text`, in which only the control tokens that `safe_text` has too are control tokens."""

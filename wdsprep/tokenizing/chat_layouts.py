@@ -28,10 +28,22 @@ def standard_tools(tools: Any) -> list[dict[str, Any]] | None:
     return tools or None
 
 
+def is_learnt(message: Message) -> bool:
+    """Of an assistant's message. A weight of 0 is how OpenAI's layout says no."""
+    return message.get("weight") != 0 and bool(message["content"].strip() or message.get("tool_calls"))
+
+
+def function_names(calls_or_tools: Any) -> list[str]:
+    entries = [each for each in calls_or_tools or [] if isinstance(each, dict)]
+    functions = [entry["function"] if isinstance(entry.get("function"), dict) else entry for entry in entries]
+    return [function["name"] for function in functions if isinstance(function.get("name"), str)]
+
+
 def _standard(stored: Message) -> Message:
     message = {key: value for key, value in stored.items() if value is not None}
     speaker = message.pop("role", None) or message.pop("from", None)
-    role = _ROLES.get(speaker.strip().lower()) if isinstance(speaker, str) else None
+    speaker = speaker.strip().lower() if isinstance(speaker, str) else repr(speaker)
+    role = _ROLES.get(speaker)
     if role is None:  # Some templates build a control token from the role.
         raise BadChatError(f"a message's role is {speaker!r}, and must be system, user, assistant or tool")
     content = message.pop("content") if "content" in message else message.pop("value", None)

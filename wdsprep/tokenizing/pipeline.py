@@ -40,6 +40,7 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True):
     padding_side: Literal["left", "right"]
     truncation_side: Literal["left", "right"]
     chat_template: str | dict[str, str] | None
+    named_tokens: dict[str, Any]  # Such as bos_token, which chat templates print.
     behaviour: list[int]  # The ids of a probe, and of the whole vocabulary where `json` is None.
 
     def __hash__(self) -> int:
@@ -146,6 +147,7 @@ def _inspect(tokenizer: Any, name: str) -> Pipeline:
         padding_side=tokenizer.padding_side,
         truncation_side=tokenizer.truncation_side,
         chat_template=tokenizer.chat_template,
+        named_tokens=tokenizer.special_tokens_map,
         behaviour=body if serialised else [*body, int(json_checksum(vocabulary)[:15], 16)],
     )
     return msgspec.structs.replace(pipeline, fingerprint=_fingerprint(pipeline))

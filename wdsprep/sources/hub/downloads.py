@@ -18,7 +18,7 @@ from train_io.errors import printable
 from wdsprep.errors import WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources.access import local_file
-from wdsprep.sources.hub.repository import HubFile, note, notes_folder, recall
+from wdsprep.sources.hub.repository import HubFile, notes_folder, recall, remember
 from wdsprep.sources.types import InputFile
 from wdsprep.sources.web import Client, Passing
 
@@ -38,7 +38,7 @@ def cached(file: HubFile) -> InputFile | None:
     if recall(_record(file)) != local.stamp:
         if not _is_sound(file, file.link):
             return None
-        note(_record(file), local.stamp)
+        remember(_record(file), local.stamp)
     return replace(local, delimiter=file.remote.delimiter)
 
 
@@ -124,4 +124,4 @@ def _download(client: Client, file: HubFile, line: int, stop: threading.Event) -
         file.link.parent.mkdir(parents=True, exist_ok=True)
         file.link.unlink(missing_ok=True)
         file.link.symlink_to(os.path.relpath(file.blob, file.link.parent))
-    note(_record(file), local_file(str(file.link), file.link.stat()).stamp)
+    remember(_record(file), local_file(str(file.link), file.link.stat()).stamp)

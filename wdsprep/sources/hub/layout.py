@@ -1,7 +1,6 @@
 """Which files of a dataset repository make up a config's splits. `datasets` supplies the rules."""
 
 import re
-import sys
 import tempfile
 from collections import Counter
 from collections.abc import Collection, Mapping
@@ -11,7 +10,7 @@ from typing import Any
 
 import yaml
 
-from train_io.errors import printable
+from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError, closest
 from wdsprep.sources.sniffing import FORMATS, suffix_of
 
@@ -87,7 +86,7 @@ def data_paths(dataset: str, split: str, paths: list[str]) -> list[str]:
         )
     chosen = max(counts, key=lambda kind: (counts[kind], _PREFERRED.index(kind)))
     if others := {path: None for path in paths if kinds[path] != chosen or suffix_of(path) == ".md"}:
-        print(printable(f"{dataset}: reading the {chosen} files, and leaving out {_listed(others)}"), file=sys.stderr)
+        note(f"{dataset}: reading the {chosen} files, and leaving out {_listed(others)}")
     return [path for path in paths if path not in others]
 
 

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import sys
 import uuid
 from collections.abc import Callable
 from contextlib import suppress
@@ -14,6 +13,7 @@ from urllib.parse import quote
 
 import xxhash
 
+from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources.hub import settings
@@ -57,7 +57,7 @@ def recall(path: Path) -> Any:
     return None
 
 
-def note(path: Path, value: Any) -> None:
+def remember(path: Path, value: Any) -> None:
     text = json.dumps(value).encode()
     with suppress(OSError):  # A read-only cache is still of use.
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -99,7 +99,7 @@ class Repository:
         """A commit never changes, so neither does anything learnt about it."""
         path = notes_folder(self._folder) / f"{self.commit}-{what}"
         if (value := recall(path)) is None:
-            note(path, value := find())
+            remember(path, value := find())
         return value
 
     def _resolve(self) -> str:
@@ -113,14 +113,14 @@ class Repository:
         except Unreachable:
             if not last:
                 raise
-            print(f"{self.dataset}: the Hub is out of reach; using the cached commit {last}", file=sys.stderr)
+            note(f"{self.dataset}: the Hub is out of reach; using the cached commit {last}")
             return last
         try:
             if not _COMMIT.fullmatch(commit := answer.json()["sha"]):
                 raise ValueError(commit)
         except (ValueError, KeyError, TypeError):
             raise self._not_the_hub() from None
-        note(path, commit)
+        remember(path, commit)
         return commit
 
     def _list(self) -> dict[str, tuple[int, str]]:
