@@ -24,7 +24,7 @@ from train_io.reading.columns import SAMPLE, Ragged, Rows
 from train_io.reading.reader import Reader
 from train_io.schedule import Schedule, Window, find_rank
 from train_io.stages import Read, Shuffle, SplitByNode, SplitByWorker
-from train_io.storage import filesystem, retrying
+from train_io.storage import S3_SCHEMES, filesystem, retrying
 
 Sample = dict[str, Any]
 PLAIN_SHUFFLE_BUFFER = 1000
@@ -156,13 +156,25 @@ class _Shards:
         return iter(urls[self.rank :: self.world_size])
 
 
+@dataclass
+class _RetriedReads:
+    """An S3 file reads by ranges, so a failed read has consumed nothing."""
+
+    file: Any
+    url: str
+
+    def read(self, size: int = -1) -> bytes:
+        return retrying(lambda: self.file.read(size), f"read {self.url}")
+
+
 def _read_tars(urls: Iterable[str], options: Mapping[str, Any] | None) -> Iterator[Sample]:
     def open_tar(url: str) -> Any:
         fs, path = filesystem(url, options)
         return fs.open(path, block_size=PLAIN_READ_BYTES)
 
     for url in urls:
-        with retrying(functools.partial(open_tar, url), f"read {url}") as stream:
+        with retrying(functools.partial(open_tar, url), f"read {url}") as file:
+            stream = _RetriedReads(file, url) if url.startswith(S3_SCHEMES) else file
             try:
                 yield from group_by_keys(tar_file_expander([{"url": url, "stream": stream}]))
             except Exception as error:

@@ -16,7 +16,7 @@ ATTEMPTS = 8
 FIRST_WAIT_SECONDS = 0.1
 CONNECTIONS = 32
 
-_S3 = ("s3://", "s3a://")
+S3_SCHEMES = ("s3://", "s3a://")
 _PERMANENT_TYPES = (
     *(PermissionError, FileExistsError, IsADirectoryError, NotADirectoryError),
     *(ImportError, NotImplementedError, TypeError, ValueError, MemoryError),  # A wrong scheme, option or size.
@@ -43,16 +43,23 @@ def filesystem(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any,
     if is_local(url):
         return fsspec.filesystem("file"), local_path(url)
     options = dict(options or {})
-    if url.startswith(_S3):
+    is_s3 = url.startswith(S3_SCHEMES)
+    if is_s3:
         # A cached listing hides files that other processes wrote.
         options.setdefault("use_listings_cache", False)
         # Some stores reject botocore's checksum headers, and we check all bytes ourselves.
         options["config_kwargs"] = {
             "request_checksum_calculation": "when_required",
             "response_checksum_validation": "when_required",
+            # `retrying` is the one place that retries: botocore's, s3fs's and its attempts would multiply.
+            "retries": {"total_max_attempts": 1},
+            "max_pool_connections": CONNECTIONS,
             **options.get("config_kwargs", {}),
         }
-    return fsspec.core.url_to_fs(url, **options)
+    fs, path = fsspec.core.url_to_fs(url, **options)
+    if is_s3:
+        fs.retries = 1
+    return fs, path
 
 
 def is_permanent(error: BaseException) -> bool:
@@ -118,7 +125,7 @@ class Store:
         def ask() -> int:
             if self.local:
                 return os.stat(self.url_of(name)).st_size
-            fs, path = self._locate_for_one_try(name)
+            fs, path = self.locate(name)
             return fs.size(path) or 0  # A web server need not say.
 
         return retrying(ask, f"read {self.url_of(name)}")
@@ -131,7 +138,7 @@ class Store:
             return b""  # S3 would answer an empty range with the whole object.
 
         def fetch() -> bytes:
-            fs, path = self._locate_for_one_try(name)
+            fs, path = self.locate(name)
             try:
                 data = fs.cat_file(path, start=start, end=end)  # By position, s3fs would take a version.
             except OSError as error:
@@ -172,13 +179,3 @@ class Store:
                 f"{self.url_of(name)} has {size:,} bytes, where at least {needed:,} were expected. "
                 "It was cut short or replaced: copy it again."
             )
-
-    def _locate_for_one_try(self, name: str) -> tuple[Any, str]:
-        """A client of our own that does not retry: botocore's, s3fs's and our attempts would multiply."""
-        if not self.url.startswith(_S3):
-            return self.locate(name)
-        config = {"retries": {"total_max_attempts": 1}, "max_pool_connections": CONNECTIONS}
-        options = {**self.options, "config_kwargs": config | self.options.get("config_kwargs", {})}
-        fs, path = filesystem(self.url_of(name), options)
-        fs.retries = 1
-        return fs, path

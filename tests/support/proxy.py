@@ -32,6 +32,7 @@ class Request:
     query: str
     range: str | None
     bytes_up: int
+    headers: list[str]
     bytes_down: int = 0
     fault: int | str | None = None
 
@@ -80,7 +81,7 @@ class _Handler(BaseHTTPRequestHandler):
         length = int(self.headers.get("Content-Length", 0))
         body = self.rfile.read(length)
         path, _, query = self.path.partition("?")
-        request = Request(self.command, unquote(path), query, self.headers.get("Range"), len(body))
+        request = Request(self.command, unquote(path), query, self.headers.get("Range"), len(body), list(self.headers))
         self.server.log.append(request)
         fault = request.fault = self.server.hook(request) if self.server.hook else None
         time.sleep(self.server.latency)

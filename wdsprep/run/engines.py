@@ -13,7 +13,6 @@ from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Connection
 from typing import Any, Literal, Protocol
 
-import train_io.forking  # noqa: F401
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.run.job import Job
 

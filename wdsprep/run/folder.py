@@ -49,9 +49,6 @@ class Folder(Store):
     def sub(self, name: str) -> "Folder":
         return Folder(self.url_of(name), self.options)
 
-    def locate(self, name: str) -> tuple[Any, str]:
-        return self._locate_for_one_try(name) if self.url.startswith("s3") else super().locate(name)
-
     def listing(self, name: str = "") -> dict[str, Stamp]:
         """The files directly in a subfolder, or none if there is no such folder."""
 
@@ -136,14 +133,16 @@ class Folder(Store):
     def abort_uploads(self, names: set[str]) -> None:
         """A killed writer leaves the parts of large uploads behind, unseen and still billed."""
         fs, path = self.locate("")
+        bucket, _, prefix = path.rstrip("/").partition("/")
+
+        def abort() -> None:
+            for upload in fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix).get("Uploads", []):
+                if upload["Key"].removeprefix(prefix).lstrip("/") in names:
+                    fs.call_s3("abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
+
         if hasattr(fs, "call_s3"):
-            bucket, _, prefix = path.rstrip("/").partition("/")
-            with contextlib.suppress(OSError):  # It takes a permission that writers do not always have.
-                for upload in fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix).get("Uploads", []):
-                    if upload["Key"].removeprefix(prefix).lstrip("/") in names:
-                        fs.call_s3(
-                            "abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"]
-                        )
+            with contextlib.suppress(DatasetError):  # It takes a permission that writers do not always have.
+                retrying(abort, f"abort uploads in {self.url}")
 
     @contextlib.contextmanager
     def _local_file(self, name: str) -> Iterator[IO[bytes]]:
