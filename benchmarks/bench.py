@@ -1,5 +1,6 @@
 """What the parts share: the work folder, the inputs, and one timed write by us or by a peer."""
 
+import compileall
 import functools
 import json
 import shutil
@@ -10,7 +11,7 @@ from typing import Any
 
 from benchmarks import corpus
 from benchmarks.environments import python_of
-from benchmarks.measure import CORES, Run, measure
+from benchmarks.measure import CORES, ROOT, Run, measure
 
 TOKENIZER = "openai-community/gpt2"
 PACKED = {"mode": "pack", "length": 2048}
@@ -67,7 +68,9 @@ class Bench:
         return run
 
     def warm_up(self) -> None:
-        """Fill our tokenizer cache."""
+        """Fill our tokenizer cache, and compile our modules, as installing did for the peers'."""
+        for package in ("wdsprep", "train_io"):
+            compileall.compile_dir(ROOT / package, quiet=1)
         self.write(self.input("sample", corpus.sliced, self.text, 0.1), PACKED)
 
     def peer_write(self, environment: str | None, driver: str, files: Path) -> Run:

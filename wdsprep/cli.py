@@ -1,5 +1,7 @@
 """The command line. It imports a verb's code only to run it, so that `--help` is quick."""
 
+import contextlib
+import gc
 import io
 import json
 import os
@@ -153,31 +155,44 @@ def report(url: str, output: str) -> None:
     _echo(wdsprep.report(url, output))
 
 
-def _fail(message: str, status: int) -> None:
+def _fail(message: str, status: int) -> int:
     if _debugging:
         import traceback
 
         click.echo(printable(redact(traceback.format_exc())), err=True)
     click.echo(f"wdsprep: {message}", err=True)
-    sys.exit(status)
+    return status
 
 
-def main() -> None:
+def _run() -> int:
+    try:
+        return cli.main(prog_name="wdsprep", standalone_mode=False) or 0
+    except click.ClickException as error:
+        error.show()
+        return error.exit_code
+    except click.Abort:
+        return _fail("interrupted. Finished work is kept: run the same command again to go on.", 1)
+    except (WdsprepError, DatasetError) as error:
+        return _fail(str(error), 2 if isinstance(error, RecipeError) else 1)
+    except Exception as error:
+        return _fail(printable(redact(f"unexpected {type(error).__name__}: {error}. --debug shows where.")), 1)
+
+
+def tune_process() -> None:
+    gc.set_threshold(100_000)  # Importing and parsing make many objects and few cycles.
     # Workers use one core each, so NumPy's thread pool would only slow the start. torch does not read this.
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     os.environ.setdefault("HF_HUB_VERBOSITY", "error")
+
+
+def main() -> None:
+    tune_process()
     if isinstance(sys.stdout, io.TextIOWrapper):  # Data must print on a terminal that is not UTF-8.
         sys.stdout.reconfigure(errors="backslashreplace")
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Schedulers send it before they kill.
-    try:
-        sys.exit(cli.main(prog_name="wdsprep", standalone_mode=False))
-    except click.ClickException as error:
-        error.show()
-        sys.exit(error.exit_code)
-    except click.Abort:
-        click.echo("wdsprep: interrupted. Finished work is kept: run the same command again to go on.", err=True)
-        os._exit(1)  # Threads that are embedding or downloading cannot be stopped, and would delay the exit.
-    except (WdsprepError, DatasetError) as error:
-        _fail(str(error), 2 if isinstance(error, RecipeError) else 1)
-    except Exception as error:
-        _fail(printable(redact(f"unexpected {type(error).__name__}: {error}. --debug shows where.")), 1)
+    status = _run()
+    with contextlib.suppress(OSError):
+        sys.stdout.flush()
+        sys.stderr.flush()
+    # Freeing a vocabulary takes a tenth of a short run, and threads that embed or download cannot be stopped.
+    os._exit(status)

@@ -1,8 +1,10 @@
 """Where tasks run: in a pool of processes, or on a Ray cluster. An engine only submits them."""
 
+import ctypes
 import gc
 import multiprocessing
 import os
+import platform
 import queue
 import signal
 import sys
@@ -49,7 +51,16 @@ def _start_worker(job: Job, lifeline: Connection, drivers_end: Connection) -> No
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # The driver hears Ctrl-C too, and ends us.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    _keep_freed_memory()
     threading.Thread(target=die_with_driver, daemon=True).start()
+
+
+def _keep_freed_memory() -> None:
+    """glibc would hand each batch's arrays back to the kernel, and fresh pages cost more than filling them does."""
+    trim_threshold, mmap_threshold = -1, -3
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).mallopt(mmap_threshold, 32 << 20)
+        ctypes.CDLL(None).mallopt(trim_threshold, 128 << 20)
 
 
 def _call_in_worker(call: Call) -> bytes:

@@ -80,16 +80,26 @@ class Folder(Store):
         self._upload(name, lambda: fs.pipe_file(path, data))
 
     def publish(self, name: str, chunks: Iterable[Any]) -> tuple[Stamp, str]:
-        """Store a file durably, and confirm what the store holds. Returns its stamp and its checksum."""
+        """Store a file durably, and confirm what the store holds. Returns its stamp and its checksum.
+
+        Each chunk is written while the next is made, so it must stay unchanged until the one after that is asked for.
+        """
         hasher, size = FileHasher(), 0
-        with self._local_file(name) as file:
+
+        def append(chunk: Any, start: int) -> None:
+            file.write(chunk)
+            file.flush()
+            if self.local and hasattr(os, "posix_fadvise"):  # Starts the write to disk that fsync waits for.
+                os.posix_fadvise(file.fileno(), start, len(chunk), os.POSIX_FADV_DONTNEED)
+
+        with self._local_file(name) as file, ThreadPoolExecutor(1) as thread:
+            appending = thread.submit(append, b"", 0)
             for chunk in chunks:
                 hasher.update(chunk)
-                file.write(chunk)
-                file.flush()
-                if self.local and hasattr(os, "posix_fadvise"):  # Starts the write to disk that fsync waits for.
-                    os.posix_fadvise(file.fileno(), size, len(chunk), os.POSIX_FADV_DONTNEED)
+                appending.result()
+                appending = thread.submit(append, chunk, size)
                 size += len(chunk)
+            appending.result()
             if self.local:
                 os.fsync(file.fileno())
                 self._rename(file, name)

@@ -2,7 +2,7 @@
 
 from collections import deque
 from collections.abc import Iterator, Sequence
-from itertools import pairwise
+from itertools import cycle, pairwise
 
 import numpy as np
 
@@ -117,7 +117,8 @@ class _Rows:
 
 def write_shard(job: Job, task: WriteShard) -> ShardWritten:
     group = job.recipe.output.group
-    source, encoder = _Rows(job, task), TarEncoder(task.split, task.fields, group)
+    source = _Rows(job, task)
+    encoders = cycle([TarEncoder(task.split, task.fields, group) for _ in range(2)])  # One's bytes are being written.
     slab_rows = max(1, _SLAB_BYTES * task.rows // task.size // group) * group
     whole_groups = task.rows - task.rows % group
     cuts = sorted({*range(0, whole_groups, slab_rows), whole_groups, task.rows})
@@ -126,7 +127,7 @@ def write_shard(job: Job, task: WriteShard) -> ShardWritten:
 
     def slabs() -> Iterator[np.ndarray | bytes]:
         for start, end in pairwise(cuts):
-            data, samples = encoder.encode(source.take(end - start), task.first_row + start)
+            data, samples = next(encoders).encode(source.take(end - start), task.first_row + start)
             ends = np.append(np.flatnonzero(np.diff(samples[:-1] // block_bytes(task.size))) + 1, len(samples) - 1)
             view = data.data
             checksums.extend(block_checksum(view[a:b]) for a, b in pairwise([0, *samples[ends].tolist()]))

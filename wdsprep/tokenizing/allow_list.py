@@ -62,11 +62,14 @@ def rows_with_young_characters(texts: Ragged) -> np.ndarray:
     gigatoken and tokenizers carry different versions of Unicode's tables, and split or normalise some thousands of
     these characters differently. They are too rare for a sample to catch. None of those lies below U+07C0.
     """
-    at = np.flatnonzero(texts.values >= 0xDF)
+    if not (at := np.flatnonzero(texts.values >= 0xDF)).size:
+        return at
     lead, *rest = (texts.values.take(at + step, mode="clip").astype(np.int32) for step in range(4))
     tail = (rest[0] & 63) << 12 | (rest[1] & 63) << 6 | rest[2] & 63
     code_points = np.select(
         [lead >= 0xF0, lead >= 0xE0], [(lead & 7) << 18 | tail, (lead & 15) << 12 | tail >> 6], 0x7C0 | tail >> 12
     )
-    young = [point for point in np.flatnonzero(np.bincount(code_points)).tolist() if _is_young(point)]
-    return np.unique(np.searchsorted(texts.offsets, at[np.isin(code_points, young)], "right") - 1) if young else at[:0]
+    seen = np.zeros(code_points.max() + 1, bool)
+    seen[code_points] = True
+    young = [point for point in np.flatnonzero(seen).tolist() if _is_young(point)]
+    return np.searchsorted(texts.offsets, at[np.isin(code_points, young)], "right") - 1 if young else at[:0]

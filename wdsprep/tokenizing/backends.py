@@ -11,6 +11,9 @@ from wdsprep.arrays import Ragged, offsets_of
 from wdsprep.tokenizing.pipeline import Pipeline, auto_tokenizer
 from wdsprep.tokenizing.seams import PIECE_CHARS, encode_pieces
 
+SEPARATOR = "\ufdd0"  # A noncharacter, which counts as young, so the guard keeps texts with it from gigatoken.
+_sections = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
+
 
 class Backend(Protocol):
     def encode(self, texts: Ragged) -> Ragged:
@@ -81,52 +84,51 @@ class Gigatoken:
     def __init__(self, pipeline: Pipeline, parse_specials: bool) -> None:
         from tokenizers.pre_tokenizers import ByteLevel
 
-        content = msgspec.json.decode(pipeline.json or "")
-        vocabulary = content["model"]["vocab"]
-        added = content["added_tokens"] = [t for t in content["added_tokens"] if parse_specials or not t["special"]]
+        content = _sections(pipeline.json or "")  # The merges are long, and pass through unparsed.
+        model = _sections(content["model"])
+        vocabulary = msgspec.json.decode(model["vocab"])
+        added = [
+            token for token in msgspec.json.decode(content["added_tokens"]) if parse_specials or not token["special"]
+        ]
         # It refuses a vocabulary that lacks a byte, so such bytes get ids beyond the real ones.
         missing = sorted(byte for byte in ByteLevel.alphabet() if byte not in vocabulary)
         vocabulary.update({byte: pipeline.highest_id + 1 + at for at, byte in enumerate(missing)})
+        self._separator_id = pipeline.highest_id + len(missing) + 1
+        flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
+        separator = {"id": self._separator_id, "content": SEPARATOR, "special": True, **flags}
 
         # The checksum of the text that each id stands for. The last entry is for ids that should not exist.
-        self.checksums = np.zeros(pipeline.highest_id + len(missing) + 2, np.uint32)
+        self.checksums = np.zeros(self._separator_id + 1, np.uint32)
         self.checksums[list(vocabulary.values())] = additive_checksums(_spelled(list(vocabulary)))
         added_texts = Ragged.from_texts([token["content"] for token in added])
         self.checksums[[token["id"] for token in added]] = additive_checksums(added_texts)
         # A row with one of these is the reference's to encode.
-        self.unsure_ids = [vocabulary[byte] for byte in missing] + [
-            t["id"] for t in added if t["lstrip"] or t["rstrip"]
-        ]
+        self.unsure_ids = [vocabulary[byte] for byte in missing]
+        self.unsure_ids += [token["id"] for token in added if token["lstrip"] or token["rstrip"]]
 
-        self._json = msgspec.json.encode(content)
+        edits = {"added_tokens": [*added, separator], "model": model | {"vocab": vocabulary}}
+        self._json = msgspec.json.encode(content | edits)
         self._load()
         self._memory_at_start: int | None = None
 
     def _load(self) -> None:
-        import awkward  # noqa: F401  Imported before the workers fork.
         import gigatoken
 
-        self._tokenizer = None
+        self._tokenizer: Any = None  # Freed before its successor is built.
         self._tokenizer = gigatoken.Tokenizer.from_json(self._json)
         self._bytes_seen = 0
 
     def encode(self, texts: Ragged) -> Ragged:
-        import awkward as ak
-
+        """No text may hold SEPARATOR. One call on the joined texts is quicker than a batch, which needs awkward."""
         memory = psutil.Process().memory_info().rss
         self._memory_at_start = self._memory_at_start or memory
         if memory - self._memory_at_start > self.MAX_GROWTH and self._bytes_seen > self.MIN_BYTES_A_LIFE:
             self._load()
         self._bytes_seen += len(texts.values)
 
-        characters = ak.contents.NumpyArray(texts.values, parameters={"__array__": "char"})
-        rows = ak.contents.ListOffsetArray(
-            ak.index.Index64(texts.offsets), characters, parameters={"__array__": "string"}
-        )
-        assert self._tokenizer is not None
-        ids = self._tokenizer.encode_batch(ak.Array(rows), parallel=False).layout.to_ListOffsetArray64(True)
-        offsets = np.asarray(ids.offsets.data)
-        return Ragged(np.asarray(ids.content.data, np.uint32)[: offsets[-1]], offsets)
+        stream = self._tokenizer.encode(texts.join(SEPARATOR.encode()).values.tobytes())
+        rows = Ragged(stream, np.append(0, np.flatnonzero(stream == self._separator_id) + 1))
+        return rows.truncate(rows.lengths - 1)
 
 
 @functools.lru_cache(maxsize=8)

@@ -5,14 +5,14 @@ import importlib.util
 
 import numpy as np
 
-from wdsprep.arrays import Ragged
+from wdsprep.arrays import Ragged, scramble
 from wdsprep.tokenizing.allow_list import rows_with_young_characters
 from wdsprep.tokenizing.backends import Backend, Gigatoken, Reference, additive_checksums, reference_for
 from wdsprep.tokenizing.pipeline import Pipeline
 from wdsprep.tokenizing.seams import find_seam
 
-SAMPLE_SHARE = 1 / 500  # Checking it takes about a tenth of the time that the fast tokenizer does.
-MIN_SAMPLE_BYTES = 6000
+SAMPLE_SHARE = 1 / 1000  # Checking it takes about a tenth of the time that the fast tokenizer does.
+SMALL_BATCH_BYTES, SMALL_BATCH_SAMPLE_BYTES = 1 << 20, 6000
 SAMPLE_ROW_BYTES = 3000  # Of a longer row, the start is compared.
 
 
@@ -29,8 +29,10 @@ class Guarded:
     def encode(self, texts: Ragged) -> Ragged:
         if not len(texts.values):
             return self._reference.encode(texts)
+        unsure = np.zeros(len(texts), bool)
+        unsure[rows_with_young_characters(texts)] = True
         try:
-            ids = self._fast.encode(texts)
+            ids = self._fast.encode(texts.truncate(np.where(unsure, 0, texts.lengths)))
         except (KeyboardInterrupt, MemoryError):
             raise
         except BaseException as error:  # A Rust panic is no Exception.
@@ -38,8 +40,6 @@ class Guarded:
         if len(ids) != len(texts):
             raise FastPathError(f"gigatoken gave {len(ids)} rows for {len(texts)} texts")
 
-        unsure = np.zeros(len(texts), bool)
-        unsure[rows_with_young_characters(texts)] = True
         if self._fast.unsure_ids:
             unsure |= ids.sums(np.isin(ids.values, self._fast.unsure_ids)) > 0
         # Normalising changes the checksum too, so another one is only a reason to compare.
@@ -56,8 +56,9 @@ class Guarded:
             return
         # The most tokens a byte marks the oddest text, and the ends of a batch are where slips of offset show.
         oddest = rows[np.argmax(ids.lengths[rows] / (texts.lengths[rows] + 20))]
-        drawn = np.random.default_rng(len(texts.values)).permutation(rows)
-        budget = max(MIN_SAMPLE_BYTES, len(texts.values) * SAMPLE_SHARE)
+        drawn = rows[np.argsort(scramble(rows, len(texts.values)))]
+        size = len(texts.values)
+        budget = SMALL_BATCH_SAMPLE_BYTES if size < SMALL_BATCH_BYTES else size * SAMPLE_SHARE
         for count, row in enumerate([rows[0], rows[-1], oddest, *drawn[: int(budget)].tolist()]):
             if budget <= 0 and count > 3:
                 return
