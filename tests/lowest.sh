@@ -1,11 +1,13 @@
 #!/usr/bin/env bash
 # Run the tests on the lowest version of each dependency that pyproject.toml allows.
+# It needs MinIO on PATH, as moto does not install beside these versions.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 environment=.tools/lowest
 
 "${PYTHON:-python3}" -m venv "$environment"
 sed -nE 's/^    "([a-z0-9_-]+)>=([0-9.]+).*",$/\1==\2/p' pyproject.toml > "$environment/lowest.txt"
-"$environment/bin/pip" install --quiet --constraint "$environment/lowest.txt" --editable '.[dev,accelerate,lightning]'
+"$environment/bin/pip" install --quiet --constraint "$environment/lowest.txt" --editable '.[accelerate,lightning]' \
+    hypothesis matplotlib pytest pytest-xdist
 "$environment/bin/pip" install --quiet --no-deps open_clip_torch
 PATH="$PWD/$environment/bin:$PATH" pytest --numprocesses 2 --dist loadfile "$@"
