@@ -94,8 +94,8 @@ def _traits(dataset: Dataset) -> dict[str, Any]:
     """What must agree between datasets that have it. Token files, for one, may name no tokenizer."""
     manifest = dataset.manifest
     traits: dict[str, Any] = {"the writer": "another tool" if manifest.foreign else "wdsprep"}
-    if manifest.tokenizer and "fingerprint" in manifest.tokenizer:
-        traits["the tokenizer"] = manifest.tokenizer["fingerprint"]
+    if manifest.tokenizer and "vocabulary" in manifest.tokenizer:
+        traits["the tokenizer"] = manifest.tokenizer["vocabulary"]
     if sequence := manifest.sequence:
         packed = sequence.mode in ("pack", "fit")
         traits["sequence.mode"] = "pack or fit" if packed else sequence.mode

@@ -66,9 +66,9 @@ def test_chat_mixes_with_plain_text_of_wider_ids(tmp_path, mode):
 
 
 def test_another_tokenizer_or_shape_or_an_unfinished_dataset_is_refused(tmp_path):
-    first = write_counting(tmp_path / "a", [5], tokenizer={"name": "gpt2", "fingerprint": "1"})
+    first = write_counting(tmp_path / "a", [5], tokenizer={"name": "gpt2", "vocabulary": "1"})
     others = {
-        "the tokenizer is .*bert": write_counting(tmp_path / "b", [5], tokenizer={"name": "bert", "fingerprint": "2"}),
+        "the tokenizer is .*bert": write_counting(tmp_path / "b", [5], tokenizer={"name": "bert", "vocabulary": "2"}),
         "sequence.length is [48] in one and [48] in the other": write_counting(tmp_path / "c", [5], length=8),
         "not a finished dataset": write_counting(tmp_path / "d", [5]),
     }

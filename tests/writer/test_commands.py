@@ -6,7 +6,7 @@ import pytest
 
 import wdsprep
 from tests.support.processes import run_cli
-from tests.writer.support import EOS, GPT2, column, flat, ids_of, jsonl, recipe_for, sentences, write
+from tests.writer.support import EOS, GPT2, PYTHIA, auto, column, flat, ids_of, jsonl, recipe_for, sentences, write
 
 TEXTS = sentences(60)
 
@@ -131,6 +131,18 @@ def test_preview_writes_nothing_and_its_estimate_is_close(tmp_path, mode):
     assert [preview.rows, preview.tokens, preview.bytes] == pytest.approx(
         [split[k] for k in ("samples", "tokens", "bytes")], 0.1
     )
+
+
+def test_datasets_mix_if_their_ids_mean_the_same(tmp_path):
+    from train_io import DatasetError, Loader, Mix
+
+    auto(GPT2).save_pretrained(tmp_path / "chatty")
+    (tmp_path / "chatty/chat_template.jinja").write_text("{{ messages }}")
+    for name, tokenizer in {"a": GPT2, "b": str(tmp_path / "chatty"), "c": PYTHIA}.items():
+        wdsprep.write(recipe_for(tmp_path, TEXTS, "pack", 16, tokenizer=tokenizer), tmp_path / name)
+    assert len(list(Loader(Mix({tmp_path / "a": 1, tmp_path / "b": 1}, 8), 4))) == 2
+    with pytest.raises(DatasetError, match="the tokenizer is"):
+        Loader(Mix({tmp_path / "a": 1, tmp_path / "c": 1}, 8), 4)
 
 
 def test_the_loader_gives_back_what_was_written(tmp_path):

@@ -19,7 +19,6 @@ TEXT = (
 @pytest.fixture(autouse=True)
 def small_pieces(small_units, monkeypatch):
     monkeypatch.setattr("wdsprep.tokenizing.seams.PIECE_CHARS", 3000)
-    monkeypatch.setattr("wdsprep.tokenizing.backends.PIECE_CHARS", 3000)
 
 
 def write_files(folder, files, mode="pack", length=100, source=None, **keys):
@@ -46,9 +45,11 @@ def test_a_long_file_has_the_ids_of_tokenizing_it_whole(tmp_path, name, file):
     assert len(documents_in(tmp_path / "out")) == manifest.sources["a"].documents == 1
 
 
-def test_a_long_row_has_the_ids_of_tokenizing_it_whole(tmp_path):
-    write(tmp_path, [TEXT], length=10**6, tokenizer=XLMR)
-    assert column(tmp_path / "out") == [ids_of(TEXT, XLMR)]
+@pytest.mark.parametrize("name", [GPT2, XLMR])
+def test_a_long_row_has_the_ids_of_tokenizing_it_whole(tmp_path, name):
+    texts = ["before", TEXT, "after"]
+    write(tmp_path, texts, length=10**6, tokenizer=name)
+    assert column(tmp_path / "out") == ids_of(texts, name)
 
 
 def test_long_files_stay_whole_in_a_shuffle_and_are_deduplicated(tmp_path):

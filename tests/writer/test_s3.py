@@ -1,5 +1,6 @@
 import json
 import os
+import shutil
 
 import pytest
 
@@ -78,6 +79,25 @@ def test_an_upload_in_parts_is_confirmed_without_reading_it_back(bucket, s3, s3_
         Folder(bucket, proxy.storage_options).publish("big", [data])
     assert (len(proxy.requests("PUT", "big")), proxy.requests("GET", "big")) == (3, [])
     assert s3.cat_file(f"{bucket}/big") == data
+
+
+def test_a_public_bucket_is_read_without_keys(tmp_path, recipe, bucket, s3, s3_server):
+    name = bucket.removeprefix("s3://")
+    s3.put_file(recipe["sources"]["a"]["files"], f"{bucket}/a.jsonl")
+    resources = [f"arn:aws:s3:::{name}", f"arn:aws:s3:::{name}/*"]
+    rule = {"Effect": "Allow", "Principal": "*", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": resources}
+    s3.call_s3("put_bucket_policy", Bucket=name, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]}))
+    if not shutil.which("minio"):  # moto goes by the object's own setting.
+        s3.call_s3("put_object_acl", Bucket=name, Key="a.jsonl", ACL="public-read")
+    with Proxy(s3_server) as proxy:
+        recipe["sources"]["a"] = {
+            "files": f"{bucket}/*.jsonl",
+            "storage_options": {"anon": True, **proxy.storage_options},
+        }
+        wdsprep.write(recipe, tmp_path / "out")
+    assert column(tmp_path / "out") == ids_of(TEXTS)
+    assert proxy.log
+    assert not [request for request in proxy.log if "Authorization" in request.headers]
 
 
 def test_a_profile_works_and_no_secret_is_stored_or_shown(tmp_path, recipe, bucket, s3):

@@ -33,6 +33,7 @@ HARD = [
     "spelled <|endoftext|> out <s> </s> [SEP] [CLS] <mask> <|im_start|> <pad> <|padding|>",
     "I'LL it's 1234567 3.14 \x00 \x04 \x7f \ufffd \ufeff",
     "letters from new Unicode: a\u088f's \U000323b0's, and marks a\u1abf\u0323 e\u0301\u08ca",
+    "the fast path's separator \ufdd0 inside",
     "long " * 100,
     "x",
 ]

@@ -21,6 +21,7 @@ from wdsprep.run.spill import DamagedScratchError
 from wdsprep.run.stages import run_stages
 from wdsprep.run.tasks import Runner
 from wdsprep.shaping.shape import Shape
+from wdsprep.sources.types import Inputs
 from wdsprep.tokenizing.chat import chat_encoder_for
 from wdsprep.tokenizing.guard import FastPathError, backend_for, why_not_fast
 
@@ -60,25 +61,15 @@ def write(
             job = Job(shape, fast, folder, space.folder(identity, fast), Lease(folder))
             with contextlib.ExitStack() as stack:
                 stack.callback(space.tidy)
+                # Workers fork before the lease starts its thread, and end before the lease does.
                 pool = stack.enter_context(contextlib.closing(_start_engine(job, engine, workers, device)))
                 stack.enter_context(job.lease.held())
-                stack.callback(pool.close)  # No task may outlive the lease.
+                stack.callback(pool.close)
                 target = Output(folder)
-                if not (manifest := target.finished(identity, overwrite)):
-                    target.require_free([f"{split}-000000.tar" for split in loaded.splits])
-                    space.warn_if_small(shape, inputs)
-                    runner = Runner(job, pool)
-                    try:
-                        manifest = run_stages(runner, target, inputs, identity)
-                    except DamagedScratchError as error:
-                        space.clear()
-                        raise WdsprepError(
-                            f"the scratch file {error} is damaged. Run the same command again."
-                        ) from None
-                    if runner.reused:
-                        note(f"Resumed: {runner.reused:,} tasks were finished already, and {runner.ran:,} ran now.")
-                else:
+                if manifest := target.finished(identity, overwrite):
                     note(f"Nothing to do: {folder} already holds this dataset, complete.")
+                else:
+                    manifest = _run(Runner(job, pool), target, space, inputs, identity)
                 pool.close()
                 space.clear()
                 return manifest
@@ -90,6 +81,19 @@ def write(
                 warn(f"{error}. Starting again with tokenizers, which is slower and right.")
                 space.distrust_fast_path(identity)
         return attempt(fast=False)
+
+
+def _run(runner: Runner, target: Output, space: Scratch, inputs: Mapping[str, Inputs], identity: str) -> Manifest:
+    target.require_free([f"{split}-000000.tar" for split in runner.job.recipe.splits])
+    space.warn_if_small(runner.job.shape, inputs)
+    try:
+        manifest = run_stages(runner, target, inputs, identity)
+    except DamagedScratchError as error:
+        space.clear()
+        raise WdsprepError(f"the scratch file {error} is damaged. Run the same command again.") from None
+    if runner.reused:
+        note(f"Resumed: {runner.reused:,} tasks were finished already, and {runner.ran:,} ran now.")
+    return manifest
 
 
 @contextlib.contextmanager
@@ -122,6 +126,6 @@ def _start_engine(job: Job, engine: str, workers: int | None, device: str | None
         if any(source.messages for source in sources):
             chat_encoder_for(shape.pipeline, shape.parse_specials)
         backend_for(shape.pipeline, shape.parse_specials, job.fast)
-    return (
-        RayEngine(job, workers, device) if engine == "ray" else LocalEngine(job, workers or default_workers(), device)
-    )
+    if engine == "ray":
+        return RayEngine(job, workers, device)
+    return LocalEngine(job, workers or default_workers(), device)

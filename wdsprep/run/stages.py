@@ -66,6 +66,7 @@ def _describe(job: Job, inputs: Mapping[str, Inputs], collected: Collected, fing
         "name": pipeline.name,
         "revision": pipeline.revision,
         "fingerprint": pipeline.fingerprint,
+        "vocabulary": pipeline.vocabulary,
         "backend": "gigatoken" if job.fast else "tokenizers" if pipeline.json else "transformers",
         "truncation_side": pipeline.truncation_side,
     }

@@ -9,7 +9,7 @@ import psutil
 
 from wdsprep.arrays import Ragged, offsets_of
 from wdsprep.tokenizing.pipeline import Pipeline, auto_tokenizer
-from wdsprep.tokenizing.seams import PIECE_CHARS, encode_pieces
+from wdsprep.tokenizing.seams import in_bounded_memory
 
 SEPARATOR = "\ufdd0"  # A noncharacter, which counts as young, so the guard keeps texts with it from gigatoken.
 _sections = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
@@ -52,13 +52,10 @@ class Reference:
         return self.python(text, **options)["input_ids"]
 
     def encode(self, texts: Ragged) -> Ragged:
-        def ids(text: str) -> list[int]:
-            if len(text) <= PIECE_CHARS:
-                return self.encode_text(text)
-            # The library takes about a hundred times a text's size in memory.
-            return np.concatenate(list(encode_pieces(self.encode_text, self.encode_text, [text]))).tolist()
+        return in_bounded_memory(self._encode, self.encode_text, texts)
 
-        return Ragged.from_lists([ids(text) for text in texts.to_texts()], np.uint32)
+    def _encode(self, texts: Ragged) -> Ragged:
+        return Ragged.from_lists([self.encode_text(text) for text in texts.to_texts()], np.uint32)
 
 
 def additive_checksums(texts: Ragged) -> np.ndarray:

@@ -9,7 +9,7 @@ from wdsprep.arrays import Ragged, scramble
 from wdsprep.tokenizing.allow_list import rows_with_young_characters
 from wdsprep.tokenizing.backends import Backend, Gigatoken, Reference, additive_checksums, reference_for
 from wdsprep.tokenizing.pipeline import Pipeline
-from wdsprep.tokenizing.seams import find_seam
+from wdsprep.tokenizing.seams import find_seam, in_bounded_memory
 
 SAMPLE_SHARE = 1 / 1000  # Checking it takes about a tenth of the time that the fast tokenizer does.
 SMALL_BATCH_BYTES, SMALL_BATCH_SAMPLE_BYTES = 1 << 20, 6000
@@ -27,6 +27,9 @@ class Guarded:
         self._fast, self._reference = fast, reference
 
     def encode(self, texts: Ragged) -> Ragged:
+        return in_bounded_memory(self._encode, self._reference.encode_text, texts)
+
+    def _encode(self, texts: Ragged) -> Ragged:
         if not len(texts.values):
             return self._reference.encode(texts)
         unsure = np.zeros(len(texts), bool)

@@ -41,7 +41,8 @@ class Pipeline(msgspec.Struct, frozen=True, kw_only=True):
     truncation_side: Literal["left", "right"]
     chat_template: str | dict[str, str] | None
     named_tokens: dict[str, Any]  # Such as bos_token, which chat templates print.
-    behaviour: list[int]  # The ids of a probe, and of the whole vocabulary where `json` is None.
+    vocabulary: str  # A checksum of what each id means, which no upgrade of a library changes.
+    probe_ids: list[int]  # Where `json` is None, these stand for it in the fingerprint.
 
     def __hash__(self) -> int:
         return hash(self.fingerprint)
@@ -148,7 +149,8 @@ def _inspect(tokenizer: Any, name: str) -> Pipeline:
         truncation_side=tokenizer.truncation_side,
         chat_template=tokenizer.chat_template,
         named_tokens=tokenizer.special_tokens_map,
-        behaviour=body if serialised else [*body, int(json_checksum(vocabulary)[:15], 16)],
+        vocabulary=json_checksum(vocabulary),
+        probe_ids=body,
     )
     return msgspec.structs.replace(pipeline, fingerprint=_fingerprint(pipeline))
 

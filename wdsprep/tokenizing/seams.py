@@ -11,6 +11,7 @@ from itertools import islice
 
 import numpy as np
 
+from wdsprep.arrays import Ragged
 from wdsprep.errors import WdsprepError
 
 Encode = Callable[[str], Sequence[int] | np.ndarray]
@@ -63,6 +64,20 @@ def encode_pieces(encode: Encode, reference: Encode, chunks: Iterable[str], befo
             elif (searched := len(text) - 2 * CONTEXT_CHARS) > MAX_UNBROKEN_CHARS:
                 raise unbroken_error(text)
     yield ids(text)
+
+
+def in_bounded_memory(encode: Callable[[Ragged], Ragged], reference: Encode, texts: Ragged) -> Ragged:
+    """`encode(texts)`, with long rows in pieces: tokenizing takes up to a hundred times a text's size."""
+
+    def pieces(text: str) -> Ragged:
+        ids = encode_pieces(lambda piece: encode(Ragged.from_texts([piece])).values, reference, [text])
+        return Ragged.single(np.concatenate(list(ids)))
+
+    is_long = texts.lengths > 4 * PIECE_CHARS  # In bytes.
+    if not is_long.any():
+        return encode(texts)
+    short = encode(texts.truncate(np.where(is_long, 0, texts.lengths)))
+    return short.replace(np.flatnonzero(is_long), Ragged.concat([pieces(text) for text in texts[is_long].to_texts()]))
 
 
 def unbroken_error(text: str) -> WdsprepError:
