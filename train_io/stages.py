@@ -21,7 +21,7 @@ from train_io.reading.reader import Reader
 from train_io.schedule import Schedule, Share, Window
 from train_io.state import State
 
-CHUNK_BYTES = 1 << 20  # Enough to spread the overhead, and small enough for the processor's cache.
+CHUNK_BYTES = 512 << 10  # Enough to spread the overhead, and small enough for the processor's cache.
 OBJECT_BYTES = 4 << 10  # A guess at a text, or at another tool's sample.
 BUSY_SECONDS = 0.003
 
