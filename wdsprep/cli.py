@@ -125,7 +125,7 @@ def info(url: str, as_json: bool) -> None:
 @click.option("--split", help="[default: train]")
 @_count
 def show(url: str, key: str | None, split: str | None, count: int) -> None:
-    """Decode stored rows: the first ones, or the one with a key or number."""
+    """Decode the first rows, or the one with a key or number."""
     _echo("\n\n".join(map(str, wdsprep.show(url, key, split=split, count=count))))
 
 
@@ -133,8 +133,8 @@ def show(url: str, key: str | None, split: str | None, count: int) -> None:
 @click.argument("url")
 def verify(url: str) -> None:
     """Check every byte against the manifest."""
-    shards = wdsprep.verify(url).all_shards
-    _echo(f"OK: all {sum(shard.filesize for shard in shards):,} bytes of {len(shards):,} shards match the manifest.")
+    size = sum(shard.filesize for shard in wdsprep.verify(url).all_shards)
+    _echo(f"OK: all {size:,} bytes of the shards match the manifest.")
 
 
 @_verb
@@ -143,7 +143,7 @@ def verify(url: str) -> None:
 @click.option("--split", default="train", show_default=True)
 @click.option("--overwrite", is_flag=True, help="Index the split anew.")
 def index(patterns: tuple[str, ...], output: str, split: str, overwrite: bool) -> None:
-    """Give another tool's WebDataset tars a manifest, leaving them unchanged."""
+    """Give another tool's tars a manifest. They stay unchanged."""
     _echo_summary(wdsprep.index(list(patterns), output, split=split, overwrite=overwrite))
 
 
@@ -151,7 +151,7 @@ def index(patterns: tuple[str, ...], output: str, split: str, overwrite: bool) -
 @click.argument("url")
 @click.option("-o", "--output", required=True, metavar="FILE.html")
 def report(url: str, output: str) -> None:
-    """Write one HTML page of lengths, sources, padding, drops and samples."""
+    """Write one HTML page of lengths, sources, drops and samples."""
     _echo(wdsprep.report(url, output))
 
 
