@@ -7,7 +7,9 @@ environment=.tools/lowest
 
 "${PYTHON:-python3}" -m venv "$environment"
 sed -nE 's/^    "([a-z0-9_-]+)>=([0-9.]+).*",$/\1==\2/p' pyproject.toml > "$environment/lowest.txt"
-"$environment/bin/pip" install --quiet --constraint "$environment/lowest.txt" --editable '.[accelerate,lightning]' \
+"$environment/bin/pip" install --quiet uv  # On a conflict, pip searches for many minutes and uv explains it.
+install=("$environment/bin/uv" pip install --quiet --python "$environment/bin/python")
+"${install[@]}" --constraint "$environment/lowest.txt" --editable '.[accelerate,lightning]' \
     hypothesis matplotlib pytest pytest-xdist
-"$environment/bin/pip" install --quiet --no-deps open_clip_torch
+"${install[@]}" --no-deps open_clip_torch
 PATH="$PWD/$environment/bin:$PATH" pytest --numprocesses 2 --dist loadfile "$@"
