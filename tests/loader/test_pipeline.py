@@ -42,7 +42,7 @@ def test_batched_ranks_get_each_sample_once_in_equal_steps(tmp_path, rows, worke
         batched = samples.decode().to_tuple("input_ids.npy", "__valid__").batched(4)
         batches = list(webdataset.WebLoader(batched, batch_size=None, num_workers=workers))
         assert len(batches) == -(-rows // 12)
-        seen += [row for ids, valid in batches for row in ids[valid.bool(), 0].tolist()]
+        seen += [row for ids, valid in batches for row in ids.long()[valid.bool(), 0].tolist()]
     assert sorted(seen) == list(range(rows))
 
 
