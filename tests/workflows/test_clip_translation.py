@@ -104,7 +104,7 @@ def test_embeddings_are_saved_as_they_are_made_so_a_crash_loses_only_the_latest(
         return embed(self, ids, offsets)
 
     monkeypatch.setattr(Embedder, "embed", failing_the_second_time)
-    monkeypatch.setattr("wdsprep.run.arrange.EMBEDDED_ROWS_A_SEGMENT", 16)
+    monkeypatch.setattr("wdsprep.stages.arrange.EMBEDDED_ROWS_A_SEGMENT", 16)
     changes = models | source(tmp_path / "pairs", [(str(number), "Số") for number in range(60)])
     with pytest.raises(WdsprepError, match="the GPU is gone"):
         Written("clip_translation.yaml", tmp_path / "out", changes)

@@ -60,7 +60,7 @@ def test_samples_can_be_capped(tmp_path):
 
 
 def test_the_text_is_tokenized_in_pieces_and_never_held_whole(tmp_path, small_units, monkeypatch):
-    from wdsprep.run import long_documents
+    from wdsprep.stages import long_documents
 
     encode_pieces = long_documents.encode_pieces
 

@@ -17,7 +17,7 @@ import pytest
 
 import wdsprep
 from tests.writer.support import files_of, jsonl, recipe_for, sentences, shrink
-from wdsprep.run.folder import Folder
+from wdsprep.storage.folder import Folder
 
 
 def watch(set_attribute, log, pattern=None, nth=0):

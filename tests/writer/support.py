@@ -23,7 +23,9 @@ WORDS = ["naïve", "東京", "under,", "and.", "thousand\n", "it's", "12", "Seve
 
 def shrink(set_attribute):
     """Make a few hundred rows take many units, spills, merge levels and buckets."""
-    from wdsprep.run import exchange, spill, units
+    from wdsprep.execution import exchange
+    from wdsprep.stages import units
+    from wdsprep.storage import spill
 
     set_attribute(spill, "GRID_BITS", 2)
     set_attribute(units, "MIN_UNIT_BYTES", 4000)

@@ -66,8 +66,8 @@ def test_embeddings_on_ray_agree_with_local_ones(cluster, tmp_path, bucket):
 @pytest.mark.parametrize("kill", [False, True])
 def test_two_nodes_give_the_local_engines_bytes(cluster, tmp_path, bucket, small_units, monkeypatch, kill):
     # Ray's workers do not see patched sizes, so only those that the driver alone uses are small.
-    monkeypatch.setattr("wdsprep.run.exchange.SPILL_BYTES", 64 << 20)
-    monkeypatch.setattr("wdsprep.run.spill.GRID_BITS", 6)
+    monkeypatch.setattr("wdsprep.execution.exchange.SPILL_BYTES", 64 << 20)
+    monkeypatch.setattr("wdsprep.storage.spill.GRID_BITS", 6)
     (tmp_path / "m.py").write_text(MAP)
     recipe = recipe_with_every_phase(tmp_path)
     recipe["sources"]["a"]["map"] = {"fn": f"{tmp_path}/m.py:note_node", "args": {"folder": str(tmp_path)}}

@@ -10,8 +10,9 @@ import pytest
 import wdsprep
 from tests.support.processes import WDSPREP, run_cli, wait_until
 from tests.writer.support import PYTHIA, column, files_of, ids_of, jsonl, recipe_for, sentences
-from wdsprep.run import lease, stages
-from wdsprep.run.resources import default_workers
+from wdsprep.execution.resources import default_workers
+from wdsprep.stages import run as stages
+from wdsprep.storage import lease
 
 TEXTS = sentences(200)
 

@@ -8,7 +8,7 @@ import wdsprep
 from tests.support.processes import run_cli
 from tests.support.proxy import Proxy
 from tests.writer.support import column, files_of, ids_of, recipe_for, sentences
-from wdsprep.run.folder import Folder
+from wdsprep.storage.folder import Folder
 
 TEXTS = sentences(150)
 
@@ -73,7 +73,7 @@ def test_a_store_that_rejects_the_newer_checksum_headers_works(recipe, bucket, s
 
 
 def test_an_upload_in_parts_is_confirmed_without_reading_it_back(bucket, s3, s3_server, monkeypatch):
-    monkeypatch.setattr("wdsprep.run.folder.UPLOAD_PART_BYTES", 5 << 20)
+    monkeypatch.setattr("wdsprep.storage.folder.UPLOAD_PART_BYTES", 5 << 20)
     data = os.urandom(11 << 20)
     with Proxy(s3_server) as proxy:
         Folder(bucket, proxy.storage_options).publish("big", [data])

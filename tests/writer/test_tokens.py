@@ -123,7 +123,7 @@ def lie(monkeypatch):
     ids=["the right text in other tokens", "one other token, in the last unit"],
 )
 def test_a_lying_fast_tokenizer_is_noticed_and_leaves_no_wrong_id(tmp_path, lie, capsys, monkeypatch, untruth, rows):
-    monkeypatch.setattr("wdsprep.run.units.MIN_UNIT_BYTES", 200_000)
+    monkeypatch.setattr("wdsprep.stages.units.MIN_UNIT_BYTES", 200_000)
     texts = sentences(rows, longest=12)
     texts[-200] += " horse and more"
     lie(*untruth)

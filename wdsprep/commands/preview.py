@@ -11,16 +11,16 @@ from train_io.format.layout import fixed_layout
 from wdsprep.arrays import Ragged, Table
 from wdsprep.commands.show import Sample, decoder, describe_row
 from wdsprep.console import size_text
+from wdsprep.execution.job import prepare
 from wdsprep.recipe.load import RecipeLike, load_recipe
-from wdsprep.run.job import prepare
-from wdsprep.run.read import UnitRead, unit_records
-from wdsprep.run.units import LongDocument, Read, parts_by_file
 from wdsprep.shaping import fit
 from wdsprep.shaping.counts import add_to
 from wdsprep.shaping.rows import packed_rows, single_rows
 from wdsprep.shaping.shape import Shape
-from wdsprep.shaping.tar import sample_sizes
 from wdsprep.sources.types import Inputs
+from wdsprep.stages.read import UnitRead, unit_records
+from wdsprep.stages.units import LongDocument, Read, parts_by_file
+from wdsprep.storage.tar import sample_sizes
 
 _SAMPLE_BYTES = 256 << 10
 _MAX_ROWS, _MAX_TOKENS = 20_000, 1_000_000  # Where a file cannot be cut, the sample ends after so many.

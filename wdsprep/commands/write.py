@@ -9,19 +9,19 @@ from train_io.errors import DatasetError
 from train_io.format.manifest import Manifest
 from wdsprep.console import note, warn
 from wdsprep.errors import RecipeError, WdsprepError
+from wdsprep.execution.engines import Engine, LocalEngine, RayEngine
+from wdsprep.execution.job import Job, fingerprint, prepare
+from wdsprep.execution.resources import default_workers
+from wdsprep.execution.tasks import Runner
 from wdsprep.recipe.load import RecipeLike, load_recipe
-from wdsprep.run.engines import Engine, LocalEngine, RayEngine
-from wdsprep.run.folder import Folder
-from wdsprep.run.job import Job, fingerprint, prepare
-from wdsprep.run.lease import Lease
-from wdsprep.run.output import Output
-from wdsprep.run.resources import default_workers
-from wdsprep.run.scratch import Scratch
-from wdsprep.run.spill import DamagedScratchError
-from wdsprep.run.stages import run_stages
-from wdsprep.run.tasks import Runner
 from wdsprep.shaping.shape import Shape
 from wdsprep.sources.types import Inputs
+from wdsprep.stages.run import run_stages
+from wdsprep.storage.folder import Folder
+from wdsprep.storage.lease import Lease
+from wdsprep.storage.output import Output
+from wdsprep.storage.scratch import Scratch
+from wdsprep.storage.spill import DamagedScratchError
 from wdsprep.tokenizing.chat import chat_encoder_for
 from wdsprep.tokenizing.guard import FastPathError, backend_for, why_not_fast
 

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from train_io.storage import is_local
+from wdsprep.execution.tasks import Task
 from wdsprep.recipe.schema import Recipe
-from wdsprep.run.tasks import Task
 from wdsprep.sources import cut
 from wdsprep.sources.types import InputFile, Inputs, Part
 

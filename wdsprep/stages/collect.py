@@ -8,18 +8,18 @@ from tqdm import tqdm
 
 from train_io.format.manifest import SourceCounts
 from wdsprep.console import progress
+from wdsprep.execution.tasks import Runner
 from wdsprep.recipe.schema import TRAIN
-from wdsprep.run import units
-from wdsprep.run.dedup import find_duplicates
-from wdsprep.run.limit import Cutoff, find_cutoff, needed_weight
-from wdsprep.run.long_documents import Measure, Measured, measure
-from wdsprep.run.read import Run, UnitRead, read
-from wdsprep.run.spill import Spill
-from wdsprep.run.tasks import Runner
-from wdsprep.run.units import LongDocument, Read
 from wdsprep.shaping.counts import add_counts, add_to, count_lengths
 from wdsprep.sources.meter import bytes_read
 from wdsprep.sources.types import Inputs, Part
+from wdsprep.stages import units
+from wdsprep.stages.dedup import find_duplicates
+from wdsprep.stages.limit import Cutoff, find_cutoff, needed_weight
+from wdsprep.stages.long_documents import Measure, Measured, measure
+from wdsprep.stages.read import Run, UnitRead, read
+from wdsprep.stages.units import LongDocument, Read
+from wdsprep.storage.spill import Spill
 
 
 @dataclass

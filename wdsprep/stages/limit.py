@@ -5,10 +5,10 @@ from collections.abc import Sequence
 import msgspec
 import numpy as np
 
+from wdsprep.execution.job import Job
 from wdsprep.recipe.schema import Recipe
-from wdsprep.run.job import Job
-from wdsprep.run.read import Run, weights
-from wdsprep.run.spill import Spill, read_table
+from wdsprep.stages.read import Run, weights
+from wdsprep.storage.spill import Spill, read_table
 
 
 class Cutoff(msgspec.Struct, frozen=True):

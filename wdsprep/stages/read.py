@@ -11,17 +11,17 @@ import numpy as np
 
 from train_io.format.manifest import SourceCounts
 from wdsprep.arrays import Ragged, Table, scramble
+from wdsprep.execution import exchange
+from wdsprep.execution.job import Job
+from wdsprep.execution.tasks import Result
 from wdsprep.recipe.schema import TRAIN, VALIDATION, Recipe
-from wdsprep.run import exchange
-from wdsprep.run.job import Job
-from wdsprep.run.long_documents import pieces_of_ids
-from wdsprep.run.spill import Spill, write_sorted
-from wdsprep.run.tasks import Result
-from wdsprep.run.units import ROW_BITS, Read
 from wdsprep.shaping.counts import MAX_LISTED_BAD_ROWS, add_to
 from wdsprep.shaping.records import Shaper, hash_columns
 from wdsprep.shaping.shape import Shape
 from wdsprep.sources import read_documents
+from wdsprep.stages.long_documents import pieces_of_ids
+from wdsprep.stages.units import ROW_BITS, Read
+from wdsprep.storage.spill import Spill, write_sorted
 
 
 class Run(msgspec.Struct, frozen=True):

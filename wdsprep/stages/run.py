@@ -9,17 +9,17 @@ from train_io.format.manifest import MANIFEST_NAME, Manifest, Split
 from wdsprep import __version__
 from wdsprep.console import counted, warn
 from wdsprep.errors import WdsprepError
+from wdsprep.execution.job import Job
+from wdsprep.execution.tasks import Runner
 from wdsprep.recipe.load import public_recipe
 from wdsprep.recipe.schema import TRAIN
-from wdsprep.run.arrange import Arranged, Segment, arrange_split
-from wdsprep.run.collect import Collected, collect
-from wdsprep.run.embed import Embed, embed, unload_models
-from wdsprep.run.job import Job
-from wdsprep.run.output import Output
-from wdsprep.run.shards import plan_shards, write_shard
-from wdsprep.run.tasks import Runner
 from wdsprep.shaping.counts import add_counts, add_to
 from wdsprep.sources.types import Inputs
+from wdsprep.stages.arrange import Arranged, Segment, arrange_split
+from wdsprep.stages.collect import Collected, collect
+from wdsprep.stages.embed import Embed, embed, unload_models
+from wdsprep.stages.shards import plan_shards, write_shard
+from wdsprep.storage.output import Output
 
 
 def run_stages(runner: Runner, output: Output, inputs: Mapping[str, Inputs], fingerprint: str) -> Manifest:

@@ -11,13 +11,13 @@ from train_io.format.index import ShardIndex, block_bytes, index_name
 from train_io.format.layout import TAR_END, fixed_layout
 from train_io.format.manifest import Field, Shard
 from wdsprep.arrays import Table, offsets_of
-from wdsprep.run.arrange import Segment
-from wdsprep.run.folder import Stamp
-from wdsprep.run.job import Job
-from wdsprep.run.spill import Range, read_table
-from wdsprep.run.tasks import Result, Task
+from wdsprep.execution.job import Job
+from wdsprep.execution.tasks import Result, Task
 from wdsprep.shaping.rows import packed_rows, single_rows
-from wdsprep.shaping.tar import TarEncoder
+from wdsprep.stages.arrange import Segment
+from wdsprep.storage.folder import Stamp
+from wdsprep.storage.spill import Range, read_table
+from wdsprep.storage.tar import TarEncoder
 
 _SLAB_BYTES = 4 << 20  # How much of a shard is built at a time.
 

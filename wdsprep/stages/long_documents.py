@@ -10,9 +10,9 @@ import xxhash
 
 from wdsprep.arrays import Ragged
 from wdsprep.errors import WdsprepError
+from wdsprep.execution.job import Job
+from wdsprep.execution.tasks import Result, Task
 from wdsprep.recipe.schema import Source
-from wdsprep.run.job import Job
-from wdsprep.run.tasks import Result, Task
 from wdsprep.shaping.shape import Shape
 from wdsprep.sources import read_text, read_tokens
 from wdsprep.sources.types import Part

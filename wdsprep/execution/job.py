@@ -8,11 +8,11 @@ from train_io.format.checksums import json_checksum
 from wdsprep.console import warn
 from wdsprep.embedding.models import describe
 from wdsprep.recipe.schema import Recipe
-from wdsprep.run.folder import Folder
-from wdsprep.run.lease import Lease
 from wdsprep.shaping.shape import Shape, make_shape
 from wdsprep.sources import find_inputs
 from wdsprep.sources.types import Inputs
+from wdsprep.storage.folder import Folder
+from wdsprep.storage.lease import Lease
 from wdsprep.tokenizing.pipeline import resolve_pipeline
 
 _WORTH_CACHING_BYTES = 2 * 10**9

@@ -16,7 +16,7 @@ from multiprocessing.connection import Connection
 from typing import Any, Literal, Protocol
 
 from wdsprep.errors import RecipeError, WdsprepError
-from wdsprep.run.job import Job
+from wdsprep.execution.job import Job
 
 # What a task mostly uses. "upload" tasks run two to a core, so that one computes while the other waits.
 Need = Literal["cpu", "upload", "device"]

@@ -9,9 +9,9 @@ from train_io.errors import DatasetError, NotFoundError
 from train_io.format.index import INDEX_FOLDER
 from train_io.format.manifest import MANIFEST_NAME, PRIVATE_FOLDER, TOKENIZER_NAME, Manifest, read_manifest
 from wdsprep.errors import WdsprepError
-from wdsprep.run.data_card import CARD_NAME, data_card
-from wdsprep.run.folder import Folder
-from wdsprep.run.shards import ShardWritten
+from wdsprep.stages.shards import ShardWritten
+from wdsprep.storage.data_card import CARD_NAME, data_card
+from wdsprep.storage.folder import Folder
 
 # The names of our files at the top of the folder. It is written before they are, so it also covers a killed run's.
 _LEDGER_NAME = f"{PRIVATE_FOLDER}/files.json"

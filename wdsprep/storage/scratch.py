@@ -9,11 +9,11 @@ from train_io.format.manifest import PRIVATE_FOLDER
 from wdsprep import __version__
 from wdsprep.cache import cache_folder
 from wdsprep.console import size_text, warn
-from wdsprep.run import exchange
-from wdsprep.run.folder import PARTIAL_FOLDER, Folder
-from wdsprep.run.lease import CLAIMS_FOLDER
+from wdsprep.execution import exchange
 from wdsprep.shaping.shape import Shape
 from wdsprep.sources.types import Inputs
+from wdsprep.storage.folder import PARTIAL_FOLDER, Folder
+from wdsprep.storage.lease import CLAIMS_FOLDER
 
 _DISTRUST = "gigatoken-failed"
 _COMPRESSED = (".gz", ".zst", ".bz2", ".xz", ".parquet")

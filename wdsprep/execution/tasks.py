@@ -13,8 +13,8 @@ from tqdm import tqdm
 
 from train_io.format.checksums import file_checksum
 from wdsprep.console import progress
-from wdsprep.run.engines import Engine, Need
-from wdsprep.run.job import Job
+from wdsprep.execution.engines import Engine, Need
+from wdsprep.execution.job import Job
 
 _DONE = ".done"
 _MAX_AHEAD = 4096  # Finished tasks that may wait for an earlier one.

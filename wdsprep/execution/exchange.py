@@ -9,9 +9,9 @@ from collections.abc import Iterator, Sequence
 import msgspec
 import numpy as np
 
-from wdsprep.run.job import Job
-from wdsprep.run.spill import PIECE, Range, Spill, grid_shift, read_table, write_sorted
-from wdsprep.run.tasks import Result, Runner, Task
+from wdsprep.execution.job import Job
+from wdsprep.execution.tasks import Result, Runner, Task
+from wdsprep.storage.spill import PIECE, Range, Spill, grid_shift, read_table, write_sorted
 
 SPILL_BYTES = 64 << 20  # So that a piece is about 1 MiB.
 BUCKET_BYTES = 16 << 20

@@ -21,7 +21,7 @@ from train_io.errors import DatasetError, NotFoundError
 from train_io.format.manifest import PRIVATE_FOLDER
 from wdsprep.console import note
 from wdsprep.errors import WdsprepError
-from wdsprep.run.folder import Folder
+from wdsprep.storage.folder import Folder
 
 CLAIMS_FOLDER = f"{PRIVATE_FOLDER}/writers"
 BEAT_SECONDS = 2.0

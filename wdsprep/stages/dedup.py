@@ -5,12 +5,12 @@ from collections.abc import Sequence
 import numpy as np
 
 from wdsprep.arrays import Table
+from wdsprep.execution.exchange import exchange
+from wdsprep.execution.job import Job
+from wdsprep.execution.tasks import Result, Runner, Task
 from wdsprep.recipe.schema import TRAIN
-from wdsprep.run.exchange import exchange
-from wdsprep.run.job import Job
-from wdsprep.run.read import Run, later_copies
-from wdsprep.run.spill import Range, Spill, read_table, write_sorted
-from wdsprep.run.tasks import Result, Runner, Task
+from wdsprep.stages.read import Run, later_copies
+from wdsprep.storage.spill import Range, Spill, read_table, write_sorted
 
 
 class Dedup(Task, frozen=True):

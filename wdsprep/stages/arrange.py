@@ -7,15 +7,15 @@ import numpy as np
 
 from train_io.format.manifest import SourceCounts
 from wdsprep.arrays import Table, offsets_of
-from wdsprep.run.collect import Collected
-from wdsprep.run.exchange import Bucket, exchange
-from wdsprep.run.job import Job
-from wdsprep.run.limit import Cutoff, find_cutoff, needed_weight
-from wdsprep.run.spill import Range, read_table, sorted_by_key, write_table
-from wdsprep.run.tasks import Result, Runner, Task
+from wdsprep.execution.exchange import Bucket, exchange
+from wdsprep.execution.job import Job
+from wdsprep.execution.tasks import Result, Runner, Task
 from wdsprep.shaping import fit
 from wdsprep.shaping.counts import add_to
-from wdsprep.shaping.tar import sample_sizes
+from wdsprep.stages.collect import Collected
+from wdsprep.stages.limit import Cutoff, find_cutoff, needed_weight
+from wdsprep.storage.spill import Range, read_table, sorted_by_key, write_table
+from wdsprep.storage.tar import sample_sizes
 
 EMBEDDED_ROWS_A_SEGMENT = 8192  # A segment is embedded by one task, and a kill loses no more than that.
 _MARKS_A_SHARD = 32

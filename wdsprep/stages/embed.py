@@ -6,10 +6,10 @@ import xxhash
 
 from wdsprep.arrays import Ragged
 from wdsprep.embedding.models import Encoder
-from wdsprep.run.arrange import Segment
-from wdsprep.run.job import Job
-from wdsprep.run.spill import read_table, write_table
-from wdsprep.run.tasks import Result, Task
+from wdsprep.execution.job import Job
+from wdsprep.execution.tasks import Result, Task
+from wdsprep.stages.arrange import Segment
+from wdsprep.storage.spill import read_table, write_table
 
 _REMEMBERED_BYTES = 256 << 20
 

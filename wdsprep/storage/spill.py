@@ -13,7 +13,7 @@ import numpy as np
 
 from train_io.format.checksums import block_checksum
 from wdsprep.arrays import Ragged, Table
-from wdsprep.run.folder import Folder
+from wdsprep.storage.folder import Folder
 
 GRID_BITS = 6
 PIECE = np.dtype([("start", "<i8"), ("end", "<i8"), ("first", "<u8"), ("last", "<u8")])  # Bytes, and keys.

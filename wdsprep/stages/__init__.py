@@ -1,0 +1,1 @@
+"""The stages of a write. `run.py` lists them in order."""

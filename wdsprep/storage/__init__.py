@@ -1,0 +1,1 @@
+"""What a write stores, and where: scratch files, tars and the output folder."""
