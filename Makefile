@@ -4,15 +4,20 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(CURDIR)/.tools/minio/bin:$(PATH)
 
-.PHONY: demo test lint test-cluster test-kills test-install test-lowest bench
+.PHONY: demo test test-minio lint test-cluster test-kills test-install test-lowest bench
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo_text.py out/demo.jsonl
 	$(BIN)/wdsprep write configs/demo.yaml
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/train_ddp.py out/demo
 
+# moto comes with the other packages, so this needs nothing else installed.
 test: .venv/.installed-dev
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --s3-server moto
+
+# The tests that use an S3 server, again on MinIO, which checks signatures and policies as S3 does.
+test-minio: .venv/.installed-dev
+	$(BIN)/pytest --numprocesses 2 --dist loadfile --s3-server minio -m 's3 and not cluster'
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check

@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import subprocess
@@ -23,10 +24,30 @@ os.environ.update(
 )
 
 
+def pytest_addoption(parser):
+    parser.addoption(
+        "--s3-server",
+        choices=["minio", "moto"],
+        default="minio" if shutil.which("minio") else "moto",
+        help="the S3 server for the tests (default: minio if it is on PATH, and otherwise moto)",
+    )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "s3: uses the S3 server; set on every test that needs its fixture")
+    if config.getoption("--s3-server") == "minio" and not shutil.which("minio"):
+        raise pytest.UsageError("minio is not on PATH. Install conda-forge's minio-server, as .ci/run does.")
+
+
+def pytest_itemcollected(item):
+    if "s3_server" in item.fixturenames:
+        item.add_marker("s3")
+
+
 @pytest.fixture(scope="session")
-def s3_server(tmp_path_factory):
-    """The port of a real S3 server on loopback: MinIO where it is installed, and otherwise moto."""
-    if shutil.which("minio"):
+def s3_server(tmp_path_factory, pytestconfig):
+    """The port of a real S3 server on loopback."""
+    if pytestconfig.getoption("--s3-server") == "minio":
         command = ["minio", "server", "--quiet", "--address", f"127.0.0.1:{S3_PORT}", tmp_path_factory.mktemp("minio")]
     else:
         command = [sys.executable, "-m", "moto.server", "-H", "127.0.0.1", "-p", str(S3_PORT)]
@@ -58,3 +79,19 @@ def bucket(s3):
     name = f"test-{uuid.uuid4().hex[:12]}"
     s3.mkdir(name)
     return f"s3://{name}"
+
+
+@pytest.fixture
+def make_public(s3, bucket, pytestconfig):
+    """A function that lets anyone list the bucket, and read the objects that it holds by then."""
+
+    def make_public():
+        name = bucket.removeprefix("s3://")
+        resources = [f"arn:aws:s3:::{name}", f"arn:aws:s3:::{name}/*"]
+        rule = {"Effect": "Allow", "Principal": "*", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": resources}
+        s3.call_s3("put_bucket_policy", Bucket=name, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]}))
+        if pytestconfig.getoption("--s3-server") == "moto":  # It goes by each object's own setting, which MinIO lacks.
+            for path in s3.find(name):
+                s3.chmod(path, "public-read")
+
+    return make_public

@@ -33,12 +33,9 @@ def test_token_files_are_read_from_s3(s3, bucket):
     assert tokens(bucket, size=3000) == list(range(1000))
 
 
-def test_a_public_bucket_is_read_without_keys(s3, bucket):
-    name = bucket.removeprefix("s3://")
+def test_a_public_bucket_is_read_without_keys(s3, bucket, make_public):
     s3.pipe(f"{bucket}/a.txt", b"public")
-    resources = [f"arn:aws:s3:::{name}", f"arn:aws:s3:::{name}/*"]
-    allow = {"Effect": "Allow", "Principal": "*", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": resources}
-    s3.call_s3("put_bucket_policy", Bucket=name, Policy=json.dumps({"Version": "2012-10-17", "Statement": [allow]}))
+    make_public()
     assert read(f"{bucket}/a.txt", storage_options={"anon": True}).texts == ["public"]
 
 

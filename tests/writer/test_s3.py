@@ -1,6 +1,5 @@
 import json
 import os
-import shutil
 
 import pytest
 
@@ -81,14 +80,9 @@ def test_an_upload_in_parts_is_confirmed_without_reading_it_back(bucket, s3, s3_
     assert s3.cat_file(f"{bucket}/big") == data
 
 
-def test_a_public_bucket_is_read_without_keys(tmp_path, recipe, bucket, s3, s3_server):
-    name = bucket.removeprefix("s3://")
+def test_a_public_bucket_is_read_without_keys(tmp_path, recipe, bucket, s3, s3_server, make_public):
     s3.put_file(recipe["sources"]["a"]["files"], f"{bucket}/a.jsonl")
-    resources = [f"arn:aws:s3:::{name}", f"arn:aws:s3:::{name}/*"]
-    rule = {"Effect": "Allow", "Principal": "*", "Action": ["s3:GetObject", "s3:ListBucket"], "Resource": resources}
-    s3.call_s3("put_bucket_policy", Bucket=name, Policy=json.dumps({"Version": "2012-10-17", "Statement": [rule]}))
-    if not shutil.which("minio"):  # moto goes by the object's own setting.
-        s3.call_s3("put_object_acl", Bucket=name, Key="a.jsonl", ACL="public-read")
+    make_public()
     with Proxy(s3_server) as proxy:
         recipe["sources"]["a"] = {
             "files": f"{bucket}/*.jsonl",
