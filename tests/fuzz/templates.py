@@ -7,10 +7,10 @@ import atheris
 import wdsprep.sources
 
 with atheris.instrument_imports(include=["wdsprep"]):
-    for name in ("templates", "fields"):  # Instrumented alone, as the rest only slows each run.
+    for name in ("render.templates", "column_paths"):  # Instrumented alone, as the rest only slows each run.
         del sys.modules[f"{wdsprep.sources.__name__}.{name}"]
-    from wdsprep.sources.fields import MISSING, look_up
-    from wdsprep.sources.templates import parse_template
+    from wdsprep.sources.column_paths import MISSING, look_up
+    from wdsprep.sources.render.templates import parse_template
 
 from wdsprep.errors import RecipeError
 from wdsprep.sources.rows import BadRow

@@ -1,7 +1,7 @@
 import pytest
 
 from tests.support.fake_hub import FakeHub
-from wdsprep.sources import web
+from wdsprep.sources.find import web
 
 
 @pytest.fixture

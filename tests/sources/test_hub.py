@@ -11,7 +11,7 @@ from pyarrow import parquet
 from tests.support.reading import read, recipe_for
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.sources import find_inputs
-from wdsprep.sources.hub import sources as hub_sources
+from wdsprep.sources.find.hub import sources as hub_sources
 
 NAME = "acme/words"
 CARD = """---

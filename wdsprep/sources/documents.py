@@ -10,12 +10,12 @@ import pyarrow as pa
 from wdsprep.errors import WdsprepError
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import limits
-from wdsprep.sources.columns import require_columns, unseen
-from wdsprep.sources.mapping import apply_map, load_map
-from wdsprep.sources.reading import read_rows
-from wdsprep.sources.rendering import render
+from wdsprep.sources.formats.reading import read_rows
+from wdsprep.sources.render.columns import require_columns, unseen
+from wdsprep.sources.render.mapping import apply_map, load_map
+from wdsprep.sources.render.rendering import render
+from wdsprep.sources.render.templates import parse_templates, used_fields
 from wdsprep.sources.rows import Rows
-from wdsprep.sources.templates import parse_templates, used_fields
 from wdsprep.sources.types import Documents, Part
 
 

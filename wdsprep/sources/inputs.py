@@ -5,13 +5,13 @@ import xxhash
 from train_io.storage import is_local
 from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.sources import limits
-from wdsprep.sources.access import open_stored
-from wdsprep.sources.columns import require_columns
+from wdsprep.sources.find.access import open_stored
+from wdsprep.sources.find.listing import list_files
+from wdsprep.sources.formats.sniffing import suffix_of
 from wdsprep.sources.formats.tokens import token_layout
-from wdsprep.sources.listing import list_files
-from wdsprep.sources.mapping import load_map
-from wdsprep.sources.sniffing import suffix_of
-from wdsprep.sources.templates import parse_templates
+from wdsprep.sources.render.columns import require_columns
+from wdsprep.sources.render.mapping import load_map
+from wdsprep.sources.render.templates import parse_templates
 from wdsprep.sources.types import InputFile, Inputs
 
 
@@ -26,7 +26,7 @@ def find_inputs(recipe: Recipe, *, download: bool = True) -> dict[str, Inputs]:
         if source.hf is None:
             files = list_files(name, source, source.files or source.shards or source.tokens or [])
         else:
-            from wdsprep.sources.hub.folders import folder_files, is_folder
+            from wdsprep.sources.find.hub.folders import folder_files, is_folder
 
             if not is_folder(source.hf):
                 on_hub[name] = source.hf
@@ -35,7 +35,7 @@ def find_inputs(recipe: Recipe, *, download: bool = True) -> dict[str, Inputs]:
         _check_first_file(recipe, name, files)
         inputs[name] = Inputs(files, _fingerprint(source, files, code[name]))
     if on_hub:  # Last, so that no download precedes the news of a missing file.
-        from wdsprep.sources.hub.sources import find_hub_sources
+        from wdsprep.sources.find.hub.sources import find_hub_sources
 
         for name, found in find_hub_sources(recipe, on_hub, download=download).items():
             _check_first_file(recipe, name, found.files)

@@ -6,8 +6,8 @@ from itertools import accumulate, pairwise
 from train_io.storage import is_local
 from wdsprep.recipe.schema import Source
 from wdsprep.sources.formats import columnar
+from wdsprep.sources.formats.sniffing import Content, sniff
 from wdsprep.sources.formats.tokens import token_layout
-from wdsprep.sources.sniffing import Content, sniff
 from wdsprep.sources.types import InputFile, Part
 
 

@@ -1,1 +1,1 @@
-"""One reader for each file format."""
+"""From stored bytes to rows: one reader for each file format."""

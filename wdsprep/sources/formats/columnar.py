@@ -10,10 +10,10 @@ import pyarrow as pa
 from train_io.storage import is_local
 from wdsprep.errors import WdsprepError
 from wdsprep.sources import limits
-from wdsprep.sources.access import open_stored
-from wdsprep.sources.fields import match
+from wdsprep.sources.column_paths import match
+from wdsprep.sources.find.access import open_stored
+from wdsprep.sources.formats.sniffing import Content
 from wdsprep.sources.rows import BadRow, Rows
-from wdsprep.sources.sniffing import Content
 from wdsprep.sources.types import Part
 
 # A dictionary page can stand for any amount of text, so batches start small and grow by what they turn out to hold.

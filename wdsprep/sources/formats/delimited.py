@@ -11,13 +11,13 @@ import numpy as np
 import pyarrow as pa
 
 from wdsprep.sources import arrays, limits
-from wdsprep.sources.encodings import encoding_fault, is_utf8
 from wdsprep.sources.formats.cells import Unfinished, split_row
 from wdsprep.sources.formats.columnar import needed_columns
 from wdsprep.sources.formats.dialect import Dialect, find_dialect
+from wdsprep.sources.formats.encodings import encoding_fault, is_utf8
 from wdsprep.sources.formats.lines import line_blocks, line_end, whole_line_ends
+from wdsprep.sources.formats.sniffing import Content
 from wdsprep.sources.rows import Rows
-from wdsprep.sources.sniffing import Content
 
 _HEAD_BYTES = 1 << 18
 _QUOTE, _CR, _LF = b'"\r\n'

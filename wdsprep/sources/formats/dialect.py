@@ -9,10 +9,10 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from wdsprep.errors import RecipeError, WdsprepError
-from wdsprep.sources.encodings import encoding_fault
-from wdsprep.sources.fields import fold, match
+from wdsprep.sources.column_paths import fold, match
+from wdsprep.sources.formats.encodings import encoding_fault
+from wdsprep.sources.formats.sniffing import Content
 from wdsprep.sources.rows import BadRow
-from wdsprep.sources.sniffing import Content
 
 _DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|"}
 _SEP_LINE = re.compile(r'"?sep=(.)"?[,;\t]*\s*', re.IGNORECASE)

@@ -9,10 +9,10 @@ import msgspec
 import numpy as np
 
 from wdsprep.sources import limits
-from wdsprep.sources.encodings import encoding_fault
+from wdsprep.sources.formats.encodings import encoding_fault
 from wdsprep.sources.formats.lines import Stretch, line_blocks, unix_line_ends
+from wdsprep.sources.formats.sniffing import Content
 from wdsprep.sources.rows import BadRow, Record, Rows, excerpt
-from wdsprep.sources.sniffing import Content
 from wdsprep.sources.types import Part
 
 # Arrow's reader is quicker, but it fixes one type for each column and differs from Python's json on what is valid.

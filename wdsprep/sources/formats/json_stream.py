@@ -8,11 +8,11 @@ from typing import Any
 
 from wdsprep.errors import WdsprepError
 from wdsprep.sources import limits
-from wdsprep.sources.encodings import encoding_fault
+from wdsprep.sources.formats.encodings import encoding_fault
 from wdsprep.sources.formats.json_lines import as_record, syntax_fault
 from wdsprep.sources.formats.lines import unix_line_ends
+from wdsprep.sources.formats.sniffing import Content
 from wdsprep.sources.rows import BadRow, Record, Rows
-from wdsprep.sources.sniffing import Content
 
 _SPACE = re.compile("[ \t\n\ufeff\x1a]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")

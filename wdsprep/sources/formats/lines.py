@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import BinaryIO
 
 from wdsprep.sources import limits
-from wdsprep.sources.access import open_stored
-from wdsprep.sources.sniffing import Content
+from wdsprep.sources.find.access import open_stored
+from wdsprep.sources.formats.sniffing import Content
 from wdsprep.sources.types import InputFile, Part
 
 # A cut moves forwards to the end of the first match. Both neighbours find the same one, so no row is lost or doubled.

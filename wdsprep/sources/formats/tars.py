@@ -8,11 +8,11 @@ from typing import Any
 
 from wdsprep.errors import WdsprepError
 from wdsprep.sources import limits
-from wdsprep.sources.encodings import encoding_fault, encoding_of, to_utf8
-from wdsprep.sources.fields import fold
+from wdsprep.sources.column_paths import fold
+from wdsprep.sources.formats.encodings import encoding_fault, encoding_of, to_utf8
 from wdsprep.sources.formats.json_lines import syntax_fault
+from wdsprep.sources.formats.sniffing import Content
 from wdsprep.sources.rows import BadRow, Record, Rows
-from wdsprep.sources.sniffing import Content
 
 _MEMBER = re.compile(r"(?P<key>(?:.*/)?[^./]+)\.(?P<field>[^/]*)", re.DOTALL)  # The key ends at the name's first dot.
 _METADATA = re.compile(r"__[^/]*__(/|$)")

@@ -7,11 +7,11 @@ from typing import BinaryIO
 from wdsprep.errors import WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources import arrays, limits
-from wdsprep.sources.access import open_stored
-from wdsprep.sources.encodings import encoding_fault, is_utf8
+from wdsprep.sources.find.access import open_stored
+from wdsprep.sources.formats.encodings import encoding_fault, is_utf8
 from wdsprep.sources.formats.lines import PARAGRAPH_END, Stretch, line_blocks, lines_before, read_range, unix_line_ends
+from wdsprep.sources.formats.sniffing import Content, sniff
 from wdsprep.sources.rows import Rows
-from wdsprep.sources.sniffing import Content, sniff
 from wdsprep.sources.types import Part
 
 _TEXT_CHUNK_BYTES = 1 << 20

@@ -11,9 +11,9 @@ import numpy as np
 from train_io.storage import is_local
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
-from wdsprep.sources.access import open_stored
-from wdsprep.sources.compression import SUFFIXES, compression_of
-from wdsprep.sources.sniffing import refuse_strangers, suffix_of
+from wdsprep.sources.find.access import open_stored
+from wdsprep.sources.formats.compression import SUFFIXES, compression_of
+from wdsprep.sources.formats.sniffing import refuse_strangers, suffix_of
 from wdsprep.sources.types import InputFile, Part
 
 _HEAD_BYTES = 1 << 16

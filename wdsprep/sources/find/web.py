@@ -18,8 +18,8 @@ from train_io.errors import redact
 from wdsprep.console import note
 from wdsprep.errors import WdsprepError
 from wdsprep.recipe.schema import Source
-from wdsprep.sources.access import changed
-from wdsprep.sources.hub import settings
+from wdsprep.sources.find.access import changed
+from wdsprep.sources.find.hub import settings
 from wdsprep.sources.types import BY_CONTENT, InputFile
 
 T = TypeVar("T")

@@ -12,9 +12,9 @@ from train_io.errors import redact
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits
-from wdsprep.sources.access import is_web, open_stored
-from wdsprep.sources.compression import SUFFIXES, compression_of, decompressed
-from wdsprep.sources.encodings import UTF8, encoding_of, to_utf8
+from wdsprep.sources.find.access import is_web, open_stored
+from wdsprep.sources.formats.compression import SUFFIXES, compression_of, decompressed
+from wdsprep.sources.formats.encodings import UTF8, encoding_of, to_utf8
 from wdsprep.sources.types import InputFile
 
 FORMATS = {

@@ -11,12 +11,12 @@ from train_io.errors import redact
 from wdsprep.errors import RecipeError, WdsprepError, closest
 from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.sources import limits
-from wdsprep.sources.fields import MISSING, look_up, match, records_of
-from wdsprep.sources.mapping import apply_map, load_map
-from wdsprep.sources.reading import read_rows
+from wdsprep.sources.column_paths import MISSING, look_up, match, records_of
+from wdsprep.sources.formats.reading import read_rows
+from wdsprep.sources.formats.sniffing import suffix_of
+from wdsprep.sources.render.mapping import apply_map, load_map
+from wdsprep.sources.render.templates import used_fields
 from wdsprep.sources.rows import BadRow, Rows
-from wdsprep.sources.sniffing import suffix_of
-from wdsprep.sources.templates import used_fields
 from wdsprep.sources.types import InputFile, Part
 
 _NAMES_SHOWN = 30

@@ -9,10 +9,10 @@ from typing import Any
 from train_io.storage import filesystem, is_local
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
-from wdsprep.sources.access import on_store
-from wdsprep.sources.globbing import walk
-from wdsprep.sources.hub.layout import choose_splits, data_paths, find_layout, is_inside
-from wdsprep.sources.listing import list_files
+from wdsprep.sources.find.access import on_store
+from wdsprep.sources.find.globbing import walk
+from wdsprep.sources.find.hub.layout import choose_splits, data_paths, find_layout, is_inside
+from wdsprep.sources.find.listing import list_files
 from wdsprep.sources.types import InputFile
 
 

@@ -108,7 +108,7 @@ class _RemoteFile(io.RawIOBase):
         self._file, self._until = file, file.size if until is None else until
         self._fetch: Callable[[int, int], bytes] = functools.partial(_fetch, source, file)
         if is_web(file.url):
-            from wdsprep.sources.web import Fetcher
+            from wdsprep.sources.find.web import Fetcher
 
             self._fetch = Fetcher(source, file)
         self._position = self._held_at = 0

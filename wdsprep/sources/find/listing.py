@@ -14,9 +14,9 @@ from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits
-from wdsprep.sources.access import is_web, local_file, on_store, remote_file
-from wdsprep.sources.globbing import MAGIC, any_case_suffix, existing_start, matches, similar_name, walk
-from wdsprep.sources.sniffing import FORMATS, suffix_of
+from wdsprep.sources.find.access import is_web, local_file, on_store, remote_file
+from wdsprep.sources.find.globbing import MAGIC, any_case_suffix, existing_start, matches, similar_name, walk
+from wdsprep.sources.formats.sniffing import FORMATS, suffix_of
 from wdsprep.sources.types import InputFile
 
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|(__MACOSX|__pycache__|_temporary|_delta_log)/)")
@@ -94,7 +94,7 @@ class _Lister:
         return files
 
     def _web(self, url: str) -> Found:
-        from wdsprep.sources.web import Client
+        from wdsprep.sources.find.web import Client
 
         return [(Client(self._source).describe(url), url)]
 

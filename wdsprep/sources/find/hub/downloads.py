@@ -17,10 +17,10 @@ from tqdm import tqdm
 from train_io.errors import printable
 from wdsprep.errors import WdsprepError
 from wdsprep.recipe.schema import Source
-from wdsprep.sources.access import local_file
-from wdsprep.sources.hub.repository import HubFile, notes_folder, recall, remember
+from wdsprep.sources.find.access import local_file
+from wdsprep.sources.find.hub.repository import HubFile, notes_folder, recall, remember
+from wdsprep.sources.find.web import Client, Passing
 from wdsprep.sources.types import InputFile
-from wdsprep.sources.web import Client, Passing
 
 AT_ONCE = 3
 

@@ -16,7 +16,7 @@ import xxhash
 
 from wdsprep.errors import RecipeError, closest
 from wdsprep.recipe.schema import Map
-from wdsprep.sources.fields import records_of
+from wdsprep.sources.column_paths import records_of
 from wdsprep.sources.rows import Record, Rows, excerpt
 
 _MAX_REASON_CHARS = 100

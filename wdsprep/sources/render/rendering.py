@@ -13,12 +13,12 @@ import pyarrow.compute as pc
 from train_io.errors import printable
 from wdsprep.recipe.schema import Source
 from wdsprep.sources import arrays, limits
-from wdsprep.sources.cleaning import clean
-from wdsprep.sources.fields import MISSING, to_python, values_of
+from wdsprep.sources.column_paths import MISSING, to_python, values_of
+from wdsprep.sources.render.cleaning import clean
+from wdsprep.sources.render.templates import Template, column_name
+from wdsprep.sources.render.values import texts_of
 from wdsprep.sources.rows import Rows, excerpt
-from wdsprep.sources.templates import Template, column_name
 from wdsprep.sources.types import Documents
-from wdsprep.sources.values import texts_of
 
 
 def render(source: Source, templates: dict[str, Template], rows: Rows) -> Documents:

@@ -4,12 +4,12 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from wdsprep.recipe.schema import Recipe
-from wdsprep.sources.columns import require_columns, require_names
-from wdsprep.sources.hub import settings
-from wdsprep.sources.hub.downloads import cached, download_all
-from wdsprep.sources.hub.layout import choose_splits, data_paths
-from wdsprep.sources.hub.repository import HubFile, Repository, not_cached
-from wdsprep.sources.templates import used_fields
+from wdsprep.sources.find.hub import settings
+from wdsprep.sources.find.hub.downloads import cached, download_all
+from wdsprep.sources.find.hub.layout import choose_splits, data_paths
+from wdsprep.sources.find.hub.repository import HubFile, Repository, not_cached
+from wdsprep.sources.render.columns import require_columns, require_names
+from wdsprep.sources.render.templates import used_fields
 from wdsprep.sources.types import InputFile
 
 _LONG_DOWNLOAD_BYTES = 50 * 10**6

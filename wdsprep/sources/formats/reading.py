@@ -4,8 +4,8 @@ from collections.abc import Iterator, Sequence
 
 from wdsprep.recipe.schema import Source
 from wdsprep.sources.formats import columnar, delimited, json_lines, json_stream, tars, text
+from wdsprep.sources.formats.sniffing import sniff
 from wdsprep.sources.rows import Rows
-from wdsprep.sources.sniffing import sniff
 from wdsprep.sources.types import Part
 
 

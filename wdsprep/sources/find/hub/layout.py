@@ -12,7 +12,7 @@ import yaml
 
 from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError, closest
-from wdsprep.sources.sniffing import FORMATS, suffix_of
+from wdsprep.sources.formats.sniffing import FORMATS, suffix_of
 
 _FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
 _CONVERTED = re.compile(r"(?P<config>[^/]+)/(?P<split>[^/]+?)(-part\d+)?/\d{4}\.parquet")  # As in refs/convert/parquet.

@@ -13,7 +13,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from wdsprep.sources import arrays, limits
-from wdsprep.sources.fields import MISSING, to_python, values_of
+from wdsprep.sources.column_paths import MISSING, to_python, values_of
 from wdsprep.sources.rows import BadRow, Rows, excerpt
 
 _STRING_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())

@@ -16,10 +16,10 @@ import xxhash
 from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
-from wdsprep.sources.hub import settings
-from wdsprep.sources.hub.layout import Layout, find_layout, is_inside
+from wdsprep.sources.find.hub import settings
+from wdsprep.sources.find.hub.layout import Layout, find_layout, is_inside
+from wdsprep.sources.find.web import ATTEMPTS, Client, Refused, Unreachable
 from wdsprep.sources.types import BY_CONTENT, InputFile
-from wdsprep.sources.web import ATTEMPTS, Client, Refused, Unreachable
 
 _NAME = re.compile(r"[\w.-]+/[\w.-]+", re.ASCII)
 _COMMIT, _DIGEST = re.compile("[0-9a-f]{40}"), re.compile("[0-9a-f]{40}|[0-9a-f]{64}")

@@ -1,0 +1,1 @@
+"""From patterns and Hub names to files, and their stored bytes."""

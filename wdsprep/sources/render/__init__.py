@@ -1,0 +1,1 @@
+"""From rows to the texts of documents: `map`, `clean` and the templates."""
