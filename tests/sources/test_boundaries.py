@@ -10,7 +10,7 @@ from dataclasses import replace
 import pytest
 
 from tests.support.reading import read, recipe_for
-from wdsprep.sources import cut, find_inputs, limits, read_text
+from wdsprep.sources import cut_into_parts, find_inputs, limits, read_text
 from wdsprep.sources.formats import delimited
 
 PIECES = [*"ab ,;|\t\"'\\{}é語🙂\u2028\x0b\x85\ufeff", "NA", "null", "007", "2024-01-02", '""', "word"]
@@ -127,7 +127,7 @@ def test_the_parts_of_a_long_text_join_to_the_whole(rng, save):
     data = prose(rng)
     recipe = recipe_for({"files": save("a.txt", stored(rng, data)), "document": "file"})
     source, [file] = recipe.sources["s"], find_inputs(recipe)["s"].files
-    parts = cut(source, file, rng.choice([1, 2, 3, 40]))
+    parts = cut_into_parts(source, file, rng.choice([1, 2, 3, 40]))
     texts = ["".join(read_text(source, part)) for part in parts]
     assert all(part.long for part in parts)
     assert "".join(texts) == io.StringIO(data, newline=None).read()

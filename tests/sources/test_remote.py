@@ -12,7 +12,7 @@ from pyarrow import parquet
 from tests.sources.test_tokens import npy, tokens
 from tests.support.reading import read, recipe_for
 from wdsprep.errors import WdsprepError
-from wdsprep.sources import cut, find_inputs, read_documents
+from wdsprep.sources import cut_into_parts, find_inputs, read_documents
 
 TEXTS = [f"row {number} " + "é" * 100 for number in range(3000)]
 JSONL = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS).encode()
@@ -52,7 +52,7 @@ def test_a_replaced_object_changes_the_fingerprint_and_stops_a_run(s3, bucket):
     s3.pipe(f"{bucket}/a.txt", b"two")
     assert find_inputs(recipe)["s"].fingerprint != inputs.fingerprint
     with pytest.raises(WdsprepError, match="has changed"):
-        list(read_documents(recipe, "s", cut(recipe.sources["s"], inputs.files[0], 100)[0]))
+        list(read_documents(recipe, "s", cut_into_parts(recipe.sources["s"], inputs.files[0], 100)[0]))
 
 
 def test_other_fsspec_urls_work(tmp_path):
@@ -72,7 +72,7 @@ def test_web_files_are_read_from_any_kind_of_server(hub, ranges, etags):
 def test_a_web_file_that_changes_stops_a_run(hub):
     hub.files["a.txt"] = b"one"
     recipe = recipe_for({"files": f"{hub.url}/files/a.txt"})
-    [part] = cut(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 100)
+    [part] = cut_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 100)
     hub.files["a.txt"] = b"two"
     with pytest.raises(WdsprepError, match="has changed"):
         list(read_documents(recipe, "s", part))

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.reading import read, recipe_for
 from wdsprep.errors import RecipeError, WdsprepError
-from wdsprep.sources import cut, find_inputs, read_documents
+from wdsprep.sources import cut_into_parts, find_inputs, read_documents
 
 
 @pytest.fixture
@@ -14,7 +14,7 @@ def jsonl(save):
 
 def batches(path, trial=False, **source):
     recipe = recipe_for({"files": path, **source})
-    [part] = cut(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 1 << 30)
+    [part] = cut_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 1 << 30)
     return read_documents(recipe, "s", part, trial=trial)
 
 

@@ -1,6 +1,6 @@
 """From a recipe's sources to the texts of their documents. docs/sources.md is the manual.
 
-`find_inputs` lists each source's files, `cut` divides a file into parts that can be read alone, and
+`find_inputs` lists each source's files, `cut_into_parts` divides a file into parts that can be read alone, and
 `read_documents`, `read_text` or `read_tokens` reads a part.
 """
 
@@ -8,7 +8,7 @@ from wdsprep.sources.documents import read_documents
 from wdsprep.sources.formats.text import read_text
 from wdsprep.sources.formats.tokens import read_tokens
 from wdsprep.sources.inputs import find_inputs
-from wdsprep.sources.parts import cut
+from wdsprep.sources.parts import cut_into_parts
 from wdsprep.sources.types import Documents, InputFile, Inputs, Part
 
 __all__ = [
@@ -16,7 +16,7 @@ __all__ = [
     "InputFile",
     "Inputs",
     "Part",
-    "cut",
+    "cut_into_parts",
     "find_inputs",
     "read_documents",
     "read_text",

@@ -11,7 +11,7 @@ from wdsprep.sources.formats.tokens import token_layout
 from wdsprep.sources.types import InputFile, Part
 
 
-def cut(source: Source, file: InputFile, size: int) -> list[Part]:
+def cut_into_parts(source: Source, file: InputFile, size: int) -> list[Part]:
     """Parts of about `size` stored bytes, which together hold each row of the file once, in order."""
     if source.tokens:
         layout = token_layout(source, file)

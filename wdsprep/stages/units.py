@@ -9,7 +9,7 @@ import msgspec
 from train_io.storage import is_local
 from wdsprep.execution.tasks import Task
 from wdsprep.recipe.schema import Recipe
-from wdsprep.sources import cut
+from wdsprep.sources import cut_into_parts
 from wdsprep.sources.types import InputFile, Inputs, Part
 
 MIN_UNIT_BYTES = 4 << 20
@@ -62,12 +62,12 @@ def parts_by_file(recipe: Recipe, name: str, files: list[InputFile], size: int) 
     if source.document == "file" and (recipe.embed or recipe.keep):
         size = 1 << 62  # They need the whole text in one row.
     if is_local(files[0].url if files else ""):
-        yield from (cut(source, file, size) for file in files)
+        yield from (cut_into_parts(source, file, size) for file in files)
         return
     start = 0
     while start < len(files):
         batch = files[start : start + min(start + 1, 16)]
         with ThreadPoolExecutor(len(batch)) as threads:
-            parts = list(threads.map(lambda file: cut(source, file, size), batch))
+            parts = list(threads.map(lambda file: cut_into_parts(source, file, size), batch))
         yield from parts
         start += len(batch)
