@@ -10,11 +10,10 @@ import numpy as np
 
 from train_io.errors import DatasetError
 from train_io.format.checksums import FileHasher
-from train_io.format.foreign import decode_member, field_names
 from train_io.format.manifest import read_manifest
 from train_io.reading.blocks import ShardFile, read_index
-from train_io.reading.columns import SAMPLE, Ragged, Recycler
-from train_io.reading.decode import decode
+from train_io.reading.codecs import codec_for
+from train_io.reading.columns import Recycler
 from train_io.storage import Store
 
 
@@ -32,6 +31,7 @@ class Dataset:
         self.manifest = read_manifest(self.store)
         if split not in self.manifest.splits:
             raise DatasetError(f"{self.store} has no split {split!r}. Its splits: {', '.join(self.manifest.splits)}.")
+        self.codec = codec_for(self.manifest, split)
         self.shards = self.manifest.shards(split)
         self.shard_rows = np.array([shard.rows for shard in self.shards], np.int64)
         self._starts = np.append(0, np.cumsum(self.shard_rows))
@@ -66,16 +66,6 @@ class Dataset:
         number -= int(self._starts[shard])
         block = int(np.searchsorted(file.index.rows, number, "right")) - 1
         first, stop = file.index.rows[block : block + 2].tolist()
-        names = [field.name for field in self.manifest.fields]
-        columns = decode(file.read(block, block + 1, Recycler()), stop - first, self.manifest, names, file.place)
-        row = {name: _value(column, number - first) for name, column in columns.items()}
-        if sample := row.get(SAMPLE):
-            fields = field_names([suffix for suffix in sample if suffix not in ("__key__", "__url__")])
-            return {"__key__": sample["__key__"]} | {name: decode_member(sample, each) for name, each in fields.items()}
-        return row
-
-
-def _value(column: np.ndarray | Ragged, row: int) -> Any:
-    if isinstance(column, Ragged):
-        return column.row(row).copy()
-    return column[row] if column.dtype == object else np.array(column[row])
+        data = file.read(block, block + 1, Recycler())
+        columns = self.codec.decode(data, stop - first, self.codec.stored, file.place)
+        return self.codec.stored_row(columns, number - first)

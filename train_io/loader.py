@@ -9,8 +9,9 @@ import msgspec
 import torch
 from webdataset import DataPipeline
 
-from train_io.batches import Collator, to_device
+from train_io.batches import to_device
 from train_io.errors import whole_number
+from train_io.fields import Fields
 from train_io.mix import Corpus, Mix
 from train_io.reading.cache import DEFAULT_CACHE_BYTES, Cache
 from train_io.reading.reader import Reader
@@ -66,9 +67,9 @@ class Loader:
         )
         self.batch_size = self._schedule.batch_size
         self.micro_batches = self._schedule.micro_batches
-        self._collator = Collator(corpus, fields, flatten)
+        self._fields = Fields(corpus.codec, fields, str(corpus), flatten)
         cache = None if cache_dir is None else Cache(cache_dir, whole_number("cache_size", cache_size, 1))
-        self._reader = Reader(corpus.datasets, self._collator.needs, cache)
+        self._reader = Reader(corpus.datasets, self._fields.columns, cache)
         # Where the latest iterator began, and the batches that it has delivered.
         self._progress = self._schedule.start_of(0), 0
         self._loaded: State | None = None
@@ -150,4 +151,4 @@ class Loader:
         ]
         if self._workers:
             reading = [InWorkers(DataPipeline(reading), self._workers)]
-        return DataPipeline(reading, Shuffle(), Batch(self._collator))
+        return DataPipeline(reading, Shuffle(), Batch(self._fields))

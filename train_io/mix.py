@@ -6,14 +6,13 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
+from train_io.arithmetic import ceil_div
 from train_io.dataset import Dataset
 from train_io.errors import DatasetError, redact, whole_number
 from train_io.format.checksums import json_checksum
-from train_io.format.foreign import field_names
 from train_io.mix_order import MIX_LANES, MixOrder, apportion
 from train_io.order import MAX_LANES, Order, ShuffledOrder, StoredOrder, lane_rows
-
-_MASKS = ("attention_mask", "loss_mask")  # A dataset without one has all ones.
+from train_io.tokens import sequence_traits
 
 
 class Mix:
@@ -53,6 +52,7 @@ class Corpus:
                 "Raise its weight, or epoch_size."
             )
         _require_alike(self.datasets)
+        self.codec = self.datasets[0].codec.mixed_with([dataset.codec for dataset in self.datasets[1:]])
         pairs = list(zip(self.datasets, self.quotas, strict=True))
         self.row_bytes = sum(dataset.size * quota // len(dataset) for dataset, quota in pairs) // self.size
         contents = [(dataset.fingerprint, quota) for dataset, quota in pairs]
@@ -61,23 +61,13 @@ class Corpus:
     def __str__(self) -> str:
         return " + ".join(str(dataset.store) for dataset in self.datasets)
 
-    @property
-    def stored(self) -> dict[str, str]:
-        """The fields that every row has, and their stored types; for another tool's shards, their suffixes."""
-        if self.manifest.foreign:
-            inputs = [dataset.manifest.inputs.get(dataset.split, {}) for dataset in self.datasets]
-            return field_names([suffix for each in inputs for suffix in each.get("members", [])])
-        types = [{field.name: field.dtype for field in dataset.manifest.fields} for dataset in self.datasets]
-        common = [name for each in types for name in each if name in _MASKS or all(name in other for other in types)]
-        return {name: _widest([each[name] for each in types if name in each]) for name in common}
-
     def lanes(self, global_batch: int) -> int:
         """About how many places an epoch reads from at once."""
         return max(min(global_batch, MAX_LANES), MIX_LANES if self.is_mix else 1)
 
     def buffer_steps(self, global_batch: int, shuffle_buffer: int | None) -> int:
         rows = shuffle_buffer or self.lanes(global_batch) * lane_rows(self.row_bytes)
-        return max(1, min(rows // global_batch, -(-self.size // global_batch)))
+        return max(1, min(rows // global_batch, ceil_div(self.size, global_batch)))
 
     def order(self, shuffle: bool, seed: int, epoch: int, global_batch: int, buffer_steps: int) -> Order:
         shard_rows = [dataset.shard_rows for dataset in self.datasets]
@@ -86,22 +76,14 @@ class Corpus:
         return ShuffledOrder(shard_rows[0], seed, epoch, global_batch, buffer_steps) if shuffle else StoredOrder()
 
 
-def _widest(dtypes: list[str]) -> str:
-    return max(dtypes, key=lambda dtype: (len(dtype), dtype))  # uint8, uint16, uint32; float16, float32.
-
-
 def _traits(dataset: Dataset) -> dict[str, Any]:
     """What must agree between datasets that have it. Token files, for one, may name no tokenizer."""
     manifest = dataset.manifest
-    traits: dict[str, Any] = {"the writer": "another tool" if manifest.foreign else "wdsprep"}
+    traits: dict[str, Any] = {"the writer": dataset.codec.writer}
     if manifest.tokenizer and "vocabulary" in manifest.tokenizer:
         traits["the tokenizer"] = manifest.tokenizer["vocabulary"]
-    if sequence := manifest.sequence:
-        packed = sequence.mode in ("pack", "fit")
-        traits["sequence.mode"] = "pack or fit" if packed else sequence.mode
-        traits |= {f"sequence.{name}": getattr(sequence, name) for name in ("length", "targets", "prompt_length")}
-        if not packed:
-            traits["sequence.padding_side"] = sequence.padding_side
+    if manifest.sequence:
+        traits |= {f"sequence.{name}": value for name, value in sequence_traits(manifest.sequence).items()}
     for field in manifest.fields:
         traits[f"the shape of {field.name}"] = field.shape if field.is_array else "text"
     return traits | {f"the model of {name}": model.get("model") for name, model in manifest.models.items()}

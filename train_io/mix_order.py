@@ -13,7 +13,9 @@ from fractions import Fraction
 
 import numpy as np
 
+from train_io.arithmetic import ceil_div
 from train_io.order import ShardSequence, make_key, permutations, scramble
+from train_io.ragged import offsets_of
 
 # Shared out by weight. It does not follow the batch size, as a pass must survive a change of that between epochs.
 MIX_LANES = 64
@@ -22,9 +24,11 @@ _PASSES, _BUFFERS = 3, 4
 
 def apportion(weights: Sequence[float], total: int) -> list[int]:
     """Whole shares of `total`, by the largest remainder."""
-    shares = [Fraction(weight) * total / sum(map(Fraction, weights)) for weight in weights]
+    rows_per_weight = total / sum(map(Fraction, weights))
+    shares = [Fraction(weight) * rows_per_weight for weight in weights]
     quotas = [int(share) for share in shares]
-    for number in sorted(range(len(shares)), key=lambda each: quotas[each] - shares[each])[: total - sum(quotas)]:
+    by_remainder = sorted(range(len(shares)), key=lambda number: quotas[number] - shares[number])
+    for number in by_remainder[: total - sum(quotas)]:
         quotas[number] += 1
     return quotas
 
@@ -49,11 +53,22 @@ def interleave(quotas: Sequence[int], start: int, count: int) -> tuple[np.ndarra
 
 
 def _dealt(start: int, stop: int, size: int, lanes: int) -> np.ndarray:
-    """The places that turns `start` up to `stop` of a pass take from its sequence, lane by lane."""
-    lane = np.arange(lanes)
-    firsts, stops, sizes = ((turn + lanes - 1 - lane) // lanes for turn in (start, stop, size))
-    counts = stops - firsts
-    return np.repeat(np.cumsum(sizes) - sizes + stops - np.cumsum(counts), counts) + np.arange(stop - start)
+    """The places that turns `start` up to `stop` of a pass take from its sequence of `size` rows, lane by lane.
+
+    Turn t takes the next row of lane t % lanes. Here the lanes are the places 0 to 4, and 5 to 9:
+
+    >>> _dealt(2, 6, size=10, lanes=2)
+    array([1, 2, 6, 7])
+    """
+
+    def taken_before(turn: int) -> np.ndarray:
+        return ceil_div(turn - np.arange(lanes), lanes)
+
+    lane_starts = offsets_of(taken_before(size))[:-1]
+    first_places = lane_starts + taken_before(start)
+    counts = taken_before(stop) - taken_before(start)
+    shifts = first_places - offsets_of(counts)[:-1]  # From a lane's part of the result to its part of the sequence.
+    return np.arange(stop - start) + np.repeat(shifts, counts)
 
 
 @dataclass(frozen=True)
@@ -80,21 +95,22 @@ class MixOrder:
     def _buffer(self, buffer: int, size: int) -> np.ndarray:
         count = min(size, sum(self.quotas) - buffer * size)
         datasets, before = interleave(self.quotas, buffer * size, count)
-        turns = self._turns(buffer, count) if self.shuffle else np.arange(count)
+        priorities = self._priorities(buffer, count) if self.shuffle else np.arange(count)
         rows, first_row = np.empty(count, np.int64), 0
         for dataset, shard_rows in enumerate(self.shard_rows):
-            own, length = np.flatnonzero(datasets == dataset), int(shard_rows.sum())
-            number, start = divmod(self.epoch * self.quotas[dataset] + before[dataset], length)
-            while len(own):
-                now, own = own[: length - start], own[length - start :]
-                rows[now[np.argsort(turns[now])]] = first_row + self._pass(dataset, number, start, start + len(now))
-                number, start = number + 1, 0
-            first_row += length
+            unfilled, dataset_rows = np.flatnonzero(datasets == dataset), int(shard_rows.sum())
+            pass_number, turn = divmod(self.epoch * self.quotas[dataset] + before[dataset], dataset_rows)
+            while len(unfilled):
+                in_pass, unfilled = unfilled[: dataset_rows - turn], unfilled[dataset_rows - turn :]
+                owed = self._pass(dataset, pass_number, turn, turn + len(in_pass))
+                rows[in_pass[np.argsort(priorities[in_pass])]] = first_row + owed
+                pass_number, turn = pass_number + 1, 0
+            first_row += dataset_rows
         return rows
 
-    def _turns(self, buffer: int, count: int) -> np.ndarray:
+    def _priorities(self, buffer: int, count: int) -> np.ndarray:
         """A distinct number for each position of a buffer, which rises with the slot."""
-        steps, slots = -(-count // self.global_batch), np.arange(min(count, self.global_batch))
+        steps, slots = ceil_div(count, self.global_batch), np.arange(min(count, self.global_batch))
         keys = scramble(make_key(self.seed, self.epoch, _BUFFERS, buffer), slots)
         return (slots[:, None] * steps + permutations(keys, steps)).T.ravel()[:count]
 

@@ -5,7 +5,7 @@ An epoch is a flat list, in which position p is slot p % G of step p // G, for a
 1. The shards, permuted and then rotated by a key made of the seed and epoch, are the epoch's *sequence*.
 2. Its last N % G rows are the short last step. The rest is cut into min(G, 256) contiguous *lanes*, each of which
    fills its own few slots of every step. So a batch draws on distant places, and each lane streams forwards.
-3. A *buffer* is a run of steps. In each buffer, every slot takes the next contiguous rows of its lane, permuted.
+3. A *buffer* is a stretch of steps. In each buffer, every slot takes the next contiguous rows of its lane, permuted.
    So a rank, which owns contiguous slots, needs only its own stretches of the shards.
 """
 
@@ -14,6 +14,8 @@ from functools import cached_property
 from typing import Protocol
 
 import numpy as np
+
+from train_io.arithmetic import mix_bits
 
 MAX_LANES = 256
 LANE_BYTES = 1 << 20
@@ -28,10 +30,7 @@ class Order(Protocol):
 
 def scramble(key: np.ndarray, values: np.ndarray | int) -> np.ndarray:
     """A 64-bit hash of each value under a key (SplitMix64). NumPy's generators may change between its releases."""
-    mixed = key + (np.atleast_1d(values).astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)
-    mixed = (mixed ^ (mixed >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    mixed = (mixed ^ (mixed >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return mixed ^ (mixed >> np.uint64(31))
+    return mix_bits(key + (np.atleast_1d(values).astype(np.uint64) + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15))
 
 
 def make_key(*numbers: int) -> np.ndarray:

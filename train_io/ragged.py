@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+LONG_ROW = 128  # From this many values on, copying a row at a time is faster than indexing each value.
+
 
 def offsets_of(lengths: Any) -> np.ndarray:
     """Where each row starts, and the last one ends.
@@ -51,6 +53,18 @@ class Ragged:
     @classmethod
     def from_matrix(cls, matrix: np.ndarray) -> "Ragged":
         return cls(matrix.reshape(-1), matrix.shape[1] * np.arange(len(matrix) + 1))
+
+    @classmethod
+    def from_spans(cls, values: np.ndarray, starts: np.ndarray, lengths: np.ndarray) -> "Ragged":
+        """Row i is a copy of values[starts[i]:starts[i] + lengths[i]]."""
+        offsets = offsets_of(lengths)
+        if offsets[-1] <= LONG_ROW * len(lengths):
+            indices = np.repeat(starts - offsets[:-1], lengths)
+            indices += np.arange(len(indices))
+            return cls(values.take(indices), offsets)
+        memory, spans = values.data, zip(starts.tolist(), (starts + lengths).tolist(), strict=True)
+        joined = bytearray().join([memory[start:stop] for start, stop in spans])
+        return cls(np.frombuffer(joined, values.dtype), offsets)
 
     @classmethod
     def single(cls, values: np.ndarray) -> "Ragged":

@@ -1,26 +1,23 @@
 """Single samples, for people who compose their own WebDataset pipelines."""
 
 import functools
-import io
 import os
 import random
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
 
-import numpy as np
 import torch
 import webdataset
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
 from train_io.errors import DatasetError, whole_number
-from train_io.format.layout import member_suffix, row_key
-from train_io.format.manifest import Field
 from train_io.mix import Corpus, Mix
 from train_io.order import make_key, permutations
 from train_io.patterns import Pattern, expand
 from train_io.reading.cache import DEFAULT_CACHE_BYTES, Cache
-from train_io.reading.columns import SAMPLE, Ragged, Rows
+from train_io.reading.codecs import Codec
+from train_io.reading.columns import Rows
 from train_io.reading.reader import Reader
 from train_io.schedule import Schedule, Window, find_rank
 from train_io.stages import Read, Shuffle, SplitByNode, SplitByWorker
@@ -85,16 +82,15 @@ def pipeline(
         )
     corpus = Corpus(url, split, storage_options)  # type: ignore[arg-type]
     schedule = Schedule(corpus, batch_size, world_size, None, shuffle, seed, shuffle_buffer, drop_last)
-    stored = {} if corpus.manifest.foreign else corpus.stored
     cache = None if cache_dir is None else Cache(cache_dir, whole_number("cache_size", cache_size, 1))
     return Pipeline(
         epoch,
         functools.partial(_windows, schedule, epoch),
         SplitByNode(schedule, rank),
         SplitByWorker(),
-        Read(Reader(corpus.datasets, stored, cache)),
+        Read(Reader(corpus.datasets, corpus.codec.stored, cache)),
         Shuffle(),
-        ToSamples(split, {member_suffix(Field(name, dtype), 1): name for name, dtype in stored.items()}),  # type: ignore[arg-type]
+        ToSamples(corpus.codec),
     )
 
 
@@ -113,30 +109,13 @@ def _windows(schedule: Schedule, epoch: torch.Tensor) -> Iterator[Window]:
 class ToSamples:
     """The last stage of `pipeline`: each row as the members that it would have without `group`."""
 
-    split: str
-    fields: dict[str, str]  # By suffix.
+    codec: Codec
 
     def __call__(self, chunks: Iterable[Rows]) -> Iterator[Sample]:
         for chunk in chunks:
-            columns = chunk.columns
-            valid = np.repeat(chunk.sizes > 0, np.maximum(chunk.sizes, 1)).tolist()
-            for row, number in enumerate(columns["__index__"].tolist()):
-                sample = {"__key__": row_key(self.split, number), "__index__": number, "__valid__": valid[row]}
-                if SAMPLE in columns:
-                    sample |= columns[SAMPLE][row]
-                yield sample | {suffix: _encoded(columns[name], row) for suffix, name in self.fields.items()}
-
-
-def _encoded(column: np.ndarray | Ragged, row: int) -> bytes:
-    value = column.row(row) if isinstance(column, Ragged) else column[row]
-    return value.encode() if isinstance(value, str) else _npy_header(value.dtype.str, value.shape) + value.tobytes()
-
-
-@functools.lru_cache(maxsize=4096)
-def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
-    header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": dtype, "fortran_order": False, "shape": shape})
-    return header.getvalue()
+            numbers, valid = chunk.columns["__index__"].tolist(), chunk.valid.tolist()
+            for row, number in enumerate(numbers):
+                yield self.codec.sample(chunk.columns, row) | {"__index__": number, "__valid__": valid[row]}
 
 
 @dataclass

@@ -8,6 +8,7 @@ from itertools import pairwise
 import numpy as np
 from msgspec.structs import replace
 
+from train_io.arithmetic import ceil_div
 from train_io.errors import whole_number
 from train_io.mix import Corpus
 from train_io.order import LANE_BYTES, MIN_ROW_BYTES, Order
@@ -103,8 +104,8 @@ class Schedule:
         return replace(self._first, epoch=epoch)
 
     def steps_left(self, state: State) -> int:
-        steps, odd_rows = divmod(self.corpus.size - state.rows, self.step_rows)
-        return steps + (odd_rows > 0 and not self.drop_last)
+        rows = self.corpus.size - state.rows
+        return rows // self.step_rows if self.drop_last else ceil_div(rows, self.step_rows)
 
     def advance(self, state: State, steps: int) -> State:
         """The state after `steps` more steps, which may run on into later epochs."""
@@ -122,7 +123,7 @@ class Schedule:
         size = max(1, self._window_rows() // buffer) * buffer
         while start < end:
             # Ending with a buffer keeps each lane's rows contiguous.
-            steps = -(-(start // buffer * buffer + size - start) // self.step_rows)
+            steps = ceil_div(start // buffer * buffer + size - start, self.step_rows)
             stop = start + steps * self.step_rows
             if end - stop < self.step_rows:
                 stop = end
@@ -147,7 +148,7 @@ class Schedule:
             return Share(window.order, positions.ravel(), sizes)
         tail, parts = window.stop - odd_rows, self.micro_batches * self.world_size
         # Rounding up puts real rows first, so that rank 0's first batch always has one.
-        edges = tail - (-odd_rows * (rank * self.micro_batches + np.arange(self.micro_batches + 1)) // parts)
+        edges = tail + ceil_div(odd_rows * (rank * self.micro_batches + np.arange(self.micro_batches + 1)), parts)
         # An empty batch borrows the nearest row as filler.
         batches = [np.arange(start, stop) if stop > start else [start - 1] for start, stop in pairwise(edges)]
         return Share(window.order, np.concatenate([positions.ravel(), *batches]), np.append(sizes, np.diff(edges)))

@@ -15,8 +15,10 @@ from typing import Any
 import numpy as np
 from torch.utils.data import get_worker_info
 
-from train_io.batches import Collator
-from train_io.reading.columns import Columns, Ragged, Rows
+from train_io.batches import collate
+from train_io.fields import Fields
+from train_io.ragged import Ragged
+from train_io.reading.columns import Rows, take_rows
 from train_io.reading.reader import Reader
 from train_io.schedule import Schedule, Share, Window
 from train_io.state import State
@@ -98,23 +100,19 @@ class Shuffle:
 
     def _chunks(self, window: Rows) -> Iterator[Rows]:
         assert window.picks is not None
-        edges = np.append(0, np.cumsum(np.maximum(window.sizes, 1)))
+        edges = window.edges
         row_bytes = sum(map(_row_bytes, window.columns.values()))
         batches = max(1, CHUNK_BYTES // (row_bytes * int(edges[1])))
         for first in range(0, len(window.sizes), batches):
             sizes = window.sizes[first : first + batches]
             picks = window.picks[edges[first] : edges[first + len(sizes)]]
-            yield Rows(_take(window.columns, picks), sizes)
+            yield Rows(take_rows(window.columns, picks), sizes)
 
 
 def _row_bytes(column: np.ndarray | Ragged) -> int:
     if isinstance(column, Ragged):
-        return column.values.nbytes // len(column.starts)
+        return column.nbytes // len(column)
     return OBJECT_BYTES if column.dtype == object else column[:1].nbytes
-
-
-def _take(columns: Columns, picks: np.ndarray) -> Columns:
-    return {name: column.take(picks, axis=0) for name, column in columns.items()}
 
 
 @dataclass
@@ -124,17 +122,16 @@ class Batch:
     While the consumer has work of its own, a thread does this one chunk ahead. Otherwise that would only cost time.
     """
 
-    collator: Collator
+    fields: Fields
 
     def __call__(self, chunks: Iterable[Rows]) -> Iterator[dict[str, Any]]:
         ready: Iterable[dict[str, Any]] = ()
         busy = False
         with ThreadPoolExecutor(1, "train_io-batch") as thread:
             for chunk in chunks:
-                batches = self.collator.batches(chunk)
-                pending = thread.submit(list, batches) if busy else None
+                pending = thread.submit(collate, self.fields, chunk) if busy else None
                 start = time.perf_counter()
                 yield from ready
                 busy = time.perf_counter() - start > BUSY_SECONDS
-                ready = pending.result() if pending else list(batches)
+                ready = pending.result() if pending else collate(self.fields, chunk)
         yield from ready

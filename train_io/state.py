@@ -6,6 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta, Struct
 
+from train_io.arithmetic import ceil_div
 from train_io.errors import DatasetError
 from train_io.format.manifest import Checksum, Count, Positive
 
@@ -53,6 +54,6 @@ def parse_state(saved: Any, fresh: State, epoch_rows: int, place: str) -> State:
                 f"the state was saved with {name}={reprlib.repr(theirs)}, and this loader has {name}={ours}, so rows "
                 f"would be lost and repeated. Give the same {name}, or start without the state."
             )
-    if state.rows > epoch_rows or state.buffer_steps > -(-epoch_rows // state.global_batch_size):
+    if state.rows > epoch_rows or state.buffer_steps > ceil_div(epoch_rows, state.global_batch_size):
         raise DatasetError(f"the loader's state is damaged: it reaches past the epoch's {epoch_rows:,} rows. {advice}")
     return state

@@ -1,15 +1,43 @@
 """The fields that follow from a row's tokens: masks, labels, targets and positions."""
 
+from collections.abc import Collection
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from train_io.format.manifest import Sequence
-from train_io.reading.columns import Columns, Ragged
+from train_io.ragged import Ragged, length_mask
+from train_io.reading.columns import Columns
 
 IGNORED = -100
-TOKEN_FIELDS = ("input_ids", "attention_mask", "loss_mask", "labels", "targets", "position_ids")
+DERIVED_FIELDS = ("attention_mask", "labels", "targets", "position_ids")  # Any dataset of tokens can give these.
+TOKEN_FIELDS = ("input_ids", "loss_mask", *DERIVED_FIELDS)
+
+
+def default_token_fields(sequence: Sequence) -> list[str]:
+    """The derived fields that a batch has if the user names none."""
+    names = ["attention_mask"] if sequence.mode == "ragged" else []
+    return [*names, "targets"] if sequence.targets else names
+
+
+def columns_for_tokens(names: Collection[str], flatten: bool) -> list[str]:
+    """The stored fields that the token fields `names` follow from, where a dataset has them."""
+    if flatten or any(name not in ("input_ids", "attention_mask") for name in names):
+        return ["input_ids", "attention_mask", "loss_mask", "document_starts"]
+    return ["input_ids"] if names else []
+
+
+def sequence_traits(sequence: Sequence) -> dict[str, Any]:
+    """The settings that must agree between datasets whose rows share a batch."""
+    sizes = {name: getattr(sequence, name) for name in ("length", "targets", "prompt_length")}
+    if _is_packed(sequence):
+        return {"mode": "pack or fit", **sizes}
+    return {"mode": sequence.mode, **sizes, "padding_side": sequence.padding_side}
+
+
+def _is_packed(sequence: Sequence) -> bool:
+    return sequence.mode in ("pack", "fit")
 
 
 class Tokens:
@@ -17,17 +45,18 @@ class Tokens:
 
     def __init__(self, columns: Columns, valid: np.ndarray, sequence: Sequence, restart: bool) -> None:
         self._columns, self._valid, self._sequence = columns, valid, sequence
-        self._packed = sequence.mode in ("pack", "fit")
+        self._packed = _is_packed(sequence)
         self._restart = restart and self._packed
         self._real = columns.get("attention_mask")
         self._loss_mask = columns.get("loss_mask")
         self._ids = columns["input_ids"]
         if isinstance(self._ids, Ragged):
-            left = sequence.padding_side == "left"
-            self._ids, self._real = self._ids.padded(sequence.pad_id or 0, left)
+            lengths = self._ids.lengths
+            self._real = length_mask(lengths, int(lengths.max()), sequence.padding_side)
+            self._ids = self._ids.padded(self._real, sequence.pad_id or 0, np.int64)
             if self._loss_mask is not None:
-                self._loss_mask = self._loss_mask.padded(0, left)[0]
-        self._length = self._ids.shape[1] - sequence.targets
+                self._loss_mask = self._loss_mask.padded(self._real, 0)
+        self._length = self._ids.shape[1] - (1 if sequence.targets else 0)
 
     def field(self, name: str) -> np.ndarray:
         """One of TOKEN_FIELDS, as an int64 array that shares no memory with another."""

@@ -32,8 +32,7 @@ with atheris.instrument_imports(include=["train_io"]):
     from train_io.format.scan import scan_tar
     from train_io.loader import Loader
     from train_io.mix import Mix
-    from train_io.reading.columns import SAMPLE
-    from train_io.reading.decode import decode
+    from train_io.reading.codecs import codec_for
 
 MEMORY_BYTES = 4 << 30
 NUMBERS = [0, 1, -1, 2, 3, 7, 255, 1 << 16, 1 << 31, (1 << 32) + 1, (1 << 62) - 1, 1 << 63, 1 << 64]
@@ -158,22 +157,22 @@ def with_header_checksums(data):
 
 
 def tar_target(datasets):
-    manifests = [Dataset(each).manifest for each in datasets]
+    codecs = [Dataset(each).codec for each in datasets]
     for name in ("frombuf", "_proc_gnulong", "_proc_pax", "_apply_pax_info"):
         method = getattr(tarfile.TarInfo, name)
         atheris.instrument_func(getattr(method, "__func__", method))
-    foreign = Manifest(foreign=True, splits={}, shardlist=[])
+    foreign = codec_for(Manifest(foreign=True, splits={}, shardlist=[]), "train")
 
     def run(data):
         data = with_header_checksums(data)
-        for manifest in manifests:
+        for codec in codecs:
             with contextlib.suppress(DatasetError):
-                decode(memoryview(data), 4, manifest, [field.name for field in manifest.fields], "x.tar")
+                codec.decode(memoryview(data), 4, codec.stored, "x.tar")
         scan = scan_tar(io.BytesIO(data), len(data), "x.tar")
         assert scan.checksum == file_checksum(data)
         for (start, end), rows in zip(itertools.pairwise(scan.index.offsets), np.diff(scan.index.rows), strict=True):
             try:
-                samples = decode(memoryview(data[start:end]), rows, foreign, [], "x.tar")[SAMPLE]
+                samples = foreign.decode(memoryview(data[start:end]), rows, {}, "x.tar")["samples"]
             except DatasetError as error:
                 raise AssertionError("the indexer accepted a block that the reader refuses") from error
             for sample, suffix in itertools.product(samples, scan.suffixes):

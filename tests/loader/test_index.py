@@ -98,6 +98,24 @@ def test_an_array_keeps_its_suffix_where_its_name_is_taken(tmp_path):
     assert list(Loader(tmp_path, 1)) == [{"x": [b"raw"], "x.npy": 1, "valid.npy": 2, "valid": True}]
 
 
+@pytest.mark.parametrize(
+    ("arrays", "dtype"),
+    [
+        ([np.array([1], np.uint64), np.array([(1 << 63) - 1], np.uint64)], torch.int64),
+        ([np.array([1], np.uint64), np.array([(1 << 64) - 1], ">u8")], torch.uint64),
+        ([np.array([-1], np.int8), np.array([(1 << 63) - 1], np.uint64)], torch.int64),
+        ([np.array([-1], np.int8), np.array([(1 << 63) + 1], np.uint64)], None),
+    ],
+)
+def test_a_uint64_keeps_its_value_even_if_int64_cannot_hold_it(tmp_path, arrays, dtype):
+    members = [tar_member(f"{row}.hash.npy", npy(array)) for row, array in enumerate(arrays)]
+    (tmp_path / "0.tar").write_bytes(b"".join(members) + END)
+    index(tmp_path / "0.tar", tmp_path)
+    [batch] = Loader(tmp_path, 2, shuffle=False)
+    assert [row.tolist() for row in batch["hash"]] == [array.tolist() for array in arrays]
+    assert getattr(batch["hash"], "dtype", None) == dtype
+
+
 def test_a_pickled_array_is_never_loaded(tmp_path):
     (tmp_path / "0.tar").write_bytes(tar_member("a.x.npy", npy(np.array([{}]))) + END)
     index(tmp_path / "0.tar", tmp_path)

@@ -34,7 +34,7 @@ def read_index(store: Store, shard: Shard, cancelled: threading.Event | None = N
 
 
 def consecutive(numbers: np.ndarray) -> Iterator[tuple[int, int]]:
-    """The (first, stop) of each run of consecutive `numbers`."""
+    """The (first, stop) of each stretch of consecutive `numbers`."""
     if len(numbers):
         cuts = np.flatnonzero(np.diff(numbers) != 1)
         firsts, lasts = numbers[np.append(0, cuts + 1)], numbers[np.append(cuts, -1)]

@@ -1,7 +1,6 @@
 """Rows in memory, a field at a time and still in their stored types."""
 
 import math
-import threading
 import weakref
 from collections import deque
 from collections.abc import Sequence
@@ -10,34 +9,7 @@ from typing import Any
 
 import numpy as np
 
-SAMPLE = "__sample__"  # The one column of another tool's shards: a dict of members for each row.
-
-
-@dataclass(frozen=True)
-class Ragged:
-    """Row i is values[starts[i] : starts[i] + lengths[i]], so choosing rows copies no values."""
-
-    values: np.ndarray
-    starts: np.ndarray
-    lengths: np.ndarray
-
-    def __getitem__(self, rows: slice | np.ndarray) -> "Ragged":
-        return Ragged(self.values, self.starts[rows], self.lengths[rows])
-
-    def take(self, rows: np.ndarray, axis: int = 0) -> "Ragged":
-        return self[rows]
-
-    def row(self, row: int) -> np.ndarray:
-        return self.values[self.starts[row] : self.starts[row] + self.lengths[row]]
-
-    def padded(self, pad_id: int, left: bool) -> tuple[np.ndarray, np.ndarray]:
-        """The rows at the longest one's length, and which places hold their values."""
-        width = int(self.lengths.max())
-        places = np.arange(width) - (width - self.lengths)[:, None] if left else np.arange(width)[None]
-        real = places >= 0 if left else places < self.lengths[:, None]
-        values = self.values.take(self.starts[:, None] + places, mode="clip")
-        return np.where(real, values, np.int64(pad_id)), real
-
+from train_io.ragged import Ragged, offsets_of
 
 # An array with a row for each row, of objects for texts and samples; or a Ragged.
 Columns = dict[str, Any]
@@ -51,30 +23,47 @@ class Rows:
     sizes: np.ndarray  # The real rows in each batch. One of 0 has a single filler row.
     picks: np.ndarray | None = None  # While the columns are in stored order: the row that each place takes.
 
+    @property
+    def edges(self) -> np.ndarray:
+        """The row at which each batch starts, and the last one ends."""
+        return offsets_of(np.maximum(self.sizes, 1))
+
+    @property
+    def valid(self) -> np.ndarray:
+        """For each row, false if it is filler."""
+        return np.repeat(self.sizes > 0, np.maximum(self.sizes, 1))
+
 
 def objects(items: Sequence[Any]) -> np.ndarray:
     return np.fromiter(items, object, len(items))
 
 
 def concatenate(parts: list[Any]) -> Any:
-    return parts[0] if len(parts) == 1 else np.concatenate(parts)
+    """The rows of several columns, one after another."""
+    if len(parts) == 1:
+        return parts[0]
+    return Ragged.concat(parts) if isinstance(parts[0], Ragged) else np.concatenate(parts)
 
 
-class RaggedBuilder:
-    """Collects rows from several threads in `room`, of which only the part that they fill takes memory."""
+def take(column: np.ndarray | Ragged, rows: slice | np.ndarray) -> Any:
+    """Some of a column's rows. A slice copies nothing."""
+    if isinstance(rows, slice):
+        return column[rows]
+    if isinstance(column, Ragged):
+        starts = column.offsets[rows]
+        return Ragged.from_spans(column.values, starts, column.offsets[rows + 1] - starts)
+    return column.take(rows, axis=0)
 
-    def __init__(self, rows: int, room: np.ndarray) -> None:
-        self._room, self._used, self._lock = room, 0, threading.Lock()
-        self._starts, self._lengths = np.empty(rows, np.int64), np.empty(rows, np.int64)
 
-    def __setitem__(self, rows: slice, part: Ragged) -> None:
-        with self._lock:
-            start, self._used = self._used, self._used + len(part.values)
-        self._room[start : start + len(part.values)] = part.values
-        self._starts[rows], self._lengths[rows] = part.starts + start, part.lengths
+def take_rows(columns: Columns, rows: slice | np.ndarray) -> Columns:
+    return {name: take(column, rows) for name, column in columns.items()}
 
-    def finish(self) -> Ragged:
-        return Ragged(self._room[: self._used], self._starts, self._lengths)
+
+def value_at(column: np.ndarray | Ragged, row: int) -> Any:
+    """One row of a column: an object, or an array that shares the column's memory."""
+    if isinstance(column, Ragged):
+        return column.row(row)
+    return column[row] if column.dtype == object else column[row, ...]
 
 
 class Recycler:

@@ -1,15 +1,18 @@
-"""The fields in verified blocks of a shard, with no Python loop over the samples of our own array fields."""
+"""The fields in verified blocks of a shard that wdsprep wrote, with no Python loop over samples of arrays."""
 
+import functools
+import io
 import json
 from collections.abc import Collection
 
 import numpy as np
 
+from train_io.arithmetic import ceil_div
 from train_io.errors import DatasetError
-from train_io.format.foreign import parse_samples
 from train_io.format.layout import NPY_HEADER, TAR_BLOCK, fixed_layout, member_size
 from train_io.format.manifest import Field, Manifest
-from train_io.reading.columns import SAMPLE, Columns, Ragged, concatenate, objects
+from train_io.ragged import Ragged
+from train_io.reading.columns import Columns, concatenate, objects
 
 _SIZE_DIGITS = slice(124, 135)
 _OCTAL_PLACES = 8 ** np.arange(10, -1, -1)
@@ -20,24 +23,36 @@ class _LayoutError(Exception):
     pass
 
 
-def decode(data: memoryview, rows: int, manifest: Manifest, names: Collection[str], place: str) -> Columns:
+def layout_error(place: str) -> DatasetError:
+    return DatasetError(
+        f"{place} does not hold the samples that the manifest and its index describe. Write the dataset again."
+    )
+
+
+def encode_member(value: str | np.ndarray) -> bytes:
+    """The content of the member that holds one row's value, in a shard without groups."""
+    return value.encode() if isinstance(value, str) else _npy_header(value.dtype.str, value.shape) + value.tobytes()
+
+
+@functools.lru_cache(maxsize=4096)
+def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
+    header = io.BytesIO()
+    np.lib.format.write_array_header_1_0(header, {"descr": dtype, "fortran_order": False, "shape": shape})
+    return header.getvalue()
+
+
+def decode_fields(data: memoryview, rows: int, manifest: Manifest, names: Collection[str], place: str) -> Columns:
     """The named fields of the `rows` rows in `data`. Arrays of one shape may be views of `data`."""
+    records = np.frombuffer(data, np.uint8, len(data) // TAR_BLOCK * TAR_BLOCK).reshape(-1, TAR_BLOCK)
     try:
-        if manifest.foreign:
-            samples = parse_samples(bytes(data), place)
-            if len(samples) != rows:
-                raise _LayoutError
-            return {SAMPLE: objects([{**sample, "__url__": place} for sample in samples])}
-        records = np.frombuffer(data, np.uint8, len(data) // TAR_BLOCK * TAR_BLOCK).reshape(-1, TAR_BLOCK)
-        fixed = all(field.is_fixed for field in manifest.fields)
-        return (_decode_fixed if fixed else _decode_varying)(records, rows, manifest, names)
+        if all(field.is_fixed for field in manifest.fields):
+            return _decode_fixed(records, rows, manifest, names)
+        return _decode_varying(records, rows, manifest, names)
     except _LayoutError:
-        raise DatasetError(
-            f"{place} does not hold the samples that the manifest and its index describe. Write the dataset again."
-        ) from None
+        raise layout_error(place) from None
 
 
-def _runs(rows: int, group: int) -> list[tuple[int, int]]:
+def _groups(rows: int, group: int) -> list[tuple[int, int]]:
     """(samples, rows in each): the whole groups, and then a short one."""
     return [(count, size) for count, size in ((rows // group, group), (1, rows % group)) if count and size]
 
@@ -55,7 +70,7 @@ def _typed(contents: np.ndarray, field: Field, group: int) -> np.ndarray:
 def _decode_fixed(records: np.ndarray, rows: int, manifest: Manifest, names: Collection[str]) -> Columns:
     parts: dict[str, list[np.ndarray]] = {}
     rest = records.reshape(-1)
-    for count, group in _runs(rows, manifest.group):
+    for count, group in _groups(rows, manifest.group):
         offsets, stride = fixed_layout(manifest.fields, group)
         if len(rest) < count * stride:
             raise _LayoutError
@@ -90,10 +105,10 @@ def _find_headers(records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
 def _decode_varying(records: np.ndarray, rows: int, manifest: Manifest, names: Collection[str]) -> Columns:
     headers, sizes = _find_headers(records)
     width, first = len(manifest.fields), 0
-    if len(headers) != -(-rows // manifest.group) * width:
+    if len(headers) != ceil_div(rows, manifest.group) * width:
         raise _LayoutError
     parts: dict[str, list[np.ndarray | Ragged]] = {}
-    for count, group in _runs(rows, manifest.group):
+    for count, group in _groups(rows, manifest.group):
         for number, field in enumerate(manifest.fields):
             if field.name in names:
                 own = slice(first + number, first + count * width, width)
@@ -114,13 +129,13 @@ def _arrays(
     lengths, odd_bytes = np.divmod(sizes - NPY_HEADER, field.row_bytes)
     if odd_bytes.any() or (lengths != group if field.is_fixed else lengths < 0).any():
         raise _LayoutError
+    if not field.is_fixed:
+        first_values = (starts * TAR_BLOCK + NPY_HEADER) // field.row_bytes
+        return Ragged.from_spans(records.reshape(-1).view(field.dtype), first_values, lengths)
     # Whole records are far cheaper to gather than single values.
-    counts = member_size(sizes) // TAR_BLOCK - 1
-    places = np.cumsum(counts) - counts
-    contents = records.take(np.repeat(starts - places, counts) + np.arange(counts.sum()), axis=0)
-    if field.is_fixed:
-        return _typed(contents.reshape(len(starts), -1), field, group)
-    return Ragged(contents.view(field.dtype).ravel(), (places * TAR_BLOCK + NPY_HEADER) // field.row_bytes, lengths)
+    records_each = member_size(int(sizes[0])) // TAR_BLOCK - 1
+    contents = records.take(starts[:, None] + np.arange(records_each), axis=0)
+    return _typed(contents.reshape(len(starts), -1), field, group)
 
 
 def _texts(records: np.ndarray, starts: np.ndarray, sizes: np.ndarray, group: int | None) -> np.ndarray:

@@ -1,31 +1,29 @@
-"""Any set of rows, read in long forward runs with each block fetched once."""
+"""Any set of rows, read in long forward ranges with each block fetched once."""
 
 import threading
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import CancelledError, ThreadPoolExecutor
-from dataclasses import replace
 from itertools import pairwise
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
 from train_io.dataset import Dataset
-from train_io.errors import DatasetError
+from train_io.ragged import Ragged
 from train_io.reading.blocks import ShardFile, consecutive, read_index
 from train_io.reading.cache import Cache
-from train_io.reading.columns import Columns, RaggedBuilder, Recycler, concatenate, objects
-from train_io.reading.decode import decode
+from train_io.reading.columns import Columns, Recycler, concatenate, take_rows
 from train_io.storage import CONNECTIONS
 
 T = TypeVar("T")
-LOCAL_RUN_BYTES = 2 << 20  # Small enough to stay in the processor's cache from reading to copying.
-REMOTE_RUN_BYTES = 8 << 20
+LOCAL_RANGE_BYTES = 2 << 20  # Small enough to stay in the processor's cache from reading to copying.
+REMOTE_RANGE_BYTES = 8 << 20
 REMOTE_BYTES_IN_FLIGHT = 32 << 20
 SPARE_INDEXES = 64
 
 
-class _Run(NamedTuple):
-    """Adjacent blocks of one shard, and the wanted rows in them."""
+class _Range(NamedTuple):
+    """Adjacent blocks of one shard, which one request fetches, and the wanted rows in them."""
 
     dataset: Dataset
     file: ShardFile
@@ -40,13 +38,10 @@ class _Run(NamedTuple):
 
 
 class Reader:
-    """Rows are numbered through `datasets`. `fields` gives the stored fields to read, and a type to hold each in.
+    """Rows are numbered through `datasets`. `wanted` comes from `Codec.columns_for`. It adds the column `__index__`."""
 
-    It adds the column `__index__`. `source` as "text" gives names, also where a dataset stores no numbers.
-    """
-
-    def __init__(self, datasets: Sequence[Dataset], fields: Mapping[str, str], cache: Cache | None = None) -> None:
-        self._datasets, self._fields, self._cache = datasets, fields, cache
+    def __init__(self, datasets: Sequence[Dataset], wanted: Mapping[str, str], cache: Cache | None = None) -> None:
+        self._datasets, self._wanted, self._cache = datasets, wanted, cache
         self._local = all(dataset.store.local for dataset in datasets)
         self._shards = [(dataset, shard) for dataset in datasets for shard in dataset.shards]
         self._starts = np.append(0, np.cumsum(np.concatenate([dataset.shard_rows for dataset in datasets])))
@@ -54,85 +49,84 @@ class Reader:
         self._addresses = [address for dataset in datasets for address in _addresses(dataset, cache)] if cache else []
         self._files: dict[int, ShardFile] = {}
         stored = [field for dataset in datasets for field in dataset.manifest.fields if field.is_array]
-        stored.sort(key=lambda field: -field.row_bytes)  # Where a Mix has several types, keep the narrowest.
-        self._arrays = {field.name: field for field in stored if fields.get(field.name, "text") != "text"}
-        self._memory = {name: Recycler() for name in self._arrays}
+        arrays = [field for field in stored if wanted.get(field.name, "text") != "text"]
+        self._fixed_shapes: dict[str, Any] = {field.name: field.shape for field in arrays if field.is_fixed}
+        self._ragged_names = {field.name for field in arrays if not field.is_fixed}
+        self._memory = {name: Recycler() for name in self._fixed_shapes}
         self._scratch = Recycler()
 
     def read(self, rows: np.ndarray, cancelled: threading.Event) -> Columns:
         """The columns of the sorted `rows`. Setting `cancelled` ends it early, and a failure sets it."""
         before = np.searchsorted(rows, self._starts)  # For each shard, the wanted rows that precede it.
-        shards = np.flatnonzero(np.diff(before)).tolist()
-        self._open(shards, cancelled)
-        runs = [
-            run
-            for shard in shards
-            for run in self._runs(shard, rows[before[shard] : before[shard + 1]] - self._starts[shard], before[shard])
-        ]
-        size = sum(run.size for run in runs)
-        columns = {name: self._empty(name, len(rows), size) for name in self._arrays}
-        threads = 1 if self._local else min(CONNECTIONS, max(4, REMOTE_BYTES_IN_FLIGHT * len(runs) // size))
-        rest = _each(lambda run: self._read_run(run, columns, cancelled), runs, threads, cancelled)
-        columns |= {name: column.finish() for name, column in columns.items() if isinstance(column, RaggedBuilder)}
-        columns |= {name: concatenate([part[name] for part in rest]) for name in rest[0]}
+        files = self._open(np.flatnonzero(np.diff(before)).tolist(), cancelled)
+        ranges: list[_Range] = []
+        for shard, file in files.items():
+            shard_rows = rows[before[shard] : before[shard + 1]] - self._starts[shard]
+            ranges += _ranges(self._shards[shard][0], file, shard_rows, int(before[shard]))
+        fixed = {
+            name: self._memory[name].empty((len(rows), *shape), self._wanted[name])
+            for name, shape in self._fixed_shapes.items()
+        }
+        parts = _each(lambda each: self._read_range(each, fixed, cancelled), ranges, self._threads(ranges), cancelled)
+        columns = fixed | {name: concatenate([part[name] for part in parts]) for name in parts[0]}
         columns["__index__"] = rows - self._first_rows[np.searchsorted(self._first_rows, rows, "right") - 1]
         return columns
 
-    def _empty(self, name: str, rows: int, stored_bytes: int) -> Any:
-        field, memory = self._arrays[name], self._memory[name]
-        if field.is_fixed:
-            return memory.empty((rows, *field.shape), self._fields[name])  # type: ignore[arg-type]
-        return RaggedBuilder(rows, memory.empty((stored_bytes // field.row_bytes,), self._fields[name]))
+    def _threads(self, ranges: list[_Range]) -> int:
+        if self._local:
+            return 1
+        mean_bytes = sum(each.size for each in ranges) // len(ranges)
+        return min(CONNECTIONS, max(4, REMOTE_BYTES_IN_FLIGHT // mean_bytes))
 
-    def _open(self, shards: list[int], cancelled: threading.Event) -> None:
+    def _open(self, shards: list[int], cancelled: threading.Event) -> dict[int, ShardFile]:
+        """The files of `shards`, with their indexes. Two iterators may be here at once, so no dict is changed."""
+
         def open_file(number: int) -> ShardFile:
             dataset, shard = self._shards[number]
             address = self._addresses[number] if self._cache else 0
             return ShardFile(dataset.store, shard, read_index(dataset.store, shard, cancelled), self._cache, address)
 
-        if len(self._files) > len(shards) + SPARE_INDEXES:
-            self._files = {number: self._files[number] for number in shards if number in self._files}
-        new = [number for number in shards if number not in self._files]
-        self._files.update(zip(new, _each(open_file, new, 1 if self._local else CONNECTIONS, cancelled), strict=True))
+        known = self._files
+        new = [number for number in shards if number not in known]
+        known = known | dict(zip(new, _each(open_file, new, 1 if self._local else CONNECTIONS, cancelled), strict=True))
+        files = {number: known[number] for number in shards}
+        self._files = known if len(known) <= len(files) + SPARE_INDEXES else files
+        return files
 
-    def _runs(self, shard: int, rows: np.ndarray, target: int) -> Iterator[_Run]:
-        file = self._files[shard]
-        index = file.index
-        before = np.searchsorted(rows, index.rows)  # For each block, the wanted rows that precede it.
-        blocks = np.flatnonzero(np.diff(before))
-        limit = LOCAL_RUN_BYTES if file.store.local else REMOTE_RUN_BYTES
-        for first, stop in consecutive(blocks):
-            pieces = max(1, round(int(index.offsets[stop] - index.offsets[first]) / limit))
-            cuts = sorted({first + (stop - first) * piece // pieces for piece in range(pieces + 1)})
-            for low, high in pairwise(cuts):
-                start, end = int(before[low]), int(before[high])
-                picks = rows[start:end] - index.rows[low]
-                yield _Run(self._shards[shard][0], file, low, high, picks, slice(target + start, target + end))
+    def _read_range(self, blocks: _Range, fixed: Columns, cancelled: threading.Event) -> Columns:
+        """Copy the arrays of one shape into `fixed`, and return the other columns."""
+        file, picks = blocks.file, _as_slice(blocks.picks)
+        data = file.read(blocks.first, blocks.stop, self._scratch, cancelled)
+        rows = int(file.index.rows[blocks.stop] - file.index.rows[blocks.first])
+        found = blocks.dataset.codec.decode(data, rows, self._wanted, file.place)
+        # In a Mix, a mask that a dataset does not store is all ones.
+        for name, column in fixed.items():
+            column[blocks.target] = found.pop(name)[picks] if name in found else 1
+        rest = take_rows(found, picks)
+        for name in self._ragged_names - rest.keys():
+            ids = rest["input_ids"]
+            rest[name] = Ragged(np.ones(len(ids.values), np.uint8), ids.offsets)
+        return rest | {name: rest[name].astype(self._wanted[name]) for name in self._ragged_names}
 
-    def _read_run(self, run: _Run, columns: Columns, cancelled: threading.Event) -> Columns:
-        """Copy the arrays into `columns`, and return the other fields."""
-        file, manifest = run.file, run.dataset.manifest
-        data = file.read(run.first, run.stop, self._scratch, cancelled)
-        rows = int(file.index.rows[run.stop] - file.index.rows[run.first])
-        found = decode(data, rows, manifest, self._fields, file.place)
-        ids: Any = found.get("input_ids")
-        first, last = int(run.picks[0]), int(run.picks[-1])
-        dense = last - first + 1 == len(run.picks) and np.diff(run.picks).all()
-        picks = slice(first, last + 1) if dense else run.picks
-        for name, column in columns.items():
-            if name in found:
-                column[run.target] = found.pop(name)[picks]
-            elif isinstance(column, RaggedBuilder):  # In a Mix, a mask that is not stored is all ones.
-                column[run.target] = replace(ids[picks], values=np.ones(len(ids.values), np.uint8))
-            else:
-                column[run.target] = 1
-        rest = {name: column[picks] for name, column in found.items()}
-        if self._fields.get("source") == "text":
-            numbers = rest.get("source", np.zeros(len(run.picks), int))
-            if numbers.max() >= len(manifest.source_names):
-                raise DatasetError(f"{file.place} names a source that the manifest does not. Write the dataset again.")
-            rest["source"] = objects(manifest.source_names)[numbers]
-        return rest
+
+def _ranges(dataset: Dataset, file: ShardFile, rows: np.ndarray, target: int) -> Iterator[_Range]:
+    """The ranges that hold the sorted `rows` of a shard. The first row is number `target` of all that are wanted."""
+    index = file.index
+    before = np.searchsorted(rows, index.rows)  # For each block, the wanted rows that precede it.
+    blocks = np.flatnonzero(np.diff(before))
+    limit = LOCAL_RANGE_BYTES if file.store.local else REMOTE_RANGE_BYTES
+    for first, stop in consecutive(blocks):
+        pieces = max(1, round(int(index.offsets[stop] - index.offsets[first]) / limit))
+        cuts = sorted({first + (stop - first) * piece // pieces for piece in range(pieces + 1)})
+        for low, high in pairwise(cuts):
+            start, end = int(before[low]), int(before[high])
+            picks = rows[start:end] - index.rows[low]
+            yield _Range(dataset, file, low, high, picks, slice(target + start, target + end))
+
+
+def _as_slice(rows: np.ndarray) -> slice | np.ndarray:
+    """The sorted `rows` as a slice, which spares a copy, unless they have gaps or repeats."""
+    return slice(int(rows[0]), int(rows[-1]) + 1) if (np.diff(rows) == 1).all() else rows
 
 
 def _addresses(dataset: Dataset, cache: Cache) -> list[int]:

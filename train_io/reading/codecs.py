@@ -1,0 +1,181 @@
+"""What the samples of a dataset mean. wdsprep's own shards have one codec, and those of other tools another."""
+
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from functools import cached_property
+from typing import Any, Self
+
+import numpy as np
+
+from train_io.errors import DatasetError
+from train_io.format.foreign import decode_member, field_names, parse_samples
+from train_io.format.layout import member_suffix, row_key
+from train_io.format.manifest import Field, Manifest
+from train_io.format.manifest import Sequence as TokenSequence
+from train_io.reading.columns import Columns, objects, value_at
+from train_io.reading.decode import decode_fields, encode_member, layout_error
+from train_io.reading.values import stacked, widened
+
+MASKS = ("attention_mask", "loss_mask")  # In a Mix, a dataset that stores none has all ones.
+_BOOKKEEPING = ("document_starts", "source")
+
+
+class Codec(ABC):
+    """Turns the blocks of one split into columns, and columns into the values that a user sees."""
+
+    writer: str
+    stored: dict[str, str]  # Each stored field's name, and how it is stored.
+    sequence: TokenSequence | None = None  # How documents became rows of tokens, if that is known.
+    shapes_vary = True  # Whether a field can have another shape in another row.
+
+    def __init__(self, manifest: Manifest, split: str) -> None:
+        self.manifest, self.split = manifest, split
+
+    @abstractmethod
+    def mixed_with(self, others: Sequence[Self]) -> Self:
+        """The codec for rows that come from this dataset or from `others`."""
+
+    @abstractmethod
+    def field_names(self) -> list[str]:
+        """The fields that `values` gives."""
+
+    @abstractmethod
+    def default_fields(self) -> list[str]:
+        """Those that a batch has if the user names none."""
+
+    @abstractmethod
+    def columns_for(self, fields: Collection[str]) -> dict[str, str]:
+        """What to ask `decode` for, to get `fields`: stored fields, each with the type to hold it in."""
+
+    @abstractmethod
+    def decode(self, data: memoryview, rows: int, wanted: Mapping[str, str], place: str) -> Columns:
+        """The columns of the `rows` rows in `data`. Arrays may be views of `data`. `place` is for messages."""
+
+    @abstractmethod
+    def values(self, field: str, columns: Columns) -> np.ndarray | list[Any]:
+        """A field of all the rows: one array where they are numbers of one shape, and otherwise a list."""
+
+    @abstractmethod
+    def stored_row(self, columns: Columns, row: int) -> dict[str, Any]:
+        """One row's fields, in their stored types."""
+
+    @abstractmethod
+    def sample(self, columns: Columns, row: int) -> dict[str, Any]:
+        """One row as stock webdataset gives it: `__key__`, and the bytes of each member under its suffix."""
+
+
+class OwnCodec(Codec):
+    """Every sample has the fields that the manifest lists, and each is a column."""
+
+    writer = "wdsprep"
+
+    def __init__(self, manifest: Manifest, split: str) -> None:
+        super().__init__(manifest, split)
+        self.stored = {field.name: field.dtype for field in manifest.fields}
+        self.sequence = manifest.sequence
+        self.shapes_vary = any(None in field.shape for field in manifest.fields)
+        self._names_sources = bool(manifest.source_names)
+
+    def mixed_with(self, others: Sequence[Self]) -> Self:
+        codecs, mixed = [self, *others], copy.copy(self)
+        dtypes: dict[str, list[str]] = {}
+        for codec in codecs:
+            for name, dtype in codec.stored.items():
+                dtypes.setdefault(name, []).append(dtype)
+        mixed.stored = {
+            name: _widest(found) for name, found in dtypes.items() if name in MASKS or len(found) == len(codecs)
+        }
+        mixed._names_sources = all(codec._names_sources for codec in codecs)
+        return mixed
+
+    def field_names(self) -> list[str]:
+        return [*self.stored, "__key__", "source"] if self._names_sources else [*self.stored, "__key__"]
+
+    def default_fields(self) -> list[str]:
+        return [name for name, dtype in self.stored.items() if dtype != "text" and name not in _BOOKKEEPING]
+
+    def columns_for(self, fields: Collection[str]) -> dict[str, str]:
+        return {name: dtype for name, dtype in (self.stored | {"source": "text"}).items() if name in fields}
+
+    def decode(self, data: memoryview, rows: int, wanted: Mapping[str, str], place: str) -> Columns:
+        columns = decode_fields(data, rows, self.manifest, wanted, place)
+        if wanted.get("source") == "text":
+            numbers = columns.get("source", np.zeros(rows, int))  # A single source is not stored.
+            if numbers.max() >= len(self.manifest.source_names):
+                raise DatasetError(f"{place} names a source that the manifest does not. Write the dataset again.")
+            columns["source"] = objects(self.manifest.source_names)[numbers]
+        return columns
+
+    def values(self, field: str, columns: Columns) -> np.ndarray | list[Any]:
+        if field == "__key__":
+            return [row_key(self.split, number) for number in columns["__index__"].tolist()]
+        column = columns[field]
+        return column.tolist() if column.dtype == object else widened(column)
+
+    def stored_row(self, columns: Columns, row: int) -> dict[str, Any]:
+        return {name: copy.copy(value_at(columns[name], row)) for name in self.stored}
+
+    def sample(self, columns: Columns, row: int) -> dict[str, Any]:
+        sample: dict[str, Any] = {"__key__": row_key(self.split, int(columns["__index__"][row]))}
+        for name, suffix in self._suffixes.items():
+            sample[suffix] = encode_member(value_at(columns[name], row))
+        return sample
+
+    @cached_property
+    def _suffixes(self) -> dict[str, str]:
+        return {name: member_suffix(Field(name, dtype), 1) for name, dtype in self.stored.items()}  # type: ignore[arg-type]
+
+
+class ForeignCodec(Codec):
+    """A sample has whatever members the other tool gave it, so the one column holds each row's dict of them."""
+
+    writer = "another tool"
+
+    def __init__(self, manifest: Manifest, split: str) -> None:
+        super().__init__(manifest, split)
+        self.stored = field_names(manifest.inputs.get(split, {}).get("members", []))
+
+    def mixed_with(self, others: Sequence[Self]) -> Self:
+        mixed = copy.copy(self)
+        mixed.stored = field_names([suffix for codec in (self, *others) for suffix in codec.stored.values()])
+        return mixed
+
+    def field_names(self) -> list[str]:
+        return [*self.stored, "__key__"]
+
+    def default_fields(self) -> list[str]:
+        return list(self.stored)
+
+    def columns_for(self, fields: Collection[str]) -> dict[str, str]:
+        return {}
+
+    def decode(self, data: memoryview, rows: int, wanted: Mapping[str, str], place: str) -> Columns:
+        samples = parse_samples(bytes(data), place)
+        if len(samples) != rows:
+            raise layout_error(place)
+        return {"samples": objects([{**sample, "__url__": place} for sample in samples])}
+
+    def values(self, field: str, columns: Columns) -> np.ndarray | list[Any]:
+        samples = columns["samples"]
+        if field == "__key__":
+            return [sample["__key__"] for sample in samples]
+        suffix = self.stored[field]
+        return stacked([decode_member(sample, suffix) if suffix in sample else None for sample in samples])
+
+    def stored_row(self, columns: Columns, row: int) -> dict[str, Any]:
+        sample = columns["samples"][row]
+        suffixes = field_names([suffix for suffix in sample if suffix not in ("__key__", "__url__")])
+        members = {name: decode_member(sample, suffix) for name, suffix in suffixes.items()}
+        return {"__key__": sample["__key__"]} | members
+
+    def sample(self, columns: Columns, row: int) -> dict[str, Any]:
+        return dict(columns["samples"][row])
+
+
+def codec_for(manifest: Manifest, split: str) -> Codec:
+    return ForeignCodec(manifest, split) if manifest.foreign else OwnCodec(manifest, split)
+
+
+def _widest(dtypes: list[str]) -> str:
+    return max(dtypes, key=lambda dtype: (len(dtype), dtype))  # uint8, uint16, uint32; float16, float32.
