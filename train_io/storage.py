@@ -2,14 +2,13 @@
 
 import errno
 import os
-import random
 import threading
-import time
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import train_io.forking  # noqa: F401  # Whoever opens a file system may fork later.
 from train_io.errors import DatasetError, NotFoundError, redact
+from train_io.retries import GaveUp, PassingFault, Retries
 
 T = TypeVar("T")
 ATTEMPTS = 8
@@ -83,9 +82,8 @@ def is_permanent(error: BaseException) -> bool:
 
 def retrying(action: Callable[[], T], what: str, cancelled: threading.Event | None = None) -> T:
     """Run a remote `action`, again after passing faults. `what` completes "cannot ...", as in "read s3://a/b"."""
-    attempt = 0
-    while True:
-        attempt += 1
+
+    def attempt() -> T:
         try:
             return action()
         except DatasetError:
@@ -97,10 +95,12 @@ def retrying(action: Callable[[], T], what: str, cancelled: threading.Event | No
                 raise NotFoundError(f"cannot {what}: it does not exist") from cause
             if is_permanent(error):
                 raise DatasetError(f"cannot {what}: {reason}") from cause
-            if attempt == ATTEMPTS or (cancelled and cancelled.is_set()):
-                raise DatasetError(f"cannot {what}: {reason} (tried {attempt} times)") from cause
-        pause = cancelled.wait if cancelled else time.sleep
-        pause(FIRST_WAIT_SECONDS * 2 ** (attempt - 1) * random.uniform(0.5, 1))
+            raise PassingFault(reason) from cause
+
+    try:
+        return Retries(ATTEMPTS, FIRST_WAIT_SECONDS).run(attempt, cancelled)
+    except GaveUp as error:
+        raise DatasetError(f"cannot {what}: {error} (tried {error.attempts} times)") from error.__cause__
 
 
 class Store:

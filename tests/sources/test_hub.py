@@ -129,6 +129,15 @@ def test_a_script_is_refused_and_its_converted_copy_is_read(hub):
     assert read(hf=NAME, config="en-vi", revision="refs/convert/parquet").texts == ["en-vi/train/0000.parquet"]
 
 
+@pytest.mark.parametrize("others", [[], ["default/test/0000.parquet"]])
+def test_a_partial_split_is_read_only_when_it_is_asked_for_by_name(hub, others):
+    hub.publish(NAME, {path: table(path) for path in ["default/partial-train/0000.parquet", *others]})
+    for split in (None, "train"):
+        with pytest.raises(RecipeError, match=r"only the start of train\. Write split: partial-train"):
+            inputs(split=split)
+    assert read(hf=NAME, split="partial-train").texts == ["default/partial-train/0000.parquet"]
+
+
 def test_a_revision_is_resolved_once_and_recorded(hub, words):
     recipe = recipe_for({"hf": NAME})
     found = find_inputs(recipe.model_copy(update={"sources": dict.fromkeys("ab", recipe.sources["s"])}))
@@ -145,6 +154,13 @@ def test_the_cache_follows_the_revision(hub, words):
     assert len(hub.asked("train.jsonl")) == 2
 
 
+def test_a_file_that_a_new_commit_keeps_is_not_fetched_again(hub, words):
+    inputs()
+    hub.publish(NAME, {"train.jsonl": jsonl(*TEXTS), "README.md": "New."})
+    assert read(hf=NAME).texts == TEXTS
+    assert len(hub.asked("train.jsonl")) == 1
+
+
 def test_streaming_gives_the_same_rows_and_fingerprint_and_stores_nothing(hub, words, tmp_path):
     streamed = inputs(download=False)
     assert words in streamed.files[0].url
@@ -154,12 +170,29 @@ def test_streaming_gives_the_same_rows_and_fingerprint_and_stores_nothing(hub, w
     assert Path(inputs(download=False).files[0].url).is_file()
 
 
-@pytest.mark.parametrize("path", ["/revision/main", "train.jsonl"])
+@pytest.mark.parametrize("path", ["/revision/main", "/tree/{}", "train.jsonl"])
 def test_a_passing_fault_gets_five_attempts(hub, words, path):
+    path = path.format(words)
     hub.faults[path] = [500, 429, 502, 503, 500, 500, 429, 500, 504]
     with pytest.raises(WdsprepError, match="HTTP 500, at attempt 5"):
         inputs()
-    assert len(hub.asked(path)) == 5
+    assert len(hub.asked(path) + hub.asked(path, "HEAD")) == 5
+    assert read(hf=NAME).texts == TEXTS
+
+
+@pytest.mark.parametrize("status", [429, 503])
+def test_a_fault_after_a_files_headers_gets_five_attempts_too(hub, words, status):
+    hub.faults["train.jsonl"] = [None, status] * 5
+    with pytest.raises(WdsprepError, match=f"HTTP {status}, at attempt 5"):
+        inputs()
+    assert len(hub.asked("train.jsonl")) == 5
+
+
+def test_a_download_that_stays_wrong_is_not_left_in_the_cache(hub, words, tmp_path):
+    hub.faults["train.jsonl"] = ["garble"] * 5
+    with pytest.raises(WdsprepError, match="the Hub's checksum, at attempt 5"):
+        inputs()
+    assert not list(tmp_path.glob("cache/*/blobs/*"))
     assert read(hf=NAME).texts == TEXTS
 
 
@@ -167,7 +200,7 @@ def test_a_passing_fault_gets_five_attempts(hub, words, path):
 def test_a_rate_limit_is_waited_out(hub, words, header):
     hub.faults["train.jsonl"] = [(429, header)]
     inputs()
-    first, second = (at for _, _, at in hub.asked("train.jsonl"))
+    first, second = (at for _, at in hub.asked("train.jsonl", "HEAD"))
     assert second - first >= 1
 
 
@@ -177,7 +210,7 @@ def test_a_permanent_error_is_not_retried(hub, words, status, path):
     hub.faults[path] = [status]
     with pytest.raises(WdsprepError, match=str(status)):
         inputs()
-    assert len(hub.asked(path)) == 1
+    assert len(hub.asked(path) + hub.asked(path, "HEAD")) == 1
 
 
 def test_a_gated_dataset_needs_the_token(hub, words, monkeypatch):
@@ -189,11 +222,12 @@ def test_a_gated_dataset_needs_the_token(hub, words, monkeypatch):
 
 
 @pytest.mark.parametrize("fault", ["cut", "garble"])
-def test_a_spoilt_download_is_completed(hub, words, fault):
+def test_a_spoilt_download_is_completed(hub, words, fault, monkeypatch):
+    monkeypatch.setattr("huggingface_hub.constants.DOWNLOAD_CHUNK_SIZE", 1000)
     hub.faults["train.jsonl"] = [fault]
     assert read(hf=NAME).texts == TEXTS
-    _, second = (headers["Range"] for _, headers, _ in hub.asked("train.jsonl"))
-    assert second.startswith("bytes=0-") == (fault == "garble")  # A cut one goes on from where it was.
+    _, second = (headers["Range"] for headers, _ in hub.asked("train.jsonl"))
+    assert (second is None) == (fault == "garble")  # A cut one goes on from where it was.
 
 
 @pytest.mark.parametrize("damage", [lambda data: data[:-9], lambda data: data.replace(b"row", b"cow")])

@@ -93,4 +93,4 @@ def test_the_hub_token_goes_to_no_other_host(hub, monkeypatch):
     monkeypatch.setenv("HF_ENDPOINT", f"{hub.url}/elsewhere")
     hub.files["a.txt"] = b"a"
     assert read(f"{hub.url}/files/a.txt").texts == ["a"]
-    assert not any(headers["Authorization"] for _, headers, _ in hub.requests)
+    assert not any(headers["Authorization"] for _, _, headers, _ in hub.requests)

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import re
+import ssl
 import threading
 import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -12,13 +13,19 @@ PAGE = 3
 
 
 class FakeHub(ThreadingHTTPServer):
-    def __init__(self):
+    def __init__(self, certificate=None):
+        """With `certificate`, a PEM file that also holds its key, it speaks TLS."""
         super().__init__(("127.0.0.1", 0), _Handler)
-        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.url = f"{'https' if certificate else 'http'}://127.0.0.1:{self.server_port}"
+        self.tls = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER) if certificate else None
+        if certificate:
+            self.tls.load_cert_chain(certificate)
+        self.handshakes_to_drop = 0
         self.revisions, self.commits, self.files = {}, {}, {}
         # By the end of a path, its next answers: a status, (status, headers), "cut" or "garble".
+        # The last two wait for an answer with a body.
         self.faults = {}
-        self.requests = []  # (path, headers, time)
+        self.requests = []  # (method, path, headers, time)
         self.token = None
         self.ranges = self.etags = True
         self.before_sending = lambda path: None
@@ -31,6 +38,16 @@ class FakeHub(ThreadingHTTPServer):
         self.shutdown()
         self.server_close()
 
+    def finish_request(self, request, client_address):
+        if not self.tls:
+            super().finish_request(request, client_address)
+        elif self.handshakes_to_drop:
+            self.handshakes_to_drop -= 1
+            request.recv(1 << 16)  # Unread, the client's greeting would turn the close into a reset.
+        else:
+            with self.tls.wrap_socket(request, server_side=True) as connection:
+                super().finish_request(connection, client_address)
+
     def handle_error(self, request, client_address):
         """Clients hang up early on purpose."""
 
@@ -41,14 +58,16 @@ class FakeHub(ThreadingHTTPServer):
         self.revisions[dataset, revision] = self.revisions[dataset, commit] = commit
         return commit
 
-    def asked(self, ending):
-        return [request for request in self.requests if request[0].endswith(ending)]
+    def asked(self, ending, method="GET"):
+        """The (headers, time) of each such request."""
+        return [(headers, at) for used, path, headers, at in self.requests if used == method and path.endswith(ending)]
 
 
 def _entry(path, data):
     entry = {"type": "file", "path": path, "size": len(data)}
     if path.endswith((".parquet", ".zst", ".gz")):
-        return entry | {"oid": "0" * 40, "lfs": {"oid": hashlib.sha256(data).hexdigest(), "size": len(data)}}
+        lfs = {"oid": hashlib.sha256(data).hexdigest(), "size": len(data), "pointerSize": 130}
+        return entry | {"oid": "0" * 40, "lfs": lfs}
     return entry | {"oid": hashlib.sha1(b"blob %d\0" % len(data) + data).hexdigest()}
 
 
@@ -59,20 +78,26 @@ class _Handler(BaseHTTPRequestHandler):
     def do_GET(self):
         hub, url = self.server, urlsplit(self.path)
         path = unquote(url.path)
-        hub.requests.append((path, self.headers, time.monotonic()))
-        fault = next((faults.pop(0) for end, faults in hub.faults.items() if path.endswith(end) and faults), None)
+        hub.requests.append((self.command, path, self.headers, time.monotonic()))
+        fault = self._next_fault(path)
         if isinstance(fault, int | tuple):
             return self._send(*fault) if isinstance(fault, tuple) else self._send(fault)
         if path.startswith("/files/"):
             return self._send_file(path, hub.files.get(path.removeprefix("/files/")), fault)
-        dataset, verb, rest = re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)/(\w+)/(.*)", path).groups()
+        if not (route := re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(\w+)/(.*))?", path)):
+            return self._send(404)
+        dataset, verb, rest = route[1], route[2] or "revision", route[3] or "main"
         if hub.token and self.headers["Authorization"] != f"Bearer {hub.token}":
             return self._send(401, {"X-Error-Code": "GatedRepo"})
         if all(name != dataset for name, _ in hub.revisions):
             return self._send(404, {"X-Error-Code": "RepoNotFound"})
         if verb == "resolve":
             commit, _, name = rest.partition("/")
-            return self._send_file(path, hub.commits[dataset, commit].get(name), fault)
+            commit = hub.revisions[dataset, commit]
+            data = hub.commits[dataset, commit].get(name)
+            entry = _entry(name, data or b"")
+            headers = {"X-Repo-Commit": commit, "ETag": f'"{entry.get("lfs", entry)["oid"]}"'}
+            return self._send_file(path, data, fault, headers)
         if not (commit := hub.revisions.get((dataset, rest))):
             return self._send(404, {"X-Error-Code": "RevisionNotFound"})
         if verb == "revision":
@@ -82,13 +107,22 @@ class _Handler(BaseHTTPRequestHandler):
         link = {"Link": f'<{hub.url}{url.path}?recursive=true&cursor={start + PAGE}>; rel="next"'}
         self._send(200, link if entries[start + PAGE :] else {}, json.dumps(entries[start : start + PAGE]).encode())
 
-    def _send_file(self, path, data, fault):
+    do_HEAD = do_GET
+
+    def _next_fault(self, path):
+        for ending, faults in self.server.faults.items():
+            if path.endswith(ending) and faults and not (self.command == "HEAD" and isinstance(faults[0], str)):
+                return faults.pop(0)
+        return None
+
+    def _send_file(self, path, data, fault, headers=None):
         if data is None:
             return self._send(404, {"X-Error-Code": "EntryNotFound"})
-        self.server.before_sending(path)
-        status, headers = 200, {"ETag": f'"{hashlib.md5(data).hexdigest()}"'} if self.server.etags else {}
-        if self.server.ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d+)", self.headers["Range"] or "")):
-            first, last = int(wanted[1]), min(int(wanted[2]), len(data) - 1)
+        if self.command == "GET":
+            self.server.before_sending(path)
+        status, headers = 200, headers or ({"ETag": f'"{hashlib.md5(data).hexdigest()}"'} if self.server.etags else {})
+        if self.server.ranges and (wanted := re.fullmatch(r"bytes=(\d+)-(\d*)", self.headers["Range"] or "")):
+            first, last = int(wanted[1]), min(int(wanted[2] or len(data)), len(data) - 1)
             if first > last:
                 return self._send(416, headers | {"Content-Range": f"bytes */{len(data)}"})
             status, headers["Content-Range"], data = 206, f"bytes {first}-{last}/{len(data)}", data[first : last + 1]
@@ -99,4 +133,5 @@ class _Handler(BaseHTTPRequestHandler):
         for name, value in {**dict(headers), "Content-Length": len(body)}.items():
             self.send_header(name, str(value))
         self.end_headers()
-        self.wfile.write(body[: len(body) // 2] if cut else body)
+        if self.command == "GET":
+            self.wfile.write(body[: len(body) // 2] if cut else body)

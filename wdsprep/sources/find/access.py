@@ -3,7 +3,7 @@
 import functools
 import io
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, TypeVar
 
@@ -11,34 +11,12 @@ from train_io.errors import DatasetError
 from train_io.storage import filesystem, is_local, retrying
 from wdsprep.errors import WdsprepError
 from wdsprep.recipe.schema import Source
+from wdsprep.sources.find.stamps import changed_error, local_file, remote_file
 from wdsprep.sources.meter import MeteredFile, count_read
 from wdsprep.sources.types import InputFile
 
 T = TypeVar("T")
 _FIRST_FETCH_BYTES, _MAX_FETCH_BYTES = 1 << 17, 1 << 24
-_VERSION_KEYS = (
-    "etag",
-    "generation",
-    "md5hash",
-    "checksum",
-    "blob_id",
-    "crc",
-    "lastmodified",
-    "last_modified",
-    "mtime",
-    "created",
-)
-
-
-def local_file(path: str, status: os.stat_result) -> InputFile:
-    return InputFile(path, status.st_size, f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}")
-
-
-def remote_file(url: str, info: Mapping[str, Any]) -> InputFile:
-    """`info` is fsspec's, whose keys differ from store to store."""
-    known = {key.lower(): value for key, value in info.items() if value}
-    version = next((str(known[key]).strip('"') for key in _VERSION_KEYS if key in known), "")
-    return InputFile(url, info["size"], f"{info['size']}-{version}")
 
 
 def on_store(action: Callable[[], T], what: str) -> T:
@@ -49,10 +27,6 @@ def on_store(action: Callable[[], T], what: str) -> T:
         denied = isinstance(error.__cause__, PermissionError) or "credentials" in str(error).lower()
         fix = ". Check your credentials; a public bucket needs storage_options: {anon: true}" if denied else ""
         raise WdsprepError(f"{error}{fix}") from error
-
-
-def changed(file: InputFile) -> WdsprepError:
-    return WdsprepError(f"{file.url} has changed since this run began. Run the command again when it is complete")
 
 
 @contextmanager
@@ -87,7 +61,7 @@ def _check_unchanged(source: Source, file: InputFile) -> None:
         fs, path = filesystem(file.url, source.storage_options)
         now = remote_file(file.url, on_store(lambda: fs.info(path), f"read {file.url}"))
     if now.stamp != file.stamp:
-        raise changed(file)
+        raise changed_error(file)
 
 
 def _fetch(source: Source, file: InputFile, start: int, end: int) -> bytes:
@@ -108,9 +82,9 @@ class _RemoteFile(io.RawIOBase):
         self._file, self._until = file, file.size if until is None else until
         self._fetch: Callable[[int, int], bytes] = functools.partial(_fetch, source, file)
         if is_web(file.url):
-            from wdsprep.sources.find.web import Fetcher
+            from wdsprep.sources.find.web import WebReader
 
-            self._fetch = Fetcher(source, file)
+            self._fetch = WebReader(source, file).fetch
         self._position = self._held_at = 0
         self._held = b""
 

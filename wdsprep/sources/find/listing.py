@@ -14,8 +14,9 @@ from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits
-from wdsprep.sources.find.access import is_web, local_file, on_store, remote_file
+from wdsprep.sources.find.access import is_web, on_store
 from wdsprep.sources.find.globbing import MAGIC, any_case_suffix, existing_start, matches, similar_name, walk
+from wdsprep.sources.find.stamps import local_file, remote_file
 from wdsprep.sources.formats.sniffing import FORMATS, suffix_of
 from wdsprep.sources.types import InputFile
 
@@ -94,9 +95,9 @@ class _Lister:
         return files
 
     def _web(self, url: str) -> Found:
-        from wdsprep.sources.find.web import Client
+        from wdsprep.sources.find.web import web_file
 
-        return [(Client(self._source).describe(url), url)]
+        return [(web_file(self._source, url), url)]
 
     def _remote(self, url: str) -> Found:
         try:

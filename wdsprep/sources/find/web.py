@@ -1,11 +1,11 @@
-"""Reading over HTTP: five attempts, waiting as long as a rate limit asks, and none more after a permanent error."""
+"""Reading over HTTP. fsspec's file system is no help: it reports every failure as a missing file."""
 
+import functools
 import os
-import random
 import re
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
 from typing import TypeVar
@@ -14,194 +14,155 @@ import requests
 import urllib3
 import xxhash
 
-from train_io.errors import redact
+from train_io.retries import GaveUp, PassingFault, Retries
 from wdsprep.console import note
 from wdsprep.errors import WdsprepError
 from wdsprep.recipe.schema import Source
-from wdsprep.sources.find.access import changed
 from wdsprep.sources.find.hub import settings
+from wdsprep.sources.find.stamps import changed_error
 from wdsprep.sources.types import BY_CONTENT, InputFile
 
 T = TypeVar("T")
 ATTEMPTS = 5
 FIRST_WAIT_SECONDS = 1.0
-_LONGEST_WAIT_SECONDS = 3600
-_TIMEOUT_SECONDS = (10, 60)
+CONNECT_SECONDS, ANSWER_SECONDS = 10, 60
 _CHUNK_BYTES = 1 << 16  # A cut connection loses at most this much.
-_BROKEN = (requests.RequestException, urllib3.exceptions.HTTPError)
-_sessions = threading.local()
-
-
-class Refused(WdsprepError):
-    """An answer that asking again would not change."""
-
-    def __init__(self, url: str, status: int, code: str) -> None:
-        fix = {401: "It needs a valid token or key", 403: "Access is denied, or the link has expired"}
-        if url.startswith(settings.endpoint()) and status in fix:
-            fix[status] = (
-                "If it is gated, accept its terms on its Hub page; and set HF_TOKEN to a token that may read it"
-            )
-        super().__init__(f"cannot read {url}: HTTP {status}. {fix.get(status, 'Check the address')}")
-        self.status, self.code = status, code
-
-    def __reduce__(self) -> tuple[type, tuple[str]]:
-        return WdsprepError, (str(self),)  # It may be raised in a worker.
+_PARTIAL, _PAST_THE_END = 206, 416  # The statuses that answer a range. An empty file gets the second.
 
 
 class Unreachable(WdsprepError):
     """Every attempt failed."""
 
 
-class Passing(Exception):
-    """A fault that may be gone at the next attempt."""
+def retrying(action: Callable[[], T], url: str, attempts: int = ATTEMPTS, stop: threading.Event | None = None) -> T:
+    """Run `action`, again after a broken connection or a PassingFault, with a note at each pause."""
 
-    def __init__(self, problem: str, wait: float | None = None, *, limited: bool = False) -> None:
-        super().__init__(problem)
-        self.wait, self.limited = wait, limited
-
-
-class Client:
-    def __init__(self, source: Source, stop: threading.Event | None = None) -> None:
-        self._headers: Mapping[str, str] = source.storage_options.get("headers", {})
-        self._stop = stop or threading.Event()
-
-    def retrying(self, action: Callable[[], T], url: str, attempts: int = ATTEMPTS) -> T:
-        for attempt in range(1, attempts + 1):
-            try:
-                return action()
-            except (Passing, *_BROKEN) as fault:
-                self._pause(fault, url, attempt, attempts)
-        raise AssertionError
-
-    def get(self, url: str, attempts: int = ATTEMPTS) -> requests.Response:
-        """A small answer, read whole."""
-        return self.retrying(lambda: self._ask(url, {}, stream=False), url, attempts)
-
-    def describe(self, url: str) -> InputFile:
-        def probe() -> InputFile | None:
-            with self._ask(url, {"Range": "bytes=0-0"}) as answer:
-                size, version = _size(answer), _version(answer)
-                if size is None or not version:
-                    return None
-                return InputFile(url, size, f"{size}-{version}", ranges=answer.status_code == 206)
-
-        def read_through() -> InputFile:
-            digest, size = xxhash.xxh3_128(), 0
-            with self._ask(url, {}) as answer:
-                for chunk in answer.raw.stream(_CHUNK_BYTES, decode_content=False):
-                    digest.update(chunk)
-                    size += len(chunk)
-            return InputFile(url, size, f"{BY_CONTENT}{digest.hexdigest()}", ranges=False)
-
-        return self.retrying(probe, url) or self.retrying(read_through, url)
-
-    def chunks(self, file: InputFile, start: int, end: int) -> Iterator[bytes]:
-        """Those bytes of the file. After a cut, it goes on from where it was."""
-        attempt = 0
-        while start < end:
-            try:
-                with self._ask(file.url, {"Range": f"bytes={start}-{end - 1}"}) as answer:
-                    _check_unchanged(file, answer)
-                    position = _first_byte(answer)
-                    for chunk in answer.raw.stream(_CHUNK_BYTES, decode_content=False):
-                        if position <= start and (wanted := chunk[start - position : end - position]):
-                            yield wanted
-                            start, attempt = start + len(wanted), 0
-                        position += len(chunk)
-                        if start == end and answer.status_code != 206:
-                            break
-                if start < end:
-                    raise Passing("the answer ended early")
-            except (Passing, *_BROKEN) as fault:
-                attempt += 1
-                self._pause(fault, file.url, attempt, ATTEMPTS)
-
-    def _ask(self, url: str, headers: dict[str, str], *, stream: bool = True) -> requests.Response:
-        if getattr(_sessions, "process", None) != os.getpid():  # Connections must not cross a fork.
-            _sessions.process, _sessions.session = os.getpid(), requests.Session()
-        if stream:  # Sizes and ranges must be those of the file itself.
-            headers["Accept-Encoding"] = "identity"
-        headers = {**settings.authorization(url), **self._headers, **headers}
+    def attempt() -> T:
         try:
-            answer = _sessions.session.get(url, headers=headers, stream=stream, timeout=_TIMEOUT_SECONDS)
-        except (ValueError, requests.exceptions.SSLError) as error:
-            problem = (
-                "the address or a header is malformed" if isinstance(error, ValueError) else "its TLS check failed"
-            )
-            raise WdsprepError(f"cannot read {url}: {problem}") from None
-        status = answer.status_code
-        if status < 300 or status == 416:  # 416: the file is shorter than the range, as an empty one is.
-            return answer
-        answer.close()
-        if status in (408, 429) or status >= 500:
-            raise Passing(f"HTTP {status}", _asked_wait(answer), limited=status == 429)
-        raise Refused(url, status, answer.headers.get("X-Error-Code", ""))
+            return action()
+        except (requests.RequestException, urllib3.exceptions.HTTPError) as error:
+            raise connection_fault(error, url) from None
 
-    def _pause(self, fault: Exception, url: str, attempt: int, attempts: int) -> None:
-        # The libraries' own messages and tracebacks quote the URL with its signature.
-        if not isinstance(fault, Passing):
-            timed_out = isinstance(fault, requests.Timeout | urllib3.exceptions.TimeoutError)
-            fault = Passing("the server did not answer in time" if timed_out else "the connection failed or was cut")
-        wait = FIRST_WAIT_SECONDS * 2 ** (attempt - 1) * (8 if fault.limited else 1) * random.uniform(0.75, 1)
-        wait = wait if fault.wait is None else max(fault.wait, FIRST_WAIT_SECONDS)
-        if attempt >= attempts or wait > _LONGEST_WAIT_SECONDS:
-            raise Unreachable(f"cannot read {url}: {fault}, at attempt {attempt}. Try again later") from None
-        note(f"{redact(url)}: {fault}; trying again in {wait:.0f} s")
-        if self._stop.wait(wait):
-            raise Unreachable(f"stopped reading {url}") from None
+    def note_pause(fault: PassingFault, seconds: float) -> None:
+        note(f"{url} failed: {fault}; trying again in {seconds:.0f} s")
+
+    try:
+        return Retries(attempts, FIRST_WAIT_SECONDS, note_pause).run(attempt, stop)
+    except GaveUp as error:
+        raise Unreachable(f"cannot read {url}: {error}, at attempt {error.attempts}. Try again later") from None
 
 
-class Fetcher:
+def connection_fault(error: Exception, url: str) -> Exception:
+    """What to raise in place of an HTTP library's error, whose message would quote the URL with its signature."""
+    if "CERTIFICATE_VERIFY_FAILED" in str(error):  # Any other failure of TLS is a broken connection.
+        return WdsprepError(f"cannot read {url}: its certificate is not trusted. Name its issuer's in SSL_CERT_FILE")
+    if isinstance(error, ValueError):
+        return WdsprepError(f"cannot read {url}: the address or a header is malformed")
+    return PassingFault("the connection failed, timed out or was cut")
+
+
+def raise_if_passing(status: int, headers: Mapping[str, str]) -> None:
+    if status not in (408, 429) and status < 500:
+        return
+    retry_after = headers.get("Retry-After", "").strip()  # Seconds, or a date.
+    waits = [float(seconds) for seconds in re.findall(r"\br=0\s*;\s*t=(\d+)", headers.get("RateLimit", ""))]
+    with suppress(ValueError):
+        is_seconds = retry_after.isdecimal()
+        waits.append(int(retry_after) if is_seconds else parsedate_to_datetime(retry_after).timestamp() - time.time())
+    raise PassingFault(f"HTTP {status}", rate_limited=status == 429, asked_seconds=max(waits, default=None))
+
+
+def web_file(source: Source, url: str) -> InputFile:
+    """The file at `url`. If its server does not give a size and a version, it is read through and hashed."""
+
+    def describe() -> InputFile:
+        with _get(source, url, "bytes=0-0") as answer:
+            size, version = _size(answer), _version(answer)
+        if size is not None and version:
+            return InputFile(url, size, f"{size}-{version}", ranges=answer.status_code == _PARTIAL)
+        digest, size = xxhash.xxh3_128(), 0
+        with _get(source, url, None) as answer:
+            for chunk in answer.raw.stream(_CHUNK_BYTES, decode_content=False):
+                digest.update(chunk)
+                size += len(chunk)
+        return InputFile(url, size, BY_CONTENT + digest.hexdigest(), ranges=False)
+
+    return retrying(describe, url)
+
+
+class WebReader:
     """Ranges of one file. From a server that ignores ranges, one answer is kept open and read forwards."""
 
     def __init__(self, source: Source, file: InputFile) -> None:
-        self._client, self._file = Client(source), file
-        self._chunks: Iterator[bytes] | None = None
-        self._held, self._held_at = bytearray(), 0
+        self._source, self._file = source, file
+        self._answer: requests.Response | None = None
+        self._position = 0  # In the file, of the open answer's next byte.
 
-    def __call__(self, start: int, end: int) -> bytes:
+    def fetch(self, start: int, end: int) -> bytes:
+        """After a cut, it goes on from where it was, with fresh attempts."""
+        chunks = []
+        while start < end:
+            chunks.append(retrying(functools.partial(self._read_chunk, start, end), self._file.url))
+            start += len(chunks[-1])
         if self._file.ranges:
-            return b"".join(self._client.chunks(self._file, start, end))
-        if self._chunks is None or not self._held_at <= start <= self._held_at + len(self._held):
-            self._chunks = self._client.chunks(self._file, start, self._file.size)
-            self._held, self._held_at = bytearray(), start
-        del self._held[: start - self._held_at]
-        self._held_at = start
-        while len(self._held) < end - start:
-            self._held += next(self._chunks)
-        return bytes(self._held[: end - start])
+            self._answer = None
+        return b"".join(chunks)
+
+    def _read_chunk(self, start: int, end: int) -> bytes:
+        answer, self._answer = self._answer, None  # It is put back only if it does not fail.
+        if answer is None or answer.raw.isclosed() or start < self._position:
+            answer = self._open(start, end)
+        while self._position <= start:  # All but the last chunk lie before the range.
+            chunk_end = start if self._position < start else end
+            chunk = answer.raw.read(min(chunk_end - self._position, _CHUNK_BYTES), decode_content=False)
+            if not chunk:
+                raise PassingFault("the answer ended early")
+            self._position += len(chunk)
+        self._answer = answer
+        return chunk
+
+    def _open(self, start: int, end: int) -> requests.Response:
+        file = self._file
+        answer = _get(self._source, file.url, f"bytes={start}-{(end if file.ranges else file.size) - 1}")
+        same_version = file.stamp.startswith(BY_CONTENT) or file.stamp == f"{file.size}-{_version(answer)}"
+        if answer.status_code == _PAST_THE_END or _size(answer) not in (None, file.size) or not same_version:
+            raise changed_error(file)
+        first_byte = re.match(r"bytes (\d+)-", answer.headers.get("Content-Range", ""))
+        self._position = int(first_byte[1]) if first_byte and answer.status_code == _PARTIAL else 0
+        if self._position > start:
+            raise PassingFault("the server sent another range")
+        return answer
+
+
+@functools.lru_cache(maxsize=64)
+def _session(process: int, thread: int) -> requests.Session:
+    """One for each process and thread, as they cannot share connections."""
+    return requests.Session()
+
+
+def _get(source: Source, url: str, byte_range: str | None) -> requests.Response:
+    headers = settings.authorization(url) | source.storage_options.get("headers", {})
+    headers |= {"Range": byte_range, "Accept-Encoding": "identity"}  # Sizes must be those of the file itself.
+    trusted = os.environ.get("REQUESTS_CA_BUNDLE") or os.environ.get("SSL_CERT_FILE") or True
+    session = _session(os.getpid(), threading.get_ident())
+    answer = session.get(url, headers=headers, stream=True, timeout=(CONNECT_SECONDS, ANSWER_SECONDS), verify=trusted)
+    status = answer.status_code
+    if status < 300 or status == _PAST_THE_END:
+        return answer
+    answer.close()
+    raise_if_passing(status, answer.headers)
+    fixes = {401: "It needs a valid token or key", 403: "Access is denied, or the link has expired"}
+    if url.startswith(settings.endpoint()):
+        fixes = dict.fromkeys(fixes, settings.ACCESS_FIX)
+    raise WdsprepError(f"cannot read {url}: HTTP {status}. {fixes.get(status, 'Check the address')}")
 
 
 def _size(answer: requests.Response) -> int | None:
-    ranged = answer.status_code in (206, 416)
-    size = answer.headers.get("Content-Range" if ranged else "Content-Length", "").rpartition("/")[2]
+    """Of the whole file."""
+    header = "Content-Range" if answer.status_code in (_PARTIAL, _PAST_THE_END) else "Content-Length"
+    size = answer.headers.get(header, "").rpartition("/")[2]
     return int(size) if size.isdecimal() else None
 
 
 def _version(answer: requests.Response) -> str:
     return answer.headers.get("ETag", "").removeprefix("W/").strip('"') or answer.headers.get("Last-Modified", "")
-
-
-def _first_byte(answer: requests.Response) -> int:
-    found = re.match(r"bytes (\d+)-", answer.headers.get("Content-Range", "")) if answer.status_code == 206 else None
-    return int(found[1]) if found else 0
-
-
-def _check_unchanged(file: InputFile, answer: requests.Response) -> None:
-    if answer.status_code == 416 or _size(answer) not in (None, file.size):
-        raise changed(file)
-    if not file.stamp.startswith(BY_CONTENT) and file.stamp != f"{file.size}-{_version(answer)}":
-        raise changed(file)
-
-
-def _asked_wait(answer: requests.Response) -> float | None:
-    """The seconds that Retry-After or the Hub's RateLimit header asks for."""
-    waits = []
-    if (after := answer.headers.get("Retry-After", "").strip()).isdecimal():
-        waits.append(float(after))
-    elif after:
-        with suppress(ValueError):
-            waits.append(parsedate_to_datetime(after).timestamp() - time.time())
-    if limit := re.search(r"\br=0\s*;\s*t=(\d+)", answer.headers.get("RateLimit", "")):
-        waits.append(float(limit[1]))
-    return max(waits, default=None)

@@ -1,127 +1,105 @@
-"""Bringing Hub files into the cache, checked against the Hub's own hashes."""
+"""Hub files in the Hugging Face cache. huggingface_hub brings them there, and we check them against the Hub's hash."""
 
 import hashlib
-import os
-import queue
-import sys
 import threading
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor, as_completed
-from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from filelock import FileLock, Timeout
 from tqdm import tqdm
 
 from train_io.errors import printable
+from train_io.retries import PassingFault
+from wdsprep.console import note, size_text
 from wdsprep.errors import WdsprepError
-from wdsprep.recipe.schema import Source
-from wdsprep.sources.find.access import local_file
-from wdsprep.sources.find.hub.repository import HubFile, notes_folder, recall, remember
-from wdsprep.sources.find.web import Client, Passing
+from wdsprep.sources.find.hub.client import Client
+from wdsprep.sources.find.hub.notes import recall, remember
+from wdsprep.sources.find.stamps import local_file
 from wdsprep.sources.types import InputFile
 
 AT_ONCE = 3
+_SHA256_DIGITS = 64
 
 
-class _Progress(tqdm):
-    monitor_interval = 0  # No thread may be left when the workers are forked.
+@dataclass(frozen=True)
+class HubFile:
+    label: str  # For messages.
+    remote: InputFile  # At a URL that names the commit.
+    digest: str  # SHA-256 for a large file, and git's SHA-1 for a small one.
+    cache_path: Path
+    checked_note: Path  # Holds the stamp that the cached copy had when its hash was right.
+    client: Client
+    download_call: Callable[..., Any]  # hf_hub_download, with the arguments that name the file.
 
-
-def cached(file: HubFile) -> InputFile | None:
-    """The file in the cache, if it is whole. It is hashed again only when its size or times have changed."""
-    try:
-        local = local_file(str(file.link), file.link.stat())
-    except OSError:
-        return None
-    if recall(_record(file)) != local.stamp:
-        if not _is_sound(file, file.link):
-            return None
-        remember(_record(file), local.stamp)
-    return replace(local, delimiter=file.remote.delimiter)
-
-
-def download_all(files: Iterable[tuple[Source, HubFile]]) -> None:
-    stop = threading.Event()
-    lines: queue.SimpleQueue[int] = queue.SimpleQueue()
-    for line in range(AT_ONCE):
-        lines.put(line)
-
-    def download(source: Source, file: HubFile) -> None:
-        line = lines.get()
+    def cached(self) -> InputFile | None:
+        """The file in the cache, if it is whole. It is hashed again only when its size or times have changed."""
         try:
-            with _locked(file, stop):
-                _download(Client(source, stop), file, line, stop)
-        except OSError as error:
-            raise WdsprepError(
-                f"cannot store {file.label} in {file.blob.parent}: {error.strerror}. Make room, or set HF_HOME"
-            ) from error
-        finally:
-            lines.put(line)
+            local = local_file(str(self.cache_path), self.cache_path.stat())
+        except OSError:
+            return None
+        if recall(self.checked_note) != local.stamp:
+            if local.size != self.remote.size or self._cached_digest() != self.digest:
+                return None
+            remember(self.checked_note, local.stamp)
+        return replace(local, delimiter=self.remote.delimiter)
 
+    def _cached_digest(self) -> str:
+        git_header = b"blob %d\0" % self.remote.size
+        digest = hashlib.sha256() if len(self.digest) == _SHA256_DIGITS else hashlib.sha1(git_header)
+        with self.cache_path.open("rb") as stream:
+            return hashlib.file_digest(stream, lambda: digest).hexdigest()
+
+    def download(self, stop: threading.Event | None = None) -> None:
+        """Leave a whole copy in the cache, replacing a damaged one."""
+
+        def attempt() -> None:
+            if self.cached():  # Another process may have brought it.
+                return
+            is_damaged = self.cache_path.exists()
+            again = " again, as the cached copy is damaged" if is_damaged else ""
+            note(f"downloading {self.label} ({size_text(self.remote.size)}){again}")
+            self.download_call(force_download=is_damaged, tqdm_class=_progress_line(self.label, stop))
+            if not self.cached():
+                self.cache_path.resolve().unlink(missing_ok=True)  # Other tools would trust it.
+                raise PassingFault("the download does not have the Hub's checksum")
+
+        try:
+            self.client.ask(attempt, self.label, stop=stop)
+        except OSError as error:
+            fix = "Make room, or set HF_HOME" if error.errno else "Try again"
+            raise WdsprepError(f"cannot store {self.label} in the cache: {error}. {fix}") from error
+
+
+def download_all(files: Iterable[HubFile]) -> None:
+    """The first failure stops the other downloads."""
+    stop = threading.Event()
     with ThreadPoolExecutor(AT_ONCE) as pool:
         try:
-            for done in as_completed([pool.submit(download, *file) for file in files]):
+            for done in as_completed([pool.submit(file.download, stop) for file in files]):
                 done.result()
         finally:
             stop.set()
             pool.shutdown(cancel_futures=True)
 
 
-def _record(file: HubFile) -> Path:
-    return notes_folder(file.blob.parent.parent) / f"checked-{file.digest}"
+def _progress_line(label: str, stop: threading.Event | None) -> type[tqdm]:
+    """A class of progress bar for huggingface_hub. Its updates are also the only place to stop a download from."""
 
+    class ProgressLine(tqdm):
+        def __init__(self, total: int | None, **_: Any) -> None:
+            description = printable(label)[-60:]
+            super().__init__(desc=description, total=total, unit="B", unit_scale=True, leave=False, disable=None)
 
-def _is_sound(file: HubFile, path: Path) -> bool:
-    if not path.exists() or path.stat().st_size != file.remote.size:
-        return False
-    digest = hashlib.sha256() if len(file.digest) == 64 else hashlib.sha1(b"blob %d\0" % file.remote.size)
-    with path.open("rb") as stream:
-        return hashlib.file_digest(stream, lambda: digest).hexdigest() == file.digest
+        def update(self, n: float | None = 1) -> bool | None:
+            if stop and stop.is_set():
+                raise InterruptedError
+            return super().update(n)
 
+        def update_transfer(self, *_: Any, **__: Any) -> None:
+            """Without this and its twin below, a download through Xet would draw a second line."""
 
-@contextmanager
-def _locked(file: HubFile, stop: threading.Event) -> Iterator[None]:
-    """The lock that huggingface_hub takes for the same file."""
-    repository = file.blob.parent.parent
-    path = repository.parent / ".locks" / repository.name / f"{file.digest}.lock"
-    path.parent.mkdir(parents=True, exist_ok=True)
-    while not stop.is_set():
-        try:
-            with FileLock(path, timeout=0.5):
-                yield
-                return
-        except Timeout:
-            continue
-    raise InterruptedError
+        set_transfer_postfix_str = update_transfer
 
-
-def _download(client: Client, file: HubFile, line: int, stop: threading.Event) -> None:
-    draft, size = file.blob.with_suffix(".incomplete"), file.remote.size
-    label = printable(file.label)
-
-    def attempt() -> None:
-        with draft.open("ab") as stream:  # What an interrupted run left is kept.
-            start = stream.tell()
-            options = {"unit": "B", "unit_scale": True, "leave": False, "position": line, "disable": None}
-            with _Progress(desc=label[-60:], total=size, initial=start, **options) as progress:  # type: ignore[call-overload]
-                for chunk in client.chunks(file.remote, start, size):
-                    if stop.is_set():
-                        raise InterruptedError
-                    progress.update(stream.write(chunk))
-        if not _is_sound(file, draft):
-            draft.unlink()
-            raise Passing("the download does not have the Hub's checksum")
-
-    if not _is_sound(file, file.blob):  # Another commit, or another process, may have brought it.
-        again = " again, as the cached copy is damaged" if file.blob.exists() else ""
-        _Progress.write(f"downloading {label} ({tqdm.format_sizeof(size, 'B')}){again}", file=sys.stderr)
-        file.blob.parent.mkdir(parents=True, exist_ok=True)
-        client.retrying(attempt, file.remote.url)
-        os.replace(draft, file.blob)
-    if not (file.link.exists() and file.link.samefile(file.blob)):
-        file.link.parent.mkdir(parents=True, exist_ok=True)
-        file.link.unlink(missing_ok=True)
-        file.link.symlink_to(os.path.relpath(file.blob, file.link.parent))
-    remember(_record(file), local_file(str(file.link), file.link.stat()).stamp)
+    return ProgressLine

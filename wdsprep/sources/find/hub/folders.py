@@ -11,7 +11,7 @@ from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources.find.access import on_store
 from wdsprep.sources.find.globbing import walk
-from wdsprep.sources.find.hub.layout import choose_splits, data_paths, find_layout, is_inside
+from wdsprep.sources.find.hub.configs import CARD, choose_splits, data_paths, find_config, is_inside
 from wdsprep.sources.find.listing import list_files
 from wdsprep.sources.types import InputFile
 
@@ -34,11 +34,10 @@ def folder_files(name: str, source: Source, folder: str) -> list[InputFile]:
             "Give a Hub dataset as namespace/name, and other data as files:"
         )
     paths = [os.path.relpath(path, folder) for path in walk(folder)]
-    readme = Path(folder, "README.md").read_text("utf-8", "replace") if "README.md" in paths else ""
-    layout = find_layout(folder, setting, paths, readme, source.config)
-    splits = choose_splits(folder, setting, layout.splits, source.split)
-    urls = [f"{folder}/{path}" for split in splits for path in data_paths(folder, split, layout.splits[split])]
-    return [replace(file, delimiter=layout.delimiter) for file in list_files(name, source, urls)]
+    config = find_config(folder, setting, paths, Path(folder, CARD) if CARD in paths else None, source.config)
+    splits = choose_splits(folder, setting, config.splits, source.split)
+    urls = [f"{folder}/{path}" for split in splits for path in data_paths(folder, split, config.splits[split])]
+    return [replace(file, delimiter=config.delimiter) for file in list_files(name, source, urls)]
 
 
 def _saved_splits(source: Source, folder: str) -> dict[str, str]:

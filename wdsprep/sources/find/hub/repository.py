@@ -1,171 +1,148 @@
-"""One commit of a Hub dataset: its files, and their places in the Hugging Face cache."""
+"""One commit of a Hub dataset, and its files."""
 
+import functools
 import json
-import os
 import re
-import uuid
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-import xxhash
+from huggingface_hub import hf_hub_url
+from huggingface_hub.hf_api import RepoFile
+from huggingface_hub.utils import httpx
 
 from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
+from wdsprep.sources.find import web
 from wdsprep.sources.find.hub import settings
-from wdsprep.sources.find.hub.layout import Layout, find_layout, is_inside
-from wdsprep.sources.find.web import ATTEMPTS, Client, Refused, Unreachable
+from wdsprep.sources.find.hub.client import Client
+from wdsprep.sources.find.hub.configs import CARD, DatasetConfig, find_config, is_inside
+from wdsprep.sources.find.hub.downloads import HubFile
+from wdsprep.sources.find.hub.notes import recall, remember
 from wdsprep.sources.types import BY_CONTENT, InputFile
 
+Listing = dict[str, tuple[int, str]]  # Each path's size and digest.
 _NAME = re.compile(r"[\w.-]+/[\w.-]+", re.ASCII)
 _COMMIT, _DIGEST = re.compile("[0-9a-f]{40}"), re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
-_RENAMED = {
-    "wikitext": "Salesforce/wikitext",
-    "mt_eng_vietnamese": "IWSLT/mt_eng_vietnamese",
-    "ag_news": "fancyzhx/ag_news",
-    "imdb": "stanfordnlp/imdb",
-    "rotten_tomatoes": "cornell-movie-review-data/rotten_tomatoes",
-    "cnn_dailymail": "abisee/cnn_dailymail",
-    "yelp_review_full": "Yelp/yelp_review_full",
-}
-
-
-@dataclass(frozen=True)
-class HubFile:
-    label: str
-    remote: InputFile  # At a URL that names the commit.
-    digest: str  # SHA-256 for a large file, and git's SHA-1 for a small one.
-    blob: Path
-    link: Path  # To the blob, under the file's own name.
-
-
-def notes_folder(repository: Path) -> Path:
-    """For what we remember. It lies in the repository's cache folder, and so is deleted with it."""
-    return repository / ".wdsprep"
-
-
-def recall(path: Path) -> Any:
-    """None if it was never noted, or has been damaged since."""
-    with suppress(OSError):
-        checksum, _, text = path.read_bytes().partition(b"\n")
-        if checksum == xxhash.xxh3_64_hexdigest(text).encode():
-            return json.loads(text)
-    return None
-
-
-def remember(path: Path, value: Any) -> None:
-    text = json.dumps(value).encode()
-    with suppress(OSError):  # A read-only cache is still of use.
-        path.parent.mkdir(parents=True, exist_ok=True)
-        draft = path.with_name(uuid.uuid4().hex)
-        draft.write_bytes(xxhash.xxh3_64_hexdigest(text).encode() + b"\n" + text)
-        os.replace(draft, path)
+_MALFORMED = (ValueError, KeyError, TypeError)
+# These were once known without their namespaces.
+_RENAMED = (
+    *("Salesforce/wikitext", "IWSLT/mt_eng_vietnamese", "fancyzhx/ag_news", "stanfordnlp/imdb"),
+    *("cornell-movie-review-data/rotten_tomatoes", "abisee/cnn_dailymail", "Yelp/yelp_review_full"),
+)
 
 
 class Repository:
     def __init__(self, name: str, source: Source, dataset: str) -> None:
-        self.dataset, self._setting, self._client = dataset, f"sources.{name}", Client(source)
         if not _NAME.fullmatch(dataset):
-            example = _RENAMED.get(dataset)
-            fix = f"Write {example}" if example else "Write it as on its Hub page, as in Salesforce/wikitext"
-            raise RecipeError(f"{self._setting}.hf: {dataset} is no folder, and a Hub name is namespace/name. {fix}")
-        self._revision = source.revision or "main"
-        self._api = f"{settings.endpoint()}/api/datasets/{dataset}"
-        self._folder = settings.cache() / f"datasets--{dataset.replace('/', '--')}"
-        self.commit = self._revision if _COMMIT.fullmatch(self._revision) else self._resolve()
-        self._files: dict[str, tuple[int, str]] = self._once("files", self._list)
+            renamed = [full_name for full_name in _RENAMED if full_name.endswith(f"/{dataset}")]
+            fix = f"Write {renamed[0]}" if renamed else "Write it as on its Hub page, as in Salesforce/wikitext"
+            raise RecipeError(f"sources.{name}.hf: {dataset} is no folder, and a Hub name is namespace/name. {fix}")
+        self.dataset, self._client = dataset, Client(name, source, dataset)
+        self._cache_folder = settings.cache() / f"datasets--{dataset.replace('/', '--')}"
+        self._notes = self._cache_folder / ".wdsprep"
+        revision = source.revision or "main"
+        try:
+            self.commit = revision if _COMMIT.fullmatch(revision) else self._resolve(revision)
+            self._listing: Listing = self._once("files", lambda: self._downloaded_listing(self.commit) or self._list())
+        except _MALFORMED as error:
+            problem = f"{settings.endpoint()} does not answer like the Hub for {dataset} ({error})"
+            raise WdsprepError(f"{problem}. Check the name, HF_ENDPOINT and any proxy") from None
 
-    def layout(self, name: str, config: str | None) -> Layout:
+    def config(self, name: str, wanted: str | None) -> DatasetConfig:
+        """The config that the source `name` asks for."""
+
         def find() -> dict[str, Any]:
-            readme = self._once("card", self._card) if "README.md" in self._files else ""
-            return asdict(find_layout(self.dataset, f"sources.{name}", self._files, readme, config))
+            card = self.file(CARD) if CARD in self._listing else None
+            if card and not card.cached():
+                card.download()
+            card_path = card.cache_path if card else None
+            return asdict(find_config(self.dataset, f"sources.{name}", self._listing, card_path, wanted))
 
-        return Layout(**self._once(f"layout-{quote(config or '', safe='')}", find))
+        return DatasetConfig(**self._once(f"layout-{quote(wanted or '', safe='')}", find))
 
-    def file(self, path: str, delimiter: str | None) -> HubFile:
-        size, digest = self._files[path]
-        remote = InputFile(self._url(path), size, BY_CONTENT + digest, delimiter)
-        link = self._folder / "snapshots" / self.commit / path
-        return HubFile(f"{self.dataset}/{path}", remote, digest, self._folder / "blobs" / digest, link)
-
-    def _url(self, path: str) -> str:
-        return f"{settings.endpoint()}/datasets/{self.dataset}/resolve/{self.commit}/{quote(path)}"
+    def file(self, path: str, delimiter: str | None = None) -> HubFile:
+        size, digest = self._listing[path]
+        place: dict[str, Any] = {"filename": path, "repo_type": "dataset", "revision": self.commit}
+        url = hf_hub_url(self.dataset, endpoint=settings.endpoint(), **place)
+        download = self._client.api.hf_hub_download
+        return HubFile(
+            label=f"{self.dataset}/{path}",
+            remote=InputFile(url, size, BY_CONTENT + digest, delimiter),
+            digest=digest,
+            cache_path=self._cache_folder / "snapshots" / self.commit / path,
+            checked_note=self._notes / f"checked-{digest}",
+            client=self._client,
+            download_call=functools.partial(download, self.dataset, cache_dir=settings.cache(), **place),
+        )
 
     def _once(self, what: str, find: Callable[[], Any]) -> Any:
         """A commit never changes, so neither does anything learnt about it."""
-        path = notes_folder(self._folder) / f"{self.commit}-{what}"
+        path = self._notes / f"{self.commit}-{what}"
         if (value := recall(path)) is None:
-            remember(path, value := find())
+            value = find()
+            remember(path, value)
         return value
 
-    def _resolve(self) -> str:
-        revision = quote(self._revision, safe="")
-        last = recall(path := notes_folder(self._folder) / f"revision-{revision}")
-        if last and settings.is_offline():
-            return last
+    def _resolve(self, revision: str) -> str:
+        def ask_hub() -> str | None:
+            try:
+                return self._client.api.dataset_info(self.dataset, revision=revision, expand=["sha"]).sha
+            except httpx.TransportError as error:  # The library does not retry this call.
+                raise web.connection_fault(error, settings.endpoint()) from None
+
+        cached = self._cached_commit(revision)
+        if cached and settings.is_offline():
+            return cached
         try:
             # With a cached copy to fall back on, a machine with no network need not wait.
-            answer = self._get(f"{self._api}/revision/{revision}?expand=sha", 2 if last else ATTEMPTS)
-        except Unreachable:
-            if not last:
+            commit = self._client.ask(ask_hub, self.dataset, attempts=2 if cached else web.ATTEMPTS)
+        except web.Unreachable:
+            if not cached:
                 raise
-            note(f"{self.dataset}: the Hub is out of reach; using the cached commit {last}")
-            return last
-        try:
-            if not _COMMIT.fullmatch(commit := answer.json()["sha"]):
-                raise ValueError(commit)
-        except (ValueError, KeyError, TypeError):
-            raise self._not_the_hub() from None
-        remember(path, commit)
+            note(f"{self.dataset}: the Hub is out of reach; using the cached commit {cached}")
+            return cached
+        if not commit or not _COMMIT.fullmatch(commit):
+            raise ValueError(f"the commit is {commit!r}")
+        remember(self._revision_note(revision), commit)
         return commit
 
-    def _list(self) -> dict[str, tuple[int, str]]:
-        files, url = {}, f"{self._api}/tree/{self.commit}?recursive=true"
-        while url:
-            answer = self._get(url)
-            try:
-                for entry in answer.json():
-                    if entry["type"] == "file" and is_inside(entry["path"]):
-                        files[entry["path"]] = (int(entry["size"]), (entry.get("lfs") or entry)["oid"])
-            except (ValueError, KeyError, TypeError):
-                raise self._not_the_hub() from None
-            url = answer.links.get("next", {}).get("url", "")
-        if not all(_DIGEST.fullmatch(digest) for _, digest in files.values()):  # It hides those of gated files.
-            raise self._explain(Refused(self._api, 403, "GatedRepo"))
-        return files
+    def _revision_note(self, revision: str) -> Path:
+        return self._notes / f"revision-{quote(revision, safe='')}"
 
-    def _card(self) -> str:
-        return self._get(self._url("README.md")).content.decode(errors="replace")
+    def _cached_commit(self, revision: str) -> str | None:
+        """The commit that `revision` last stood for: to us, or to `hf download` if that ran later."""
+        our_note, reference = self._revision_note(revision), self._cache_folder / "refs" / revision
+        ours = recall(our_note)
+        with suppress(OSError, ValueError):
+            theirs = reference.read_text()
+            is_later = not ours or reference.stat().st_mtime > our_note.stat().st_mtime
+            if is_later and _COMMIT.fullmatch(theirs) and self._downloaded_listing(theirs):
+                return theirs
+        return ours
 
-    def _get(self, url: str, attempts: int = ATTEMPTS) -> Any:
-        if settings.is_offline():
-            raise not_cached(f"{self.dataset} at {self._revision}")
-        try:
-            return self._client.get(url, attempts)
-        except Refused as refusal:
-            raise self._explain(refusal) from None
+    def _downloaded_listing(self, commit: str) -> Listing | None:
+        """The listing that `hf download` left. The library's get_cached_repo_tree reads it without the SHA-256s."""
+        with suppress(OSError, *_MALFORMED):
+            entries = json.loads((self._cache_folder / "trees" / f"{commit}.json").read_bytes())["files"]
+            listing = {path: (file["size"], file.get("lfs_sha256", file["blob_id"])) for path, file in entries.items()}
+            if all(is_inside(path) and _DIGEST.fullmatch(digest) for path, (_, digest) in listing.items()):
+                return listing
+        return None
 
-    def _explain(self, refusal: Refused) -> WdsprepError:
-        if refusal.code == "RevisionNotFound":
-            return WdsprepError(
-                f"{self._setting}.revision: {self.dataset} has no revision {self._revision}. Correct it"
-            )
-        problem = f"{self._setting}.hf: the Hub answers {refusal.status} for {self.dataset}"
-        token = "set HF_TOKEN, in the environment or in .env, to a token that may read it"
-        if refusal.code == "GatedRepo":
-            return WdsprepError(f"{problem}, which is gated. Accept its terms on its Hub page, and {token}")
-        return WdsprepError(f"{problem}. Check the name; if it is private, {token}")
+    def _list(self) -> Listing:
+        def ask_hub() -> list[Any]:
+            api = self._client.api
+            return list(api.list_repo_tree(self.dataset, recursive=True, revision=self.commit, repo_type="dataset"))
 
-    def _not_the_hub(self) -> WdsprepError:
-        return WdsprepError(f"{self._api} does not answer like the Hub. Check HF_ENDPOINT and any proxy")
-
-
-def not_cached(what: str) -> WdsprepError:
-    return WdsprepError(
-        f"{what} is not in the cache, or is damaged there, and HF_HUB_OFFLINE or HF_DATASETS_OFFLINE is set. "
-        "Run once online, without a limit; or give hf: a folder that holds the dataset"
-    )
+        listing = {}
+        for file in self._client.ask(ask_hub, self.dataset):
+            if isinstance(file, RepoFile) and is_inside(file.path):
+                listing[file.path] = (file.size, file.lfs.sha256 if file.lfs else file.blob_id)
+        if not all(_DIGEST.fullmatch(digest) for _, digest in listing.values()):
+            raise WdsprepError(f"the Hub hides the hashes of {self.dataset}, which is gated. {settings.ACCESS_FIX}")
+        return listing

@@ -3,6 +3,10 @@
 import os
 from pathlib import Path
 
+from huggingface_hub import constants, get_token
+
+ACCESS_FIX = "Accept any terms on its Hub page, and set HF_TOKEN, in the environment or .env, to a token that reads it"
+
 
 def endpoint() -> str:
     return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
@@ -10,7 +14,7 @@ def endpoint() -> str:
 
 def is_offline() -> bool:
     values = (os.environ.get(name, "").upper() for name in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE"))
-    return any(value in ("1", "ON", "YES", "TRUE") for value in values)
+    return constants.is_offline_mode() or any(value in ("1", "ON", "YES", "TRUE") for value in values)
 
 
 def cache() -> Path:
@@ -21,8 +25,5 @@ def cache() -> Path:
 
 def authorization(url: str) -> dict[str, str]:
     """The token goes to the Hub and to no other host."""
-    if not url.startswith(f"{endpoint()}/"):
-        return {}
-    from huggingface_hub import get_token
-
-    return {"Authorization": f"Bearer {token}"} if (token := get_token()) else {}
+    token = get_token() if url.startswith(f"{endpoint()}/") else None
+    return {"Authorization": f"Bearer {token}"} if token else {}

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources.find.hub import settings
-from wdsprep.sources.find.hub.downloads import cached, download_all
-from wdsprep.sources.find.hub.layout import choose_splits, data_paths
-from wdsprep.sources.find.hub.repository import HubFile, Repository, not_cached
+from wdsprep.sources.find.hub.client import not_cached
+from wdsprep.sources.find.hub.configs import choose_splits, data_paths
+from wdsprep.sources.find.hub.downloads import HubFile, download_all
+from wdsprep.sources.find.hub.repository import Repository
 from wdsprep.sources.render.columns import require_columns, require_names
 from wdsprep.sources.render.templates import used_fields
 from wdsprep.sources.types import InputFile
@@ -32,25 +33,25 @@ def find_hub_sources(recipe: Recipe, datasets: Mapping[str, str], *, download: b
             repositories[key] = Repository(name, source, dataset)
         commits[name], files[name] = repositories[key].commit, _files(recipe, name, repositories[key])
 
-    lacking = {name: [file for file in files[name] if not cached(file)] for name in files}
+    lacking = {name: [file for file in files[name] if not file.cached()] for name in files}
     for name, absent in lacking.items():
         if absent and settings.is_offline():
             raise not_cached(absent[0].label)
         if download and sum(file.remote.size for file in absent) > _LONG_DOWNLOAD_BYTES:
-            require_columns(recipe, name, cached(files[name][0]) or files[name][0].remote)
+            require_columns(recipe, name, files[name][0].cached() or files[name][0].remote)
     if download:
-        download_all((recipe.sources[name], file) for name, absent in lacking.items() for file in absent)
+        download_all(file for absent in lacking.values() for file in absent)
     return {
-        name: HubSource(commits[name], [cached(file) or file.remote for file in own], [file.remote for file in own])
+        name: HubSource(commits[name], [file.cached() or file.remote for file in own], [file.remote for file in own])
         for name, own in files.items()
     }
 
 
 def _files(recipe: Recipe, name: str, repository: Repository) -> list[HubFile]:
     source, dataset = recipe.sources[name], repository.dataset
-    layout = repository.layout(name, source.config)
-    if layout.columns and not source.map:
-        require_names(used_fields(recipe, name), layout.columns, dataset)
-    splits = choose_splits(dataset, f"sources.{name}", layout.splits, source.split)
-    paths = dict.fromkeys(path for split in splits for path in data_paths(dataset, split, layout.splits[split]))
-    return [repository.file(path, layout.delimiter) for path in paths]
+    config = repository.config(name, source.config)
+    if config.columns and not source.map:
+        require_names(used_fields(recipe, name), config.columns, dataset)
+    splits = choose_splits(dataset, f"sources.{name}", config.splits, source.split)
+    paths = dict.fromkeys(path for split in splits for path in data_paths(dataset, split, config.splits[split]))
+    return [repository.file(path, config.delimiter) for path in paths]

@@ -14,61 +14,60 @@ from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError, closest
 from wdsprep.sources.formats.sniffing import FORMATS, suffix_of
 
-_FRONT_MATTER = re.compile(r"\s*---[ \t]*\r?\n(.*?)\r?\n---", re.DOTALL)
+CARD = "README.md"
 _CONVERTED = re.compile(r"(?P<config>[^/]+)/(?P<split>[^/]+?)(-part\d+)?/\d{4}\.parquet")  # As in refs/convert/parquet.
+_PARTIAL = "partial-"  # Starts the name of a converted split that holds only the first 5 GB or so.
 # Other keys of a card's config change how its files are parsed.
-_UNDERSTOOD = {
-    "config_name",
-    "data_files",
-    "data_dir",
-    "default",
-    "description",
-    "version",
-    "features",
-    "sep",
-    "delimiter",
-}
+_DESCRIPTIVE_KEYS = {"config_name", "default", "description", "version", "features"}
+_UNDERSTOOD_KEYS = _DESCRIPTIVE_KEYS | {"data_files", "data_dir", "sep", "delimiter"}
 _OTHER_WAYS = "Add revision: refs/convert/parquet for the Hub's converted copy, or name its raw data with files:"
 _KINDS = FORMATS | {".tar": "tar"}
 _PREFERRED = ["text", "csv", "tsv", "json", "tar", "arrow", "parquet"]  # On a tie, the last.
 
 
 @dataclass(frozen=True)
-class Layout:
-    splits: dict[str, list[str]]  # Paths within the repository.
+class DatasetConfig:
+    splits: dict[str, list[str]]  # Each split's paths within the repository.
     columns: list[str] = field(default_factory=list)  # Where the card lists them.
     delimiter: str | None = None
 
 
-def find_layout(dataset: str, setting: str, paths: Collection[str], readme: str, config: str | None) -> Layout:
-    card = _card(dataset, readme)
-    configs = {str(entry.get("config_name", "default")): entry for entry in _entries(card.get("configs"))}
-    if not configs and f"{dataset.rpartition('/')[2]}.py" in paths:
-        raise RecipeError(f"{setting}.hf: {dataset} is built by a script, and scripts are never run. " + _OTHER_WAYS)
-    converted = [_CONVERTED.fullmatch(path) for path in sorted(paths) if suffix_of(path) in _KINDS.keys() - {".md"}]
-    if not configs and converted and all(converted):
-        exports: dict[str, dict[str, list[str]]] = {}
-        for found in filter(None, converted):
-            exports.setdefault(found["config"], {}).setdefault(found["split"], []).append(found[0])
-        return Layout(exports[_choose_config(dataset, setting, {name: {} for name in exports}, config)])
-    name = _choose_config(dataset, setting, configs or {"default": {}}, config)
-    entry = configs.get(name, {})
-    if unknown := [
-        key for key, value in entry.items() if key not in _UNDERSTOOD and (key, value) != ("encoding", "utf-8")
-    ]:
-        raise RecipeError(
-            f"{setting}.hf: the card of {dataset} reads its files with the unsupported option {unknown[0]}. "
-            + _OTHER_WAYS
-        )
-    infos = [info for info in _entries(card.get("dataset_info")) if str(info.get("config_name", "default")) == name]
-    columns = [str(feature.get("name")) for info in infos for feature in _entries(info.get("features"))]
+def find_config(
+    dataset: str, setting: str, paths: Collection[str], card_path: Path | None, wanted: str | None
+) -> DatasetConfig:
+    """The config `wanted`, or the default one, of a repository that holds `paths`."""
+    from huggingface_hub import metadata_load  # Slow to import, and a saved folder does without it.
+
+    try:
+        card = (metadata_load(card_path) if card_path else None) or {}
+    except (yaml.YAMLError, ValueError) as error:
+        raise WdsprepError(f"the {CARD} of {dataset} is damaged: {error}. {_OTHER_WAYS}") from error
+    entries = _by_config(card.get("configs"))
+    if not entries and f"{dataset.rpartition('/')[2]}.py" in paths:
+        raise RecipeError(f"{setting}.hf: {dataset} is built by a script, and scripts are never run. {_OTHER_WAYS}")
+    if not entries and (converted := _converted_configs(paths)):
+        return DatasetConfig(converted[_choose_config(dataset, setting, {name: {} for name in converted}, wanted)])
+    name = _choose_config(dataset, setting, entries or {"default": {}}, wanted)
+    entry = entries.get(name, {})
+    for key, value in entry.items():
+        if key not in _UNDERSTOOD_KEYS and (key, value) != ("encoding", "utf-8"):
+            problem = f"the card of {dataset} reads its files with the unsupported option {key}"
+            raise RecipeError(f"{setting}.hf: {problem}. {_OTHER_WAYS}")
+    features = _by_config(card.get("dataset_info")).get(name, {}).get("features")
+    columns = [str(feature.get("name")) for feature in _mappings(features)]
     delimiter = entry.get("delimiter") or entry.get("sep")
-    return Layout(_resolve(dataset, paths, entry), columns, delimiter and str(delimiter))
+    return DatasetConfig(_match_splits(dataset, paths, entry), columns, delimiter and str(delimiter))
 
 
 def choose_splits(dataset: str, setting: str, splits: Collection[str], wanted: list[str] | None) -> list[str]:
-    wanted = wanted or (list(splits) if len(splits) == 1 else ["train"])
+    only_split = [split.removeprefix(_PARTIAL) for split in splits] if len(splits) == 1 else None
+    wanted = wanted or only_split or ["train"]
     for split in wanted:
+        if split not in splits and _PARTIAL + split in splits:
+            raise RecipeError(
+                f"{setting}.split: this revision of {dataset} holds only the start of {split}. Write "
+                f"split: {_PARTIAL}{split} to take that; for all of it, name the raw data with files:"
+            )
         if split not in splits:
             fix = "For a part of it, use limit." if "[" in split else _suggestion(split, splits, "split")
             raise RecipeError(f"{setting}.split: {dataset} has no split {split}, only {_listed(splits)}. {fix}")
@@ -90,17 +89,24 @@ def data_paths(dataset: str, split: str, paths: list[str]) -> list[str]:
     return [path for path in paths if path not in others]
 
 
-def _card(dataset: str, readme: str) -> dict[str, Any]:
-    found = _FRONT_MATTER.match(readme.removeprefix("\ufeff"))
-    try:
-        card = yaml.load(found[1], getattr(yaml, "CSafeLoader", yaml.SafeLoader)) if found else None
-    except (yaml.YAMLError, ValueError) as error:
-        raise WdsprepError(f"the YAML in the README.md of {dataset} is damaged: {error}") from error
-    return card if isinstance(card, dict) else {}
+def _converted_configs(paths: Collection[str]) -> dict[str, dict[str, list[str]]]:
+    """The paths by config and split, if all the data is laid out as in the Hub's converted copies."""
+    configs: dict[str, dict[str, list[str]]] = {}
+    for path in sorted(paths):
+        if found := _CONVERTED.fullmatch(path):
+            configs.setdefault(found["config"], {}).setdefault(found["split"], []).append(path)
+        elif suffix_of(path) in _KINDS.keys() - {".md"}:
+            return {}
+    return configs
 
 
-def _entries(value: Any) -> list[dict[str, Any]]:
+def _mappings(value: Any) -> list[dict[str, Any]]:
+    """A card gives one mapping or a list of them."""
     return [entry for entry in (value if isinstance(value, list) else [value]) if isinstance(entry, dict)]
+
+
+def _by_config(value: Any) -> dict[str, dict[str, Any]]:
+    return {str(entry.get("config_name", "default")): entry for entry in _mappings(value)}
 
 
 def _choose_config(dataset: str, setting: str, configs: Mapping[str, Mapping[str, Any]], wanted: str | None) -> str:
@@ -117,7 +123,7 @@ def _choose_config(dataset: str, setting: str, configs: Mapping[str, Mapping[str
     return wanted
 
 
-def _resolve(dataset: str, paths: Collection[str], entry: Mapping[str, Any]) -> dict[str, list[str]]:
+def _match_splits(dataset: str, paths: Collection[str], entry: Mapping[str, Any]) -> dict[str, list[str]]:
     """Match the patterns against empty copies of the files.
 
     Given the Hub itself, `datasets` would retry for many minutes and then fall back on any cached revision.
