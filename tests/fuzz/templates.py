@@ -1,4 +1,4 @@
-"""Fuzz the template parser, and the look-up of its fields: python -m tests.fuzz.templates -max_total_time=600"""
+"""Fuzz the template parser, and the look-up of its paths: python -m tests.fuzz.templates -max_total_time=600"""
 
 import sys
 
@@ -29,11 +29,11 @@ def check(data):
         template = parse_template(text, "text")
     except RecipeError:
         return
-    pieces = zip(template.literals, [f"{{{field}}}" for field in template.fields] + [""], strict=True)
-    assert "".join(escaped(literal) + field for literal, field in pieces) == text
-    for field in template.fields:
+    pieces = zip(template.literals, [f"{{{path}}}" for path in template.paths] + [""], strict=True)
+    assert "".join(escaped(literal) + path for literal, path in pieces) == text
+    for path in template.paths:
         try:
-            value = look_up(ROW, field)
+            value = look_up(ROW, path)
         except BadRow:
             continue
         assert value in VALUES  # Only the row's own data is within reach.

@@ -62,7 +62,7 @@ def test_arrow_and_python_agree_on_malformed_tables(rng, save, monkeypatch):
     path = save("a.csv", "text,b\n" + "".join(f"{cell()},{cell()}{rng.choice(LINE_ENDS)}" for _ in range(80)))
     monkeypatch.setattr(delimited, "_HEAD_BYTES", 3)
     both = read(path, on_error="skip")
-    monkeypatch.setattr(delimited._Table, "_read_clean", lambda *_: None)
+    monkeypatch.setattr(delimited._TableReader, "_read_with_arrow", lambda *_: None)
     monkeypatch.setattr(limits, "BLOCK_BYTES", 1 << 18)
     assert both == read(path, on_error="skip")
 

@@ -7,9 +7,10 @@ import numpy as np
 
 from train_io.errors import DatasetError
 from train_io.format.checksums import FileHasher, block_checksum
-from train_io.format.foreign import members
+from train_io.format.foreign import whole_members
 from train_io.format.index import MAX_BLOCK_BYTES, ShardIndex, block_bytes
-from train_io.format.layout import TAR_BLOCK
+from train_io.format.layout import TAR_BLOCK, TAR_END
+from train_io.format.tars import TarReader, cut_short
 
 MAX_SUFFIXES = 1000
 _READ_BYTES = 8 << 20
@@ -30,7 +31,7 @@ class Scan:
     suffixes: list[str]
 
 
-class _Tape:
+class _HashingFile:
     """A file for tarfile, which reads `stream` once. It hashes all of it, and keeps what has not been taken yet."""
 
     def __init__(self, stream: BinaryIO, size: int, place: str) -> None:
@@ -69,23 +70,24 @@ class _Tape:
 
 
 def scan_tar(stream: BinaryIO, size: int, place: str) -> Scan:
-    tape = _Tape(stream, size, place)
-    _refuse_compressed(tape.peek(0, TAR_BLOCK), place)
+    file = _HashingFile(stream, size, place)
+    _refuse_compressed(file.peek(0, TAR_BLOCK), place)
+    tar = TarReader(file, place)
     offsets, first_rows, checksums = [0], [0], []
     seen: dict[str, set[str]] = {}
     suffixes: dict[str, None] = {}
     rows, current = 0, None
-    for key, suffix, info in members(tape, place):
+    for key, suffix, header in whole_members(tar, place):
         if key != current:
             # A key that comes back with the same members is another sample, as stock webdataset has it.
             if key in seen and suffix not in seen[key]:
                 raise DatasetError(
-                    f"{place}: the members of the sample {key!r} are not adjacent, as {info.name!r} comes after other "
-                    "samples. Make the tar again with `tar --sort=name`."
+                    f"{place}: the members of the sample {key!r} are not adjacent, as {header.name!r} comes after "
+                    "other samples. Make the tar again with `tar --sort=name`."
                 )
-            if rows and info.offset - offsets[-1] >= block_bytes(size):
-                checksums.append(block_checksum(tape.take(info.offset)))
-                offsets.append(info.offset)
+            if rows and header.offset - offsets[-1] >= block_bytes(size):
+                checksums.append(block_checksum(file.take(header.offset)))
+                offsets.append(header.offset)
                 first_rows.append(rows)
             rows, current, seen[key] = rows + 1, key, set()
         if suffix in seen[key] or suffix in ("__key__", "__url__"):
@@ -94,18 +96,20 @@ def scan_tar(stream: BinaryIO, size: int, place: str) -> Scan:
         suffixes[suffix] = None
         if len(suffixes) > MAX_SUFFIXES:
             raise DatasetError(
-                f"{place} has over {MAX_SUFFIXES:,} kinds of member, such as {info.name!r}. "
+                f"{place} has over {MAX_SUFFIXES:,} kinds of member, such as {header.name!r}. "
                 "A key ends at the first dot of a name, so rename the files to have no dot in their keys."
             )
-    end = max(tape.tell() - TAR_BLOCK, 0) if tape.tell() % TAR_BLOCK == 0 else size  # Where tarfile found no header.
-    last_block = tape.take(end)
+    end = tar.offset
+    last_block = file.take(end)
     if rows:
         checksums.append(block_checksum(last_block))
         offsets.append(end)
         first_rows.append(rows)
-    _require_end(tape, end, size, place)
+    if size - end < TAR_END:  # A single record of zeros could be the end of a member's content.
+        raise cut_short(place)
+    tar.require_end()
     index = ShardIndex(np.array(offsets), np.array(first_rows), np.array(checksums, np.uint64))
-    return Scan(index, tape.hasher.hexdigest(), list(suffixes))
+    return Scan(index, file.hasher.hexdigest(), list(suffixes))
 
 
 def _refuse_compressed(head: bytes, place: str) -> None:
@@ -113,17 +117,4 @@ def _refuse_compressed(head: bytes, place: str) -> None:
         if head.startswith(magic) and head[257:262] != b"ustar":
             raise DatasetError(
                 f"{place} is compressed with {name}, so it cannot be read from the middle. Decompress it first."
-            )
-
-
-def _require_end(tape: _Tape, end: int, size: int, place: str) -> None:
-    """tarfile stops quietly at a cut, at a damaged header, and at the end of the first of two joined tars."""
-    # A single zero record could be the end of a member's content.
-    if size - end < 2 * TAR_BLOCK:
-        raise DatasetError(f"{place} is cut short: it lacks the zeros that end a tar. Copy it again.")
-    for start in range(end, size, _READ_BYTES):
-        if tape.take(start + _READ_BYTES).strip(b"\0"):
-            raise DatasetError(
-                f"{place} has a damaged header at byte {end:,}, or a second tar joined on there. "
-                "Copy it again, or join tars with `tar --concatenate`."
             )

@@ -5,10 +5,10 @@
 """
 
 from wdsprep.sources.documents import read_documents
-from wdsprep.sources.formats.text import read_text
+from wdsprep.sources.formats.long_text import read_text
+from wdsprep.sources.formats.parts import cut_into_parts
 from wdsprep.sources.formats.tokens import read_tokens
 from wdsprep.sources.inputs import find_inputs
-from wdsprep.sources.parts import cut_into_parts
 from wdsprep.sources.types import Documents, InputFile, Inputs, Part
 
 __all__ = [

@@ -10,12 +10,12 @@ import pyarrow as pa
 from wdsprep.errors import WdsprepError
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import limits
-from wdsprep.sources.formats.reading import read_rows
-from wdsprep.sources.render.columns import require_columns, unseen
+from wdsprep.sources.formats.parts import read_rows
+from wdsprep.sources.render.columns import absent_paths, require_columns
 from wdsprep.sources.render.mapping import apply_map, load_map
 from wdsprep.sources.render.rendering import render
-from wdsprep.sources.render.templates import parse_templates, used_fields
-from wdsprep.sources.rows import Rows
+from wdsprep.sources.render.templates import parse_templates, used_paths
+from wdsprep.sources.rows import RowBatch
 from wdsprep.sources.types import Documents, Part
 
 
@@ -35,7 +35,7 @@ def read_documents(recipe: Recipe, name: str, part: Part, *, trial: bool = False
                 piece = rows.slice(start, start + size - rows_held)
                 for documents in convert(piece):
                     held.append(documents)
-                    bytes_held += max(piece.size, sum(texts.nbytes for texts in documents.texts.values()))
+                    bytes_held += max(piece.nbytes, sum(texts.nbytes for texts in documents.texts.values()))
                 start, rows_held = start + piece.count, rows_held + piece.count
                 if rows_held == size or bytes_held >= limits.BATCH_BYTES:
                     yield _joined(held)
@@ -71,17 +71,17 @@ class _Converter:
 
     def __init__(self, recipe: Recipe, name: str, part: Part) -> None:
         self._recipe, self._name, self._source = recipe, name, recipe.sources[name]
-        self._templates, self._fields = parse_templates(recipe, name), used_fields(recipe, name)
+        self._templates, self._paths = parse_templates(recipe, name), used_paths(recipe, name)
         self._function = load_map(self._source.map, name) if self._source.map else None
-        self.columns = None if self._function else list(self._fields)
+        self.columns = None if self._function else list(self._paths)
         # The first part vouches for its file's columns, so that the verdict does not depend on the cuts.
         self._unchecked = part.file if part.start == 0 else None
 
-    def __call__(self, rows: Rows) -> Iterator[Documents]:
+    def __call__(self, rows: RowBatch) -> Iterator[Documents]:
         if self._function:
             rows = apply_map(self._function, rows)
-        if self._unchecked and rows.count > len(rows.faults) + len(rows.reasons):
-            if unseen(rows, self._fields):
+        if self._unchecked and rows.count > len(rows.faults) + len(rows.drop_reasons):
+            if absent_paths(rows, self._paths):
                 require_columns(self._recipe, self._name, self._unchecked)
             self._unchecked = None
         documents = render(self._source, self._templates, rows)

@@ -1,43 +1,85 @@
 """What every format's reader yields."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 import pyarrow as pa
 
-Record = dict[str, Any]
+from wdsprep.errors import WdsprepError
+from wdsprep.sources import limits
 
 
 class BadRow(Exception):
     """One row cannot be used. The message says why; whoever catches it adds the place."""
 
 
+Row = dict[str, Any]  # Values by column.
+FoundRow = tuple[
+    Row | BadRow, int | str, int
+]  # A row or its fault; its place in the file, such as its line; its bytes.
+
+
 @dataclass
-class Rows:
+class RowBatch:
     """Consecutive rows of a file: Arrow columns where the format has them, and otherwise a dict a row."""
 
-    data: dict[str, pa.Array] | list[Record]
+    data: dict[str, pa.Array] | list[Row]
     count: int
-    locate: Callable[[int], str]
-    size: int = 0  # About how many bytes they took, decompressed.
+    locate: Callable[[int], str]  # From a row's index to "file:line".
+    nbytes: int = 0  # About what they took in the file, decompressed.
     faults: dict[int, str] = field(default_factory=dict)  # Bad rows. They keep their places, with empty values.
-    reasons: dict[int, str] = field(default_factory=dict)  # Rows that the map function dropped, likewise.
+    drop_reasons: dict[int, str] = field(default_factory=dict)  # Rows that the map function dropped, likewise.
 
-    def slice(self, start: int, stop: int) -> "Rows":
+    @classmethod
+    def header(cls, types: Mapping[str, pa.DataType]) -> "RowBatch":
+        """No rows, and all the columns. A table yields this first, so that a check of its columns can stop there."""
+        return cls({name: pa.nulls(0, kind) for name, kind in types.items()}, 0, str)
+
+    @classmethod
+    def from_rows(cls, rows: Sequence[Row | BadRow], locate: Callable[[int], str], nbytes: int) -> "RowBatch":
+        faults = {index: str(row) for index, row in enumerate(rows) if isinstance(row, BadRow)}
+        return cls([{} if isinstance(row, BadRow) else row for row in rows], len(rows), locate, nbytes, faults)
+
+    @classmethod
+    def too_long(cls, locate: Callable[[int], str], fault: str = limits.TOO_LONG) -> "RowBatch":
+        """In place of one row that is over the limit."""
+        return cls.from_rows([BadRow(fault)], locate, limits.ROW_BYTES)
+
+    def slice(self, start: int, stop: int) -> "RowBatch":
         stop = min(stop, self.count)
         if stop - start == self.count:
             return self
-        return Rows(
-            self.data[start:stop]
-            if isinstance(self.data, list)
-            else {name: column[start:stop] for name, column in self.data.items()},
+        data = self.data
+        return RowBatch(
+            data[start:stop] if isinstance(data, list) else {name: column[start:stop] for name, column in data.items()},
             stop - start,
             lambda row: self.locate(start + row),
-            self.size * (stop - start) // self.count,
+            self.nbytes * (stop - start) // self.count,
             {row - start: fault for row, fault in self.faults.items() if start <= row < stop},
-            {row - start: reason for row, reason in self.reasons.items() if start <= row < stop},
+            {row - start: reason for row, reason in self.drop_reasons.items() if start <= row < stop},
         )
+
+
+def in_batches(found: Iterable[FoundRow], file_name: str) -> Iterator[RowBatch]:
+    """For a reader that finds one row at a time. The rows before an error still arrive: a trial may need no more."""
+
+    def batch(held: list[FoundRow], nbytes: int) -> RowBatch:
+        places = [place for _, place, _ in held]
+        return RowBatch.from_rows([row for row, _, _ in held], lambda row: f"{file_name}:{places[row]}", nbytes)
+
+    held, nbytes = [], 0
+    try:
+        for row in found:
+            held.append(row)
+            nbytes += row[2]
+            if nbytes >= limits.BLOCK_BYTES:
+                yield batch(held, nbytes)
+                held, nbytes = [], 0
+    except WdsprepError:
+        yield batch(held, nbytes)
+        raise
+    yield batch(held, nbytes)
 
 
 def excerpt(value: object, width: int = 60) -> str:

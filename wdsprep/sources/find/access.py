@@ -5,25 +5,26 @@ import io
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any, BinaryIO, TypeVar
+from typing import Any, BinaryIO
 
-from train_io.errors import DatasetError
-from train_io.storage import filesystem, is_local, retrying
+from train_io.errors import DatasetError, NotFoundError
+from train_io.storage import filesystem, is_local, is_web, retrying
 from wdsprep.errors import WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources.find.stamps import changed_error, local_file, remote_file
 from wdsprep.sources.meter import MeteredFile, count_read
 from wdsprep.sources.types import InputFile
 
-T = TypeVar("T")
 _FIRST_FETCH_BYTES, _MAX_FETCH_BYTES = 1 << 17, 1 << 24
 
 
-def on_store(action: Callable[[], T], what: str) -> T:
-    """`retrying`, with the writer's kind of error."""
+def on_store(action: Callable[[], Any], what: str, *, missing_ok: bool = False) -> Any:
+    """`retrying`, with the writer's kind of error. With `missing_ok`, what does not exist gives None."""
     try:
         return retrying(action, what)
     except DatasetError as error:
+        if missing_ok and isinstance(error, NotFoundError):
+            return None
         denied = isinstance(error.__cause__, PermissionError) or "credentials" in str(error).lower()
         fix = ". Check your credentials; a public bucket needs storage_options: {anon: true}" if denied else ""
         raise WdsprepError(f"{error}{fix}") from error
@@ -43,10 +44,6 @@ def open_stored(source: Source, file: InputFile, until: int | None = None) -> It
     except OSError as error:
         raise WdsprepError(f"cannot read {file.url}: {error.strerror or error}") from error
     _check_unchanged(source, file)
-
-
-def is_web(url: str) -> bool:
-    return url.startswith(("http://", "https://"))
 
 
 def _check_unchanged(source: Source, file: InputFile) -> None:

@@ -1,4 +1,4 @@
-"""Matching names on the local disk."""
+"""Wildcards on the local disk. fsspec would be slow to import, match hidden files, and pass over linked folders."""
 
 import glob
 import os
@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from wdsprep.errors import closest
 
-MAGIC = re.compile(r"[*?\[]")
+WILDCARD = re.compile(r"[*?\[]")
 
 
 def existing_start(path: str) -> tuple[str, str]:
@@ -52,5 +52,5 @@ def matches(folder: str, pattern: str) -> list[str]:
 
 def similar_name(folder: str, rest: str) -> str:
     first, slash, tail = rest.partition("/")
-    guess = closest(first, os.listdir(folder)[:2000]) if os.path.isdir(folder) and not MAGIC.search(first) else None
+    guess = closest(first, os.listdir(folder)[:2000]) if os.path.isdir(folder) and not WILDCARD.search(first) else None
     return f" Did you mean {os.path.join(folder, guess)}{slash}{tail}?" if guess else ""

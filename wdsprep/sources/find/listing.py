@@ -3,21 +3,20 @@
 import os
 import re
 import stat
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from itertools import islice
 
-from braceexpand import braceexpand
-
-from train_io.storage import filesystem, is_local
+from train_io.patterns import expand_braces
+from train_io.storage import filesystem, is_local, is_web, local_path
 from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits
-from wdsprep.sources.find.access import is_web, on_store
-from wdsprep.sources.find.globbing import MAGIC, any_case_suffix, existing_start, matches, similar_name, walk
+from wdsprep.sources.find.access import on_store
+from wdsprep.sources.find.globbing import WILDCARD, any_case_suffix, existing_start, matches, similar_name, walk
 from wdsprep.sources.find.stamps import local_file, remote_file
-from wdsprep.sources.formats.sniffing import FORMATS, suffix_of
+from wdsprep.sources.formats.registry import FORMAT_OF_SUFFIX
+from wdsprep.sources.formats.sniffing import suffix_of
 from wdsprep.sources.types import InputFile
 
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|(__MACOSX|__pycache__|_temporary|_delta_log)/)")
@@ -25,7 +24,7 @@ _SIDE_FILE = re.compile(
     r"(?i)(readme|licen[cs]e|copying|notice|changelog|citation|(md5|sha\d+|check)sums?)(\.(md|txt|rst|cff))?"
     r"|_SUCCESS|_(common_)?metadata|thumbs\.db|desktop\.ini|(dataset_(info|infos|dict)|manifest)\.json"
 )
-_SUFFIXES = {"files": tuple(FORMATS), "shards": (".tar", ".tgz"), "tokens": (".npy", ".bin")}
+_SUFFIXES = {"files": tuple(FORMAT_OF_SUFFIX), "shards": (".tar", ".tgz"), "tokens": (".npy", ".bin")}
 Found = list[tuple[InputFile, object]]  # Each file, with what it shares only with other names for the same file.
 
 
@@ -58,25 +57,17 @@ class _Lister:
             return
         try:
             # A name that exists means itself, whatever brackets or braces it has.
-            folder, rest = existing_start(os.path.abspath(os.path.expanduser(pattern.removeprefix("file://"))))
+            folder, rest = existing_start(local_path(pattern))
             for name in self._braces(rest):
                 yield from self._local(*existing_start(os.path.join(folder, name) if name else folder))
         except OSError as error:
             raise WdsprepError(f"{self._setting}: cannot read {error.filename}: {error.strerror}") from error
 
     def _braces(self, pattern: str) -> list[str]:
-        if "{" not in pattern:
-            return [pattern]
-        # braceexpand builds each range in full before it yields anything.
-        ranges = re.findall(r"\{-?(\d{1,99})\.\.-?(\d{1,99})", pattern)
         try:
-            small = all(abs(int(last) - int(first)) < limits.PATTERN_NAMES for first, last in ranges)
-            names = list(islice(braceexpand(pattern, escape=False), limits.PATTERN_NAMES + 1)) if small else []
-        except ValueError:  # Unbalanced braces are part of a name.
-            return [pattern]
-        if not 0 < len(names) <= limits.PATTERN_NAMES:
-            raise RecipeError(f"{self._setting}: {pattern} makes over {limits.PATTERN_NAMES:,} names. Use * instead")
-        return names
+            return expand_braces(pattern, most_names=limits.PATTERN_NAMES, literal=True)
+        except ValueError as error:
+            raise RecipeError(f"{self._setting}: {error}. Use * instead") from None
 
     def _local(self, path: str, pattern: str) -> Found:
         shown = os.path.join(path, pattern) if pattern else path
@@ -105,28 +96,25 @@ class _Lister:
         except (ImportError, ValueError, TypeError) as error:
             raise RecipeError(f"{self._setting}: cannot open {url}: {error}") from error
 
-        def entries(list_them: str, path: str) -> dict[str, dict]:
-            try:
-                found = {path: fs.info(path)} if list_them == "info" else getattr(fs, list_them)(path, detail=True)
-            except FileNotFoundError:
-                return {}
-            return {name: info for name, info in found.items() if not name.endswith("/") or list_them == "info"}
+        def entries(search: Callable[..., dict[str, dict]], path: str) -> dict[str, dict]:
+            """fsspec's info by path, without the empty objects that mark folders."""
+            found = on_store(lambda: search(path, detail=True), f"list {url}", missing_ok=True) or {}
+            return {name: info for name, info in found.items() if not name.endswith("/")}
 
-        def ask(list_them: str, path: str) -> dict[str, dict]:
-            return on_store(lambda: entries(list_them, path), f"list {url}")
-
-        found = ask("info", path) if "*" not in path else {}
-        if found and found[path]["type"] == "file":
-            return [(remote_file(url, found[path]), url)]
-        if not found and MAGIC.search(path):
-            found = ask("glob", any_case_suffix(path))
+        # A name that exists means itself here too.
+        info = None if "*" in path else on_store(lambda: fs.info(path), f"list {url}", missing_ok=True)
+        if info and info["type"] == "file":
+            return [(remote_file(url, info), url)]
+        found = {path: info} if info else {}
+        if not found and WILDCARD.search(path):
+            found = entries(fs.glob, any_case_suffix(path))
         if not found:
             raise self._nothing(url, " Check the bucket's name and the path.")
         named = set() if path.endswith("*") else set(found)
         for folder in [name for name, info in found.items() if info["type"] == "directory"]:
             del found[folder]
-            found |= ask("find", folder)
-        root = MAGIC.split(path)[0].rpartition("/")[0] if MAGIC.search(path) else path
+            found |= entries(fs.find, folder)
+        root = WILDCARD.split(path)[0].rpartition("/")[0] if WILDCARD.search(path) else path
         _, chained, inner = url.partition("::")  # As in zip://*.csv::s3://bucket/tables.zip
         urls = {
             name: fs.unstrip_protocol(name) + chained + inner
@@ -139,11 +127,13 @@ class _Lister:
         visible = [path for path in sorted(set(paths)) if not _HIDDEN.search(path[len(root) :])]
         paths = [path for path in visible if not _SIDE_FILE.fullmatch(path.rpartition("/")[2])]
         suffixes = {path: suffix_of(path) for path in paths}
-        known = set(_SUFFIXES.get(self._kind, FORMATS))
+        known = set(_SUFFIXES.get(self._kind, FORMAT_OF_SUFFIX))
         if (known - {".md"}) & set(suffixes.values()):  # Beside data, Markdown describes it.
             known.discard(".md")
         if format := self._source.format:
-            own = {suffix for suffix in known if FORMATS.get(suffix) == format.replace("jsonl", "json")}
+            own = {
+                suffix for suffix in known if FORMAT_OF_SUFFIX.get(suffix) == ("jsonl" if format == "json" else format)
+            }
             known = own if own & set(suffixes.values()) else set(suffixes.values())
         data = [path for path in paths if path in named or suffixes[path] in known]
         others = [path[len(root) :].lstrip("/") for path in sorted(set(visible) - set(data))]
@@ -156,5 +146,5 @@ class _Lister:
         return data
 
     def _nothing(self, pattern: str, fix: str) -> WdsprepError:
-        problem = f"no file matches {pattern}" if MAGIC.search(pattern) else f"{pattern} does not exist"
+        problem = f"no file matches {pattern}" if WILDCARD.search(pattern) else f"{pattern} does not exist"
         return WdsprepError(f"{self._setting}: {problem}.{fix}")

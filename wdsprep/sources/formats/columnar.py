@@ -1,6 +1,7 @@
 """Parquet and Arrow files."""
 
-from collections.abc import Callable, Iterable, Iterator, Sequence
+import functools
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from itertools import accumulate
 from typing import Any
@@ -10,40 +11,41 @@ import pyarrow as pa
 from train_io.storage import is_local
 from wdsprep.errors import WdsprepError
 from wdsprep.sources import limits
-from wdsprep.sources.column_paths import match
+from wdsprep.sources.column_paths import match_column
 from wdsprep.sources.find.access import open_stored
-from wdsprep.sources.formats.sniffing import Content
-from wdsprep.sources.rows import BadRow, Rows
+from wdsprep.sources.formats.sniffed import SniffedFile
+from wdsprep.sources.rows import BadRow, RowBatch
 from wdsprep.sources.types import Part
 
+RowCount = int | Callable[[], int]  # A function, where counting is slow.
+ARROW_MAGIC = (b"ARROW1\0\0", b"\xff\xff\xff\xff")  # A file with a footer, and a stream.
 # A dictionary page can stand for any amount of text, so batches start small and grow by what they turn out to hold.
 _FIRST_PARQUET_ROWS, _MAX_PARQUET_ROWS = 16, 1024
 
 
-def needed_columns(names: Sequence[str], fields: Sequence[str] | None) -> list[str]:
-    """The columns in which `fields` lie; or all, where one is missing or ambiguous and a message must list them."""
+def needed_columns(names: Sequence[str], paths: Sequence[str] | None) -> list[str]:
+    """The columns in which `paths` lie; or all, where one is missing or ambiguous and a message must list them."""
     with suppress(BadRow):
-        found = [match(field, names) for field in fields or []]
+        found = [match_column(path, names) for path in paths or []]
         if found and all(found):
-            return list(dict.fromkeys(name for name, _ in filter(None, found)))
+            return list(dict.fromkeys(match.name for match in found if match))
     return list(names)
 
 
 @contextmanager
-def _open(content: Content) -> Iterator[Any]:
+def _open(sniffed: SniffedFile) -> Iterator[Any]:
     # Parquet's reader asks for just what it needs, and what follows may be an unused column.
-    with open_stored(content.source, content.file, 0 if content.format == "parquet" else None) as stream:
+    with open_stored(sniffed.source, sniffed.file, 0 if sniffed.format == "parquet" else None) as stream:
         try:
-            if not is_local(content.file.url):
+            if not is_local(sniffed.file.url):
                 yield pa.PythonFile(stream, "r")
             else:
-                with (
-                    pa.OSFile(content.file.url) if content.format == "parquet" else pa.memory_map(content.file.url) as f
-                ):
-                    yield f
+                open_local = pa.OSFile if sniffed.format == "parquet" else pa.memory_map
+                with open_local(sniffed.file.url) as local:
+                    yield local
         except (pa.ArrowException, OSError, UnicodeDecodeError) as error:
             raise WdsprepError(
-                f"{content.name} is cut short, damaged, or no {content.format.capitalize()} file "
+                f"{sniffed.name} is cut short, damaged, or no {sniffed.format.capitalize()} file "
                 f"({str(error).strip()[:200]}). Copy or download it again"
             ) from error
 
@@ -56,99 +58,103 @@ def _parquet(stream: Any) -> Any:
     return ParquetFile(stream, buffer_size=size, pre_buffer=False, page_checksum_verification=True)
 
 
-def _positions(metadata: Any, size: int) -> list[int]:
+def _group_positions(metadata: Any, size: int) -> list[int]:
     """Where each row group counts as starting: the file's bytes shared out by the groups' sizes."""
     ends = list(accumulate(max(metadata.row_group(i).total_byte_size, 1) for i in range(metadata.num_row_groups)))
     return [start * size // ends[-1] for start in [0, *ends][:-1]]
 
 
-def row_group_positions(content: Content) -> list[int]:
-    with _open(content) as stream:
-        return _positions(_parquet(stream).metadata, content.file.size)
+def parquet_starts(sniffed: SniffedFile, part_bytes: int) -> list[int]:
+    starts = [0]
+    with _open(sniffed) as stream:
+        for position in _group_positions(_parquet(stream).metadata, sniffed.file.size):
+            if position - starts[-1] >= part_bytes:
+                starts.append(position)
+    return starts[1:]
 
 
-def read_parquet(content: Content, part: Part, fields: Sequence[str] | None, survey: bool) -> Iterator[Rows]:
-    with _open(content) as stream:
+def arrow_starts(sniffed: SniffedFile, part_bytes: int) -> list[int]:
+    """Passing over the batches of other parts is free only in a mapped file."""
+    return sniffed.even_starts(part_bytes) if is_local(sniffed.file.url) else []
+
+
+def read_parquet(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Iterator[RowBatch]:
+    with _open(sniffed) as stream:
         file = _parquet(stream)
-        if survey:
-            yield _no_rows(file.schema_arrow)
-            return
-        columns = needed_columns(file.schema_arrow.names, fields)
-        first = 0
-        for group, position in enumerate(_positions(file.metadata, content.file.size)):
-            end = first + file.metadata.row_group(group).num_rows
+        yield _header(file.schema_arrow)
+        columns = needed_columns(file.schema_arrow.names, paths)
+        first_row = 0
+        for group, position in enumerate(_group_positions(file.metadata, sniffed.file.size)):
+            end_row = first_row + file.metadata.row_group(group).num_rows
             if part.start <= position < part.end:
                 count = _FIRST_PARQUET_ROWS
                 for batch in file.iter_batches(count, [group], columns, use_threads=False):
-                    yield from _rows(content, batch, columns, first.__add__)
-                    first += len(batch)
+                    yield from _rows(sniffed, batch, columns, first_row)
+                    first_row += len(batch)
                     fitting = len(batch) * limits.BATCH_BYTES // 2 // max(batch.nbytes, 1)
                     count = max(min(4 * count, fitting, _MAX_PARQUET_ROWS), 1)
                     file.reader.set_batch_size(count)
-                if first != end:
+                if first_row != end_row:
                     raise pa.ArrowInvalid(f"row group {group} does not have the rows that the footer lists")
-            first = end
+            first_row = end_row
 
 
-def read_arrow(content: Content, part: Part, fields: Sequence[str] | None, survey: bool) -> Iterator[Rows]:
-    with _open(content) as stream:
+def read_arrow(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Iterator[RowBatch]:
+    with _open(sniffed) as stream:
         has_footer = stream.read(6) == b"ARROW1"
         stream.seek(0)
         options = pa.ipc.IpcReadOptions(use_threads=False)
         reader = (pa.ipc.open_file if has_footer else pa.ipc.open_stream)(stream, options=options)
-        if survey:
-            yield _no_rows(reader.schema)
-            return
-        columns = needed_columns(reader.schema.names, fields)
-        batches = _listed(content, reader, part) if has_footer else _streamed(content, reader, stream, part)
-        for batch, number in batches:
+        yield _header(reader.schema)
+        columns = needed_columns(reader.schema.names, paths)
+        batches = _listed_batches(sniffed, reader, part) if has_footer else _streamed_batches(reader, stream, part)
+        for batch, first_row in batches:
             batch = batch.select([batch.schema.names.index(name) for name in columns])
             for column in batch.columns:  # Arrow's reader trusts the offsets.
                 column.validate(full=True)
-            yield from _rows(content, batch, columns, number)
+            yield from _rows(sniffed, batch, columns, first_row)
 
 
-def _listed(content: Content, reader: Any, part: Part) -> Iterable[tuple[pa.RecordBatch, Callable[[int], int]]]:
+def _listed_batches(sniffed: SniffedFile, reader: Any, part: Part) -> Iterator[tuple[pa.RecordBatch, RowCount]]:
     """Batches may be compressed, so those of earlier parts are read only to number a row for a message."""
     count = reader.num_record_batches
-    mine = [index for index in range(count) if part.start <= index * content.file.size // count < part.end]
-    counted: list[int] = []
+    own = [index for index in range(count) if part.start <= index * sniffed.file.size // count < part.end]
 
-    def earlier() -> int:
-        if not counted:
-            with _open(content) as stream:
-                counted.append(sum(map(len, map(pa.ipc.open_file(stream).get_batch, range(mine[0])))))
-        return counted[0]
+    @functools.cache
+    def earlier_rows() -> int:
+        with _open(sniffed) as stream:
+            return sum(map(len, map(pa.ipc.open_file(stream).get_batch, range(own[0]))))
 
-    first = 0
-    for index in mine:
-        batch = reader.get_batch(index)
-        yield batch, lambda row, first=first: earlier() + first + row  # type: ignore[misc]
-        first += len(batch)
+    own_rows = 0
+    for batch in map(reader.get_batch, own):
+        yield batch, functools.partial(lambda rows: earlier_rows() + rows, own_rows)
+        own_rows += len(batch)
 
 
-def _streamed(
-    content: Content, reader: Any, stream: Any, part: Part
-) -> Iterable[tuple[pa.RecordBatch, Callable[[int], int]]]:
-    first, position = 0, stream.tell()
+def _streamed_batches(reader: Any, stream: Any, part: Part) -> Iterator[tuple[pa.RecordBatch, int]]:
+    first_row, position = 0, stream.tell()
     for batch in reader:
         if position >= part.end:
             return
         if position >= part.start:
-            yield batch, first.__add__
-        first, position = first + len(batch), stream.tell()
-    if position == content.file.size:
+            yield batch, first_row
+        first_row, position = first_row + len(batch), stream.tell()
+    if position == part.file.size:
         raise pa.ArrowInvalid("it has no end mark")
 
 
-def _no_rows(schema: pa.Schema) -> Rows:
-    return Rows({field.name: pa.nulls(0, field.type) for field in schema}, 0, str)
+def _header(schema: pa.Schema) -> RowBatch:
+    return RowBatch.header(dict(zip(schema.names, schema.types, strict=True)))
 
 
-def _rows(content: Content, batch: pa.RecordBatch, columns: list[str], number: Callable[[int], int]) -> Iterator[Rows]:
-    """The batch in slices of a bounded size. `number` gives a row's index in the file."""
+def _rows(sniffed: SniffedFile, batch: pa.RecordBatch, columns: list[str], first_row: RowCount) -> Iterator[RowBatch]:
+    """The batch, which has `first_row` rows before it in the file, in slices of a bounded size."""
+
+    def locate(row: int) -> str:
+        return f"{sniffed.name}:row {(first_row() if callable(first_row) else first_row) + row + 1}"
+
     data = {name: batch.column(batch.schema.names.index(name)) for name in columns}
-    rows = Rows(data, len(batch), lambda row: f"{content.name}:row {number(row) + 1}", batch.nbytes)
+    rows = RowBatch(data, len(batch), locate, batch.nbytes)
     size = sum(map(_decoded_size, data.values()))
     step = max(len(batch) * limits.BATCH_BYTES // max(size, 1), 1)
     for start in range(0, len(batch), step):

@@ -9,9 +9,9 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 from wdsprep.errors import RecipeError, WdsprepError
-from wdsprep.sources.column_paths import fold, match
+from wdsprep.sources.column_paths import folded, match_column
 from wdsprep.sources.formats.encodings import encoding_fault
-from wdsprep.sources.formats.sniffing import Content
+from wdsprep.sources.formats.sniffed import SniffedFile
 from wdsprep.sources.rows import BadRow
 
 _DELIMITERS = {"comma": ",", "semicolon": ";", "tab": "\t", "pipe": "|"}
@@ -26,127 +26,136 @@ class Dialect:
     delimiter: str
     names: list[str]  # Unique; a trailing column with no name is left out.
     width: int  # Cells in the header.
-    skip: int  # Lines up to the end of the header.
+    header_lines: int  # Up to the end of the header, with any title above it.
     quoted: bool | None  # None: a TSV file whose start does not show it.
     spaced: bool  # Typed with a space after every delimiter.
 
 
 @dataclass(frozen=True)
-class _Reading:
+class _Candidate:
     """The start of a file, as one delimiter splits it."""
 
     delimiter: str
     rows: list[tuple[list[str], int]]  # Cells, and the lines read so far.
-    header: int = 0
+    header: int = 0  # The index of the row that is taken for the header.
 
     def agreement(self) -> float:
         """The share of the rows below that are as wide as the header."""
-        widths = [len(cells) for cells, _ in self.rows[self.header + 1 :] if _filled(cells)]
+        widths = [len(cells) for cells, _ in self.rows[self.header + 1 :] if _count_filled(cells)]
         return widths.count(len(self.rows[self.header][0])) / len(widths) if widths else 1
 
 
-def find_dialect(content: Content, lines: list[str], fields: Sequence[str] | None) -> Dialect | None:
-    """None for a file with no header. `fields` are the columns that the header should have, where they are known."""
-    source = content.source
-    declared = _DELIMITERS.get(given := source.delimiter or content.file.delimiter or "", given.replace("\\t", "\t"))
+def find_dialect(sniffed: SniffedFile, lines: list[str], paths: Sequence[str] | None) -> Dialect | None:
+    """None for a file with no header. `paths` are the columns that the header should have, where they are known."""
+    source = sniffed.source
+    given = source.delimiter or sniffed.file.delimiter or ""
+    declared = _DELIMITERS.get(given, given.replace("\\t", "\t"))
     if declared and (len(declared) > 1 or not declared.isascii() or declared in '"\r\n\0'):
         raise RecipeError(f'delimiter is {declared!r}. Give one ASCII character, such as ";" or "\\t"')
-    skip = 0
+    sep_lines = 0
     if lines and (stated := _SEP_LINE.fullmatch(lines[0])) and stated[1].isascii() and stated[1] not in '"\r\0':
-        declared, skip = declared or stated[1], 1
+        declared, sep_lines = declared or stated[1], 1
     # On a tie the first wins.
-    delimiters = declared or ("\t,;|" if content.format == "tsv" else ",;\t|")
-    readings = [_read(lines[skip:], delimiter, source.quoted) for delimiter in delimiters]
-    if not (readings := [reading for reading in readings if any(_filled(cells) for cells, _ in reading.rows)]):
+    delimiters = declared or ("\t,;|" if sniffed.format == "tsv" else ",;\t|")
+    candidates = [_read(lines[sep_lines:], delimiter, source.quoted) for delimiter in delimiters]
+    candidates = [candidate for candidate in candidates if any(_count_filled(cells) for cells, _ in candidate.rows)]
+    if not candidates:
         return None
-    reading = _by_names(readings, fields) or _by_shape(readings)
-    cells, end = reading.rows[reading.header]
-    if fault := encoding_fault("".join(cells).encode(errors="surrogateescape"), content.encoding):
-        raise WdsprepError(f"{content.name}:{skip + end}: {fault}")
-    delimiter = reading.delimiter
+    candidate = _by_names(candidates, paths) or _by_shape(candidates)
+    cells, end = candidate.rows[candidate.header]
+    if fault := encoding_fault("".join(cells).encode(errors="surrogateescape"), sniffed.encoding):
+        raise WdsprepError(f"{sniffed.name}:{sep_lines + end}: {fault}")
+    delimiter = candidate.delimiter
     if len(cells) == 1 and not declared:  # Nothing shows which marks its writer would have quoted.
-        delimiter = "\t" if content.format == "tsv" else _NO_DELIMITER
+        delimiter = "\t" if sniffed.format == "tsv" else _NO_DELIMITER
     quoted = source.quoted
     if quoted is None:
-        quoted = _tsv_is_quoted(lines[skip + end - 1 :], len(cells)) if delimiter == "\t" else True
-    seconds = [row[1] for row, _ in reading.rows[reading.header + 1 :] if len(row) > 1 and row[1]]
-    spaced = delimiter in ",;|" and bool(seconds) and all(cell.startswith(" ") for cell in cells[1:] + seconds)
-    return Dialect(delimiter, _names(content, cells, fields), len(cells), skip + end, quoted, spaced)
+        quoted = _tsv_is_quoted(lines[sep_lines + end - 1 :], len(cells)) if delimiter == "\t" else True
+    second_cells = [row[1] for row, _ in candidate.rows[candidate.header + 1 :] if len(row) > 1 and row[1]]
+    spaced = (
+        delimiter in ",;|" and bool(second_cells) and all(cell.startswith(" ") for cell in cells[1:] + second_cells)
+    )
+    return Dialect(delimiter, _names(sniffed, cells, paths), len(cells), sep_lines + end, quoted, spaced)
 
 
-def _read(lines: list[str], delimiter: str, quoted: bool | None) -> _Reading:
+def _read(lines: list[str], delimiter: str, quoted: bool | None) -> _Candidate:
     reader = csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL)
     rows = []
     with suppress(csv.Error):
         for cells in islice(reader, _SAMPLE_ROWS):
             rows.append((cells, reader.line_num))
-    return _Reading(delimiter, rows)
+    return _Candidate(delimiter, rows)
 
 
-def _filled(cells: list[str]) -> int:
+def _count_filled(cells: list[str]) -> int:
     return sum(bool(cell.strip()) for cell in cells)
 
 
-def _has_fields(cells: list[str], fields: Sequence[str]) -> bool:
+def _has_columns(cells: list[str], paths: Sequence[str]) -> bool:
     try:
-        return all((found := match(field, cells)) and found[1] is None for field in fields)
-    except BadRow:
+        matches = (match_column(path, cells) for path in paths)
+        return all(found and found.rest is None for found in matches)
+    except BadRow:  # It has a column twice, which reading reports.
         return True
 
 
-def _only_titles_above(reading: _Reading) -> bool:
+def _only_titles_above(candidate: _Candidate) -> bool:
     """Otherwise the supposed header is a row of data that happens to hold the name."""
-    *above, header = [cells for cells, _ in reading.rows[: reading.header + 1]]
-    titles = [_filled(cells) for cells in above if _filled(cells) and not cells[0].startswith("#")]
-    set_apart = bool(above) and not _filled(above[-1]) and len(titles) <= 5
-    return set_apart or titles == [1] or all(filled < _filled(header) for filled in titles)
+    *above, header = [cells for cells, _ in candidate.rows[: candidate.header + 1]]
+    titles = [_count_filled(cells) for cells in above if _count_filled(cells) and not cells[0].startswith("#")]
+    set_apart = bool(above) and not _count_filled(above[-1]) and len(titles) <= 5
+    return set_apart or titles == [1] or all(filled < _count_filled(header) for filled in titles)
 
 
-def _by_names(readings: list[_Reading], fields: Sequence[str] | None) -> _Reading | None:
-    for index in range(_MAX_TITLE_ROWS + 1 if fields else 0):
+def _by_names(candidates: list[_Candidate], paths: Sequence[str] | None) -> _Candidate | None:
+    for index in range(_MAX_TITLE_ROWS + 1 if paths else 0):
         found = [
-            replace(reading, header=index)
-            for reading in readings
-            if index < len(reading.rows) and _has_fields(reading.rows[index][0], fields or [])
+            replace(candidate, header=index)
+            for candidate in candidates
+            if index < len(candidate.rows) and _has_columns(candidate.rows[index][0], paths or [])
         ]
         if found := list(filter(_only_titles_above, found)):
-            return max(found, key=_Reading.agreement)
+            return max(found, key=_Candidate.agreement)
     return None
 
 
-def _by_shape(readings: list[_Reading]) -> _Reading:
+def _by_shape(candidates: list[_Candidate]) -> _Candidate:
     """The header is the first row that is as wide as most rows and is not mostly empty."""
     firsts, tables = [], []
-    for reading in readings:
-        filled = [index for index, (cells, _) in enumerate(reading.rows) if _filled(cells)]
-        while len(filled) > 1 and (cells := reading.rows[filled[0]][0])[0].startswith("#") and _filled(cells) == 1:
+    for candidate in candidates:
+        filled = [index for index, (cells, _) in enumerate(candidate.rows) if _count_filled(cells)]
+        while (
+            len(filled) > 1 and (cells := candidate.rows[filled[0]][0])[0].startswith("#") and _count_filled(cells) == 1
+        ):
             del filled[0]  # A comment.
-        firsts.append(replace(reading, header=filled[0]))
-        width = Counter(len(reading.rows[index][0]) for index in filled).most_common(1)[0][0]
+        firsts.append(replace(candidate, header=filled[0]))
+        width = Counter(len(candidate.rows[index][0]) for index in filled).most_common(1)[0][0]
         for index in filled[:_MAX_TITLE_ROWS]:
-            cells = reading.rows[index][0]
+            cells = candidate.rows[index][0]
             # pandas leaves the first name empty.
-            is_full = _filled(cells) > 1 or (_filled(cells) == 1 and not cells[0].strip() and len(cells) == 2)
+            is_full = _count_filled(cells) > 1 or (
+                _count_filled(cells) == 1 and not cells[0].strip() and len(cells) == 2
+            )
             if is_full and (len(cells) == width or index == filled[0]):
-                candidate = replace(reading, header=index)
+                table = replace(candidate, header=index)
                 looks_like_names = all(len(cell) <= 40 and not cell.rstrip().endswith(".") for cell in cells)
-                if index == filled[0] or (looks_like_names and candidate.agreement() > 0.9):
-                    tables.append(candidate)
+                if index == filled[0] or (looks_like_names and table.agreement() > 0.9):
+                    tables.append(table)
     tables = [table for table in tables if _only_titles_above(table)]
     if re.fullmatch(r"[a-z_]+", "|".join(firsts[0].rows[firsts[0].header][0])):  # One column's name, not a title.
         return firsts[0]
-    return max(tables or firsts, key=lambda reading: (reading.agreement() > 0.5, -reading.header, reading.agreement()))
+    return max(tables or firsts, key=lambda table: (table.agreement() > 0.5, -table.header, table.agreement()))
 
 
-def _names(content: Content, cells: list[str], fields: Sequence[str] | None) -> list[str]:
+def _names(sniffed: SniffedFile, cells: list[str], paths: Sequence[str] | None) -> list[str]:
     names = [cell.lstrip("\ufeff").strip() for cell in cells]
     while not names[-1] and len(names) > 1:
         names.pop()
-    used = {fold(field) for field in fields or []}
+    used = {folded(path) for path in paths or []}
     unique: dict[str, None] = {}
     for number, name in enumerate(names, 1):
-        if name in unique and fold(name) in used:
-            raise RecipeError(f"{content.name} has two columns named {name!r}. Rename one in its header")
+        if name in unique and folded(name) in used:
+            raise RecipeError(f"{sniffed.name} has two columns named {name!r}. Rename one in its header")
         while name in unique:
             name = f"{name}_{number}"
         unique[name] = None

@@ -2,7 +2,7 @@
 
 import codecs
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import msgspec
@@ -10,9 +10,9 @@ import numpy as np
 
 from wdsprep.sources import limits
 from wdsprep.sources.formats.encodings import encoding_fault
-from wdsprep.sources.formats.lines import Stretch, line_blocks, unix_line_ends
-from wdsprep.sources.formats.sniffing import Content
-from wdsprep.sources.rows import BadRow, Record, Rows, excerpt
+from wdsprep.sources.formats.lines import PartText
+from wdsprep.sources.formats.sniffed import SniffedFile
+from wdsprep.sources.rows import BadRow, Row, RowBatch, excerpt
 from wdsprep.sources.types import Part
 
 # Arrow's reader is quicker, but it fixes one type for each column and differs from Python's json on what is valid.
@@ -20,24 +20,25 @@ _OBJECTS = msgspec.json.Decoder(dict)
 _REFUSED = (ValueError, RecursionError, msgspec.DecodeError)
 
 
-def read(content: Content, part: Part) -> Iterator[Rows]:
-    stretch, first = Stretch(content, part), 0
-    for block in line_blocks(unix_line_ends(stretch.chunks())):
+def read(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Iterator[RowBatch]:
+    text, first_line = PartText(sniffed, part), 0
+    for block in text.blocks():
         if block is None:
-            yield Rows([{}], 1, stretch.locator(first, [0]), limits.ROW_BYTES, {0: limits.TOO_LONG})
-            first += 1
-            continue
-        if records := _all_at_once(block):
-            yield Rows(records, len(records), stretch.locator(first, range(len(records))), len(block))
-            first += len(records)
+            yield RowBatch.too_long(text.locator(first_line, [0]))
+            first_line += 1
+        elif objects := _all_at_once(block):
+            yield RowBatch(objects, len(objects), text.locator(first_line, range(len(objects))), len(block))
+            first_line += len(objects)
         else:
-            lines = block.removesuffix(b"\n").split(b"\n")
-            records, numbers, faults = _one_by_one(lines, content.encoding)
-            yield Rows(records, len(records), stretch.locator(first, numbers), len(block), faults)
-            first += len(lines)
+            # Marks are left where files were joined, and old Windows tools end a file with Ctrl-Z.
+            lines = [line.removeprefix(codecs.BOM_UTF8) for line in block.removesuffix(b"\n").split(b"\n")]
+            filled = [number for number, line in enumerate(lines) if line.strip(b" \t\x1a")]
+            rows = [_decode(lines[number], sniffed.encoding) for number in filled]
+            yield RowBatch.from_rows(rows, text.locator(first_line, filled), len(block))
+            first_line += len(lines)
 
 
-def _all_at_once(block: bytes) -> list[Record] | None:
+def _all_at_once(block: bytes) -> list[Row] | None:
     """None unless each line is exactly one object."""
     data = np.frombuffer(block, np.uint8)
     ends = np.flatnonzero(data[:-1] == ord("\n"))
@@ -45,35 +46,28 @@ def _all_at_once(block: bytes) -> list[Record] | None:
     if not ((data[ends - 1] == ord("}")) & (data[ends + 1] == ord("{"))).all() or data[0] != ord("{"):
         return None
     try:
-        records = _OBJECTS.decode_lines(block)
+        rows = _OBJECTS.decode_lines(block)
     except _REFUSED:
         return None
-    return records if len(records) == len(ends) + 1 else None
+    return rows if len(rows) == len(ends) + 1 else None
 
 
-def _one_by_one(lines: list[bytes], encoding: str) -> tuple[list[Record], list[int], dict[int, str]]:
-    records: list[Record] = []
-    numbers, faults = [], {}
-    for number, line in enumerate(lines):
-        line = line.removeprefix(codecs.BOM_UTF8)  # Left where files were joined.
-        if line.strip(b" \t\x1a"):  # Old Windows tools end a file with Ctrl-Z.
-            numbers.append(number)
-            try:
-                records.append(_decode(line, encoding))
-            except BadRow as fault:
-                faults[len(records)] = str(fault)
-                records.append({})
-    return records, numbers, faults
-
-
-def _decode(line: bytes, encoding: str) -> Record:
+def _decode(line: bytes, encoding: str) -> Row | BadRow:
     try:
         return _OBJECTS.decode(line)
     except _REFUSED:
-        if fault := encoding_fault(line, encoding):
-            raise BadRow(fault) from None
+        if problem := encoding_fault(line, encoding):
+            return BadRow(problem)
     try:
-        return as_record(json.loads(line.decode()))  # It also takes NaN, which Python writes, and lone surrogates.
+        return as_row(parse_json(line.decode()))
+    except BadRow as fault:
+        return fault
+
+
+def parse_json(text: str) -> Any:
+    """Raises BadRow. Unlike msgspec it takes NaN, which Python writes, and lone surrogates."""
+    try:
+        return json.loads(text)
     except RecursionError:
         raise BadRow(limits.TOO_DEEP) from None
     except ValueError as error:
@@ -88,9 +82,9 @@ def syntax_fault(error: ValueError) -> str:
     return f"this is not valid JSON: {problem.removesuffix(' starting')}, near {near!r}"
 
 
-def as_record(value: Any) -> Record:
+def as_row(value: Any) -> Row | BadRow:
     if isinstance(value, dict):
         return value
     if isinstance(value, str):
         return {"text": value}
-    raise BadRow(f'a row must be an object, as in {{"text": "..."}}, and this is {excerpt(value)}')
+    return BadRow(f'a row must be an object, as in {{"text": "..."}}, and this is {excerpt(value)}')

@@ -3,69 +3,45 @@
 import codecs
 import json
 import re
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Iterator, Sequence
 
 from wdsprep.errors import WdsprepError
 from wdsprep.sources import limits
 from wdsprep.sources.formats.encodings import encoding_fault
-from wdsprep.sources.formats.json_lines import as_record, syntax_fault
+from wdsprep.sources.formats.json_lines import as_row, syntax_fault
 from wdsprep.sources.formats.lines import unix_line_ends
-from wdsprep.sources.formats.sniffing import Content
-from wdsprep.sources.rows import BadRow, Record, Rows
+from wdsprep.sources.formats.sniffed import SniffedFile
+from wdsprep.sources.rows import BadRow, FoundRow, RowBatch, in_batches
+from wdsprep.sources.types import Part
 
 _SPACE = re.compile("[ \t\n\ufeff\x1a]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
 _LONGEST_TOKEN = 16  # An error this near the end of what is held may only mean that more must be read.
 
 
-def read(content: Content) -> Iterator[Rows]:
-    scanner = _Scanner(content)
-    records: list[Record] = []
-    lines: list[int] = []
-    faults: dict[int, str] = {}
-    size = 0
-
-    def batch(lines: list[int]) -> Rows:
-        return Rows(records, len(records), lambda row: f"{content.name}:{lines[row]}", size, faults)
-
-    try:
-        for line, value, text in scanner.rows():
-            try:
-                if not text.isascii() and _UNDECODED.search(text):
-                    raise BadRow(encoding_fault(text.encode(errors="surrogateescape"), content.encoding))
-                records.append(as_record(value))
-            except BadRow as fault:
-                faults[len(records)] = str(fault)
-                records.append({})
-            lines.append(line)
-            if (size := size + len(text)) >= limits.BLOCK_BYTES:
-                yield batch(lines)
-                records, lines, faults, size = [], [], {}, 0
-    except WdsprepError:
-        yield batch(lines)  # A trial may need no more than these.
-        raise
-    yield batch(lines)
+def read(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Iterator[RowBatch]:
+    return in_batches(_Scanner(sniffed).rows(), sniffed.name)
 
 
 class _Scanner:
-    def __init__(self, content: Content) -> None:
-        self._name = content.name
-        self._chunks = codecs.iterdecode(unix_line_ends(content.chunks()), "utf-8", "surrogateescape")
+    """Moves through the text, of which it holds little more than the current row."""
+
+    def __init__(self, sniffed: SniffedFile) -> None:
+        self._name, self._encoding = sniffed.name, sniffed.encoding
+        self._chunks = codecs.iterdecode(unix_line_ends(sniffed.chunks()), "utf-8", "surrogateescape")
         self._decode = json.JSONDecoder().raw_decode
         self._text, self._position, self._line = "", 0, 1
 
-    def rows(self) -> Iterator[tuple[int, Any, str]]:
-        """Each row's line, value and text."""
+    def rows(self) -> Iterator[FoundRow]:
         while mark := self._peek():
             if mark != "[":
-                yield self._value()
+                yield self._next_row()
                 continue
             self._position += 1
             while self._peek() != "]":
                 if not self._peek():
                     raise self._error("the file ends before the array's closing ]. It is cut short; copy it again")
-                yield self._value()
+                yield self._next_row()
                 if self._peek() == ",":
                     self._position += 1
                 elif self._peek() not in ("]", ""):
@@ -80,7 +56,7 @@ class _Scanner:
             if self._position < len(self._text) or not self._read_more():
                 return self._text[self._position : self._position + 1]
 
-    def _value(self) -> tuple[int, Any, str]:
+    def _next_row(self) -> FoundRow:
         while True:
             try:
                 value, end = self._decode(self._text, self._position)
@@ -98,9 +74,12 @@ class _Scanner:
             if end - self._position > limits.ROW_BYTES:
                 raise self._too_long()
             if end <= len(self._text) - _LONGEST_TOKEN or not self._read_more():  # A number may go on.
-                row = self._line, value, self._text[self._position : end]
-                self._advance(end)
-                return row
+                break
+        text, line = self._text[self._position : end], self._line
+        self._advance(end)
+        if not text.isascii() and _UNDECODED.search(text):
+            return BadRow(encoding_fault(text.encode(errors="surrogateescape"), self._encoding)), line, len(text)
+        return as_row(value), line, len(text)
 
     def _advance(self, position: int) -> None:
         self._line += self._text.count("\n", self._position, position)

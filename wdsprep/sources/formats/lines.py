@@ -7,7 +7,7 @@ from typing import BinaryIO
 
 from wdsprep.sources import limits
 from wdsprep.sources.find.access import open_stored
-from wdsprep.sources.formats.sniffing import Content
+from wdsprep.sources.formats.sniffed import SniffedFile
 from wdsprep.sources.types import InputFile, Part
 
 # A cut moves forwards to the end of the first match. Both neighbours find the same one, so no row is lost or doubled.
@@ -16,20 +16,28 @@ PARAGRAPH_END = re.compile(LINE_END.pattern + rb"[ \t]{0,200}\r?" + LINE_END.pat
 _SEARCH_BYTES, _LONGEST_MATCH = 1 << 16, 256
 
 
-class Stretch:
-    """The text of a part, from one `boundary` to another."""
+def part_starts(sniffed: SniffedFile, part_bytes: int) -> list[int]:
+    return sniffed.even_starts(part_bytes) if sniffed.seekable else []
 
-    def __init__(self, content: Content, part: Part, boundary: re.Pattern[bytes] = LINE_END) -> None:
-        self._content, self._part, self._boundary = content, part, boundary
-        self._start = 0
 
-    def chunks(self) -> Iterator[bytes]:
-        content, part = self._content, self._part
-        if not content.seekable:
-            yield from content.chunks()
+class PartText:
+    """The text of a part, from the first `boundary` after its start to the first after its end."""
+
+    def __init__(self, sniffed: SniffedFile, part: Part, boundary: re.Pattern[bytes] = LINE_END) -> None:
+        self._sniffed, self._part, self._boundary = sniffed, part, boundary
+        self._start = 0  # The offset of its text in the file, once that has been found.
+
+    def blocks(self) -> Iterator[bytes | None]:
+        """Blocks of whole lines that end in "\\n", and None in place of a line over the limit."""
+        return line_blocks(unix_line_ends(self._chunks()))
+
+    def _chunks(self) -> Iterator[bytes]:
+        sniffed, part = self._sniffed, self._part
+        if not sniffed.seekable:
+            yield from sniffed.chunks()
             return
-        with open_stored(content.source, content.file, part.end) as stream:
-            start = content.mark
+        with open_stored(sniffed.source, sniffed.file, part.end) as stream:
+            start = sniffed.mark_bytes
             if part.start:
                 start = part.start
                 for chunk in self._until_boundary(stream, part.start):
@@ -57,12 +65,12 @@ class Stretch:
             position += _SEARCH_BYTES
 
     def locator(self, first: int, lines: Sequence[int]) -> Callable[[int], str]:
-        """For rows that lie `lines` past the stretch's line `first`, counted from 0."""
-        return lambda row: f"{self._content.name}:{self._lines_before + first + lines[row] + 1}"
+        """For rows that lie `lines` past the line `first` of this text. Both count from 0."""
+        return lambda row: f"{self._sniffed.name}:{self._lines_before + first + lines[row] + 1}"
 
     @functools.cached_property
     def _lines_before(self) -> int:
-        return lines_before(self._content, self._start)
+        return lines_before(self._sniffed, self._start)
 
 
 def line_end(data: bytes, position: int) -> int:
@@ -77,12 +85,12 @@ def read_range(stream: BinaryIO, start: int, end: int, size: int | None = None) 
         yield stream.read(min(size, end - position))
 
 
-def lines_before(content: Content, offset: int) -> int:
+def lines_before(sniffed: SniffedFile, offset: int) -> int:
     """Counted only when a message needs it, and from the nearest offset that this process has counted up to."""
-    known = _counted(content.file)
+    known = _counted(sniffed.file)
     if offset not in known:
         start = max(position for position in known if position < offset)
-        with open_stored(content.source, content.file, offset) as stream:
+        with open_stored(sniffed.source, sniffed.file, offset) as stream:
             chunks = unix_line_ends(read_range(stream, start, offset))
             known[offset] = known[start] + sum(chunk.count(b"\n") for chunk in chunks)
     return known[offset]

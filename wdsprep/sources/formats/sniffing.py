@@ -3,28 +3,17 @@
 import json
 import os
 import re
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import Any
 
-from train_io.errors import redact
+from train_io.storage import is_web
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
-from wdsprep.sources import limits
-from wdsprep.sources.find.access import is_web, open_stored
+from wdsprep.sources.find.access import open_stored
 from wdsprep.sources.formats.compression import SUFFIXES, compression_of, decompressed
-from wdsprep.sources.formats.encodings import UTF8, encoding_of, to_utf8
+from wdsprep.sources.formats.encodings import encoding_of, to_utf8
+from wdsprep.sources.formats.registry import FORMAT_OF_SUFFIX, FORMATS
+from wdsprep.sources.formats.sniffed import SniffedFile
 from wdsprep.sources.types import InputFile
 
-FORMATS = {
-    **dict.fromkeys((".jsonl", ".ndjson", ".jsonlines", ".ldjson", ".json"), "json"),
-    **dict.fromkeys((".csv", ".psv"), "csv"),
-    **dict.fromkeys((".tsv", ".tab"), "tsv"),
-    **dict.fromkeys((".parquet", ".pq", ".parq"), "parquet"),
-    **dict.fromkeys((".arrow", ".feather"), "arrow"),
-    **dict.fromkeys((".txt", ".text", ".md"), "text"),
-}
 _HEAD_BYTES = 1 << 16
 _SAVE_AS_CSV = "Save the sheet as CSV UTF-8"
 _STRANGERS = {
@@ -39,39 +28,6 @@ _STRANGERS = {
     rb"\x80[\x02-\x05]": "a Python pickle, which is never loaded. Save the data in another format",
 }
 _WEB_PAGE = re.compile(rb"(?i)\s*(<!doctype html|<html[\s>]|<\?xml[^>]*>\s*<Error>)")
-
-
-@dataclass(frozen=True)
-class Content:
-    source: Source
-    file: InputFile
-    format: str  # A recipe's `format`, with "json" for values that are not one a line; or "tar"; or "empty".
-    compression: str | None
-    encoding: str = UTF8
-    mark: int = 0  # Bytes of byte-order mark.
-
-    @property
-    def name(self) -> str:
-        return redact(self.file.url)
-
-    @property
-    def seekable(self) -> bool:
-        """Whether its text can be read from any stored offset."""
-        return self.compression is None and self.encoding == UTF8
-
-    @contextmanager
-    def open(self) -> Iterator[Any]:
-        with (
-            open_stored(self.source, self.file) as stored,
-            decompressed(stored, self.compression, self.file.url) as stream,
-        ):
-            yield stream
-
-    def chunks(self, size: int | None = None) -> Iterator[bytes]:
-        """The whole text as UTF-8, without its byte-order mark."""
-        with self.open() as stream:
-            stream.read(self.mark)
-            yield from to_utf8(iter(lambda: stream.read(size or limits.BLOCK_BYTES), b""), self.encoding, self.file.url)
 
 
 def suffix_of(url: str) -> str:
@@ -95,56 +51,54 @@ def refuse_strangers(head: bytes, url: str, *, pages: bool = True) -> None:
         )
 
 
-def sniff(source: Source, file: InputFile) -> Content:
+def sniff(source: Source, file: InputFile) -> SniffedFile | None:
+    """None for a file that holds nothing."""
     with open_stored(source, file) as stored:
-        compression = compression_of(head := stored.read(_HEAD_BYTES))
-        if compression:
+        head = stored.read(_HEAD_BYTES)
+        if compression := compression_of(head):
             stored.seek(0)
             with decompressed(stored, compression, file.url) as stream:
                 head = stream.read(_HEAD_BYTES)
-    if binary := _binary_format(source, file, head, compression):
-        return Content(source, file, binary, compression)
-    encoding, mark = encoding_of(head, source.encoding)
-    text = next(to_utf8([head[mark:]], encoding, file.url))
+    if not head:
+        return None
+    if _is_shard(source, file, head):
+        return SniffedFile(source, file, "tar", compression)
+    by_magic = next((name for name, format in FORMATS.items() if head.startswith(format.magic)), None)
+    format = by_magic or source.format or FORMAT_OF_SUFFIX.get(suffix_of(file.url))
+    if format and FORMATS[format].magic:
+        if compression:
+            problem = f"a {format} file inside {compression}, so it cannot be sought in"
+            raise WdsprepError(f"{file.url} is {problem}. Unpack it")
+        return SniffedFile(source, file, format, None)
+
+    encoding, mark_bytes = encoding_of(head, source.encoding)
+    text = next(to_utf8([head[mark_bytes:]], encoding, file.url))
     refuse_strangers(text, file.url, pages=source.format != "text")
     if len(text) > 100 and text.count(0) * 4 > len(text):
         raise WdsprepError(f"{file.url} holds binary data, not text. Remove it, or set the source's encoding")
-    format: str | None = source.format or FORMATS.get(suffix_of(file.url))
     if format in ("json", "jsonl") or (format is None and text.lstrip().startswith((b'{"', b"[{"))):
         format = "jsonl" if _is_one_value_a_line(text.decode(errors="replace")) else "json"
     if format is None:
-        raise RecipeError(
-            f"cannot tell the format of {file.url} from its name. "
-            "Add format: to its source, with jsonl, csv, tsv, parquet, arrow or text"
-        )
-    return Content(source, file, format, compression, encoding, mark)
+        names = ", ".join(dict.fromkeys(FORMAT_OF_SUFFIX.values()))
+        raise RecipeError(f"cannot tell the format of {file.url} from its name. Add format: to its source: {names}")
+    return SniffedFile(source, file, format, compression, encoding, mark_bytes)
 
 
-def _binary_format(source: Source, file: InputFile, head: bytes, compression: str | None) -> str | None:
-    expected = source.format or FORMATS.get(suffix_of(file.url))
+def _is_shard(source: Source, file: InputFile, head: bytes) -> bool:
+    """Whether to read the file as a tar. One that belongs to another kind of source, or to none, is an error."""
     is_tar = head[257:262] == b"ustar" and b"\0" in head[:265]
-    if not head:
-        return "empty"
     if is_tar and (source.shards or source.hf):
-        return "tar"
+        return True
     refuse_strangers(head, file.url, pages=source.format != "text")
     if source.shards:
-        return "tar"
+        return True
     if is_tar:
-        raise RecipeError(
-            f"{file.url} is a tar archive. Unpack it; or, for WebDataset shards, write shards: for files:"
-        )
+        raise RecipeError(f"{file.url} is a tar archive. Unpack it; or, for WebDataset, write shards: for files:")
     if head.startswith(b"\x93NUMPY"):
         raise RecipeError(f"{file.url} is a NumPy array. For token ids, write tokens: for files:")
     if compression_of(head):
         raise WdsprepError(f"{file.url} is compressed twice. Unpack it once")
-    if head.startswith((b"PAR1\x15", b"ARROW1\0\0", b"\xff\xff\xff\xff")):
-        expected = "parquet" if head.startswith(b"PAR1") else "arrow"
-    if expected in ("parquet", "arrow") and compression:
-        raise WdsprepError(
-            f"{file.url} is a {expected} file inside {compression}, so it cannot be sought in. Unpack it"
-        )
-    return expected if expected in ("parquet", "arrow") else None
+    return False
 
 
 def _is_one_value_a_line(head: str) -> bool:

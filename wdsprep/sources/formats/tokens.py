@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from train_io.arithmetic import ceil_div
 from train_io.storage import is_local
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
@@ -108,7 +109,7 @@ def read_tokens(source: Source, part: Part) -> np.ndarray:
     """The ids of a part, as uint32."""
     layout = token_layout(source, part.file)
     width = layout.dtype.itemsize
-    first, last = (max(-((layout.offset - offset) // width), 0) for offset in (part.start, part.end))
+    first, last = (max(ceil_div(offset - layout.offset, width), 0) for offset in (part.start, part.end))
     if first >= last:
         return np.zeros(0, np.uint32)
     start = layout.offset + first * width

@@ -11,32 +11,32 @@ from train_io.errors import redact
 from wdsprep.errors import RecipeError, WdsprepError, closest
 from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.sources import limits
-from wdsprep.sources.column_paths import MISSING, look_up, match, records_of
-from wdsprep.sources.formats.reading import read_rows
+from wdsprep.sources.column_paths import MISSING, look_up, match_column, row_dicts
+from wdsprep.sources.formats.parts import read_rows
 from wdsprep.sources.formats.sniffing import suffix_of
 from wdsprep.sources.render.mapping import apply_map, load_map
-from wdsprep.sources.render.templates import used_fields
-from wdsprep.sources.rows import BadRow, Rows
+from wdsprep.sources.render.templates import used_paths
+from wdsprep.sources.rows import BadRow, RowBatch
 from wdsprep.sources.types import InputFile, Part
 
 _NAMES_SHOWN = 30
 _MAPPED_AT_ONCE = 16
 
 
-def unseen(rows: Rows, fields: Iterable[str]) -> list[str]:
-    """The fields that none of these rows has."""
+def absent_paths(rows: RowBatch, paths: Iterable[str]) -> list[str]:
+    """The paths that none of these rows has."""
     if isinstance(rows.data, list):
-        return [field for field in fields if not any(_in_record(record, field) for record in rows.data)]
+        return [path for path in paths if not any(_in_row(row, path) for row in rows.data)]
     try:
-        return [field for field in fields if not _in_types(_types(rows.data), field)]
+        return [path for path in paths if not _in_types(_types(rows.data), path)]
     except BadRow:  # `require_columns` explains it.
-        return list(fields)
+        return list(paths)
 
 
 def require_columns(recipe: Recipe, name: str, file: InputFile) -> None:
     """Read `file` until each used column has appeared, and raise RecipeError if one does not."""
     source = recipe.sources[name]
-    used = used_fields(recipe, name)
+    used = used_paths(recipe, name)
     if suffix_of(file.url) == ".json" and not source.map and not source.messages:
         _refuse_wrapped_rows(source, file, list(used))
     names: dict[str, None] = {}
@@ -44,11 +44,11 @@ def require_columns(recipe: Recipe, name: str, file: InputFile) -> None:
     for rows in _rows_for_templates(recipe, name, file):
         if isinstance(rows.data, dict):
             return _require_in_schema(used, _types(rows.data), redact(file.url))
-        if not (missing := unseen(rows, missing)):
+        if not (missing := absent_paths(rows, missing)):
             return None
-        for record in islice(filter(None, rows.data), 100):
-            names |= dict.fromkeys(_paths(record))
-        size, count = size + rows.size, count + rows.count
+        for row in islice(filter(None, rows.data), 100):
+            names |= dict.fromkeys(_all_paths(row))
+        size, count = size + rows.nbytes, count + rows.count
         if size > limits.COLUMN_SEARCH_BYTES or (source.map and count > limits.COLUMN_SEARCH_MAPPED_ROWS):
             searched = f"the first {count:,} rows of "
             break
@@ -60,28 +60,28 @@ def require_columns(recipe: Recipe, name: str, file: InputFile) -> None:
 
 def require_names(used: Mapping[str, str], names: Collection[str], place: str) -> None:
     """The same check, where only the names of the outermost columns are known."""
-    for field, setting in used.items():
+    for path, setting in used.items():
         with suppress(BadRow):
-            if not match(field, names):
-                raise _missing(field, setting, names, place)
+            if not match_column(path, names):
+                raise _missing(path, setting, names, place)
 
 
 def _require_in_schema(used: Mapping[str, str], types: Mapping[str, pa.DataType], place: str) -> None:
-    for field, setting in used.items():
+    for path, setting in used.items():
         try:
-            if not _in_types(types, field):
-                raise _missing(field, setting, list(_paths(types)), place)
+            if not _in_types(types, path):
+                raise _missing(path, setting, list(_all_paths(types)), place)
         except BadRow as fault:
             raise RecipeError(f"{setting}: in {place}, {fault}") from None
 
 
-def _refuse_wrapped_rows(source: Source, file: InputFile, fields: list[str]) -> None:
+def _refuse_wrapped_rows(source: Source, file: InputFile, paths: list[str]) -> None:
     """A .json file that is one object usually holds a whole table, which must not become a single document."""
-    first = list(islice((row for rows in read_rows(source, Part.whole(file), None) for row in records_of(rows)), 2))
+    first = list(islice((row for rows in read_rows(source, Part.whole(file), None) for row in row_dicts(rows)), 2))
     if len(first) != 1 or not any(isinstance(value, list | dict) for value in first[0].values()):
         return
     with suppress(BadRow):
-        values = [look_up(first[0], field) for field in fields]
+        values = [look_up(first[0], path) for path in paths]
         has_rows = any(isinstance(value, list) and value and isinstance(value[0], dict) for value in first[0].values())
         if all(isinstance(value, list | dict) or (value is MISSING and has_rows) for value in values):
             raise WdsprepError(
@@ -90,10 +90,10 @@ def _refuse_wrapped_rows(source: Source, file: InputFile, fields: list[str]) -> 
             )
 
 
-def _rows_for_templates(recipe: Recipe, name: str, file: InputFile) -> Iterator[Rows]:
+def _rows_for_templates(recipe: Recipe, name: str, file: InputFile) -> Iterator[RowBatch]:
     source = recipe.sources[name]
     if not source.map:
-        yield from read_rows(source, Part.whole(file), list(used_fields(recipe, name)), survey=True)
+        yield from read_rows(source, Part.whole(file), list(used_paths(recipe, name)))
         return
     function = load_map(source.map, name)
     for rows in read_rows(source, Part.whole(file), None):
@@ -107,45 +107,44 @@ def _types(columns: Mapping[str, pa.Array]) -> dict[str, pa.DataType]:
 
 def _children(value: Any) -> Mapping[str, Any] | None:
     if isinstance(value, pa.StructType):
-        return {field.name: field.type for field in value}
+        return {child.name: child.type for child in value}
     return value if isinstance(value, Mapping) else None
 
 
-def _in_record(record: Mapping[str, Any], field: str) -> bool:
+def _in_row(row: Mapping[str, Any], path: str) -> bool:
     try:
-        return look_up(record, field) is not MISSING
+        return look_up(row, path) is not MISSING
     except BadRow:  # Reading reports it, with the line.
         return True
 
 
-def _in_types(types: Mapping[str, pa.DataType], field: str) -> bool:
-    found = match(field, types)
-    if not found or found[1] is None:
+def _in_types(types: Mapping[str, pa.DataType], path: str) -> bool:
+    found = match_column(path, types)
+    if not found or found.rest is None:
         return bool(found)
-    kind, (step, _, rest) = types[found[0]], found[1].partition(".")
+    kind = types[found.name]
+    step, _, rest = found.rest.partition(".")
     if (children := _children(kind)) is not None:
-        return _in_types(children, found[1])
+        return _in_types(children, found.rest)
     if isinstance(kind, pa.MapType):  # Its keys are data.
         return True
     if pa.types.is_nested(kind) and hasattr(kind, "value_type") and step.strip().isdecimal():
-        return not rest or _in_types({step: kind.value_type}, found[1])
+        return not rest or _in_types({step: kind.value_type}, found.rest)
     return False
 
 
-def _paths(columns: Mapping[str, Any], depth: int = 3) -> Iterator[str]:
+def _all_paths(columns: Mapping[str, Any], depth: int = 3) -> Iterator[str]:
     for name, value in islice(columns.items(), 1000):
         if depth and (children := _children(value)):
-            yield from (f"{name}.{path}" for path in islice(_paths(children, depth - 1), _NAMES_SHOWN))
+            yield from (f"{name}.{path}" for path in islice(_all_paths(children, depth - 1), _NAMES_SHOWN))
         else:
             yield str(name)
 
 
-def _missing(field: str, setting: str, names: Collection[str], place: str) -> RecipeError:
+def _missing(path: str, setting: str, names: Collection[str], place: str) -> RecipeError:
     shown = [name if len(name) <= 60 else name[:60] + "..." for name in islice(names, _NAMES_SHOWN)]
     more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
-    braced = (lambda name: name) if setting.endswith((".messages", ".tools")) else (lambda name: f"{{{name}}}")
-    guess = closest(field, [name for name in names if len(name) <= 200])
+    braced = ("{}" if setting.endswith((".messages", ".tools")) else "{{{}}}").format  # As the setting is written.
+    guess = closest(path, [name for name in names if len(name) <= 200])
     fix = f"Did you mean {braced(guess)}?" if guess else f"Set {setting} to use one of them."
-    return RecipeError(
-        f"{setting} uses {braced(field)}, but the columns of {place} are {', '.join(shown)}{more}. {fix}"
-    )
+    return RecipeError(f"{setting} uses {braced(path)}, but the columns of {place} are {', '.join(shown)}{more}. {fix}")

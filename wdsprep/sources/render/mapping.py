@@ -16,15 +16,15 @@ import xxhash
 
 from wdsprep.errors import RecipeError, closest
 from wdsprep.recipe.schema import Map
-from wdsprep.sources.column_paths import records_of
-from wdsprep.sources.rows import Record, Rows, excerpt
+from wdsprep.sources.column_paths import row_dicts
+from wdsprep.sources.rows import Row, RowBatch, excerpt
 
 _MAX_REASON_CHARS = 100
 
 
 @dataclass(frozen=True)
 class MapFunction:
-    call: Callable[[Record], Any]
+    call: Callable[[Row], Any]
     name: str
     code: bytes  # Of its whole file.
 
@@ -72,17 +72,17 @@ def _describe(error: BaseException, path: str | None = None) -> str:
     return f"{type(error).__name__}: {str(error)[:300]}{place}"
 
 
-def apply_map(function: MapFunction, rows: Rows) -> Rows:
-    mapped: list[Record] = []
-    for row, record in enumerate(records_of(rows)):
+def apply_map(function: MapFunction, rows: RowBatch) -> RowBatch:
+    mapped: list[Row] = []
+    for row, values in enumerate(row_dicts(rows)):
         result: Any = {}
         try:
             if row not in rows.faults:
-                result = function.call(record)
+                result = function.call(values)
         except Exception as error:
             rows.faults[row] = f"the map function {function.name} raised {_describe(error)}"
         if result is None or isinstance(result, str):
-            rows.reasons[row] = (result or "map")[:_MAX_REASON_CHARS].encode(errors="replace").decode()
+            rows.drop_reasons[row] = (result or "map")[:_MAX_REASON_CHARS].encode(errors="replace").decode()
         elif not isinstance(result, Mapping):
             rows.faults[row] = f"{function.name} returned {excerpt(result)}, not a dict or the reason for a drop"
         mapped.append(dict(result) if isinstance(result, Mapping) else {})

@@ -17,19 +17,19 @@ from wdsprep.sources.column_paths import MISSING, to_python, values_of
 from wdsprep.sources.render.cleaning import clean
 from wdsprep.sources.render.templates import Template, column_name
 from wdsprep.sources.render.values import texts_of
-from wdsprep.sources.rows import Rows, excerpt
+from wdsprep.sources.rows import RowBatch, excerpt
 from wdsprep.sources.types import Documents
 
 
-def render(source: Source, templates: dict[str, Template], rows: Rows) -> Documents:
+def render(source: Source, templates: dict[str, Template], rows: RowBatch) -> Documents:
     """Adds the faults that it finds to `rows`."""
-    needed = {field for key, template in templates.items() if not key.startswith("keep.") for field in template.fields}
+    needed = {path for key, template in templates.items() if not key.startswith("keep.") for path in template.paths}
     values: dict[str, pa.LargeStringArray] = {}
     blank = np.zeros(rows.count, bool)
-    for field in dict.fromkeys(field for template in templates.values() for field in template.fields):
-        values[field] = clean(texts_of(rows, field, objects=field not in needed), source.clean)
-        if field in needed:
-            blank |= arrays.is_blank(values[field])
+    for path in dict.fromkeys(path for template in templates.values() for path in template.paths):
+        values[path] = clean(texts_of(rows, path, objects=path not in needed), source.clean)
+        if path in needed:
+            blank |= arrays.is_blank(values[path])
     texts = {key: _fill(template, values, rows.count) for key, template in templates.items()}
     if source.max_chars:
         texts["text"] = pc.utf8_slice_codeunits(texts["text"], 0, min(source.max_chars, 2 * limits.ROW_BYTES))
@@ -42,9 +42,9 @@ def render(source: Source, templates: dict[str, Template], rows: Rows) -> Docume
         chats = list(zip_longest(messages, _json_values(rows, source.tools) if source.tools else []))
         blank |= np.array([chat is None for chat in messages], bool)
 
-    dropped = Counter(rows.reasons.values()) + Counter(bad_row=len(rows.faults))
+    dropped = Counter(rows.drop_reasons.values()) + Counter(bad_row=len(rows.faults))
     lost = np.zeros(rows.count, bool)
-    lost[[*rows.faults, *rows.reasons]] = True
+    lost[[*rows.faults, *rows.drop_reasons]] = True
     dropped += Counter(blank=int((blank & ~lost).sum()))
     kept = np.flatnonzero(~(blank | lost))
     if len(kept) < rows.count:
@@ -57,19 +57,19 @@ def render(source: Source, templates: dict[str, Template], rows: Rows) -> Docume
 
 
 def _fill(template: Template, values: dict[str, pa.LargeStringArray], count: int) -> pa.LargeStringArray:
-    if not template.fields:
+    if not template.paths:
         return pa.repeat(arrays.scalar(template.literals[0]), count)
     pieces = []
-    for literal, field in zip_longest(template.literals, template.fields):
+    for literal, path in zip_longest(template.literals, template.paths):
         pieces += [arrays.scalar(literal)] if literal else []
-        pieces += [values[field]] if field else []
+        pieces += [values[path]] if path else []
     return pieces[0] if len(pieces) == 1 else pc.binary_join_element_wise(*pieces, arrays.scalar(""))
 
 
-def _json_values(rows: Rows, setting: str) -> list[Any]:
+def _json_values(rows: RowBatch, setting: str) -> list[Any]:
     """A chat column's values, with None for an empty one. Tables hold them as JSON text."""
-    field = column_name(setting)
-    values = values_of(rows, field)
+    path = column_name(setting)
+    values = values_of(rows, path)
     if isinstance(values, pa.Array):
         values = list(map(_without_nulls, to_python(values, rows)))
     for row, value in enumerate(values):
@@ -77,7 +77,7 @@ def _json_values(rows: Rows, setting: str) -> list[Any]:
             try:
                 value = json.loads(value) if value.strip() else None
             except (ValueError, RecursionError):
-                rows.faults.setdefault(row, f"the column {field} holds {excerpt(value)}, which is not a JSON list")
+                rows.faults.setdefault(row, f"the column {path} holds {excerpt(value)}, which is not a JSON list")
         is_empty = isinstance(value, list | dict) and not value
         values[row] = None if is_empty or value is MISSING or (isinstance(value, float) and isnan(value)) else value
     return values

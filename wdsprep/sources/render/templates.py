@@ -7,15 +7,15 @@ from wdsprep.errors import RecipeError
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources.rows import excerpt
 
-_PIECE = re.compile(r"(?P<escape>\{\{|\}\})|\{(?P<field>[^{}]*)\}|(?P<stray>[{}])|[^{}]+")
-_MAX_FIELD_CHARS = 500
+_PIECE = re.compile(r"(?P<escape>\{\{|\}\})|\{(?P<path>[^{}]*)\}|(?P<stray>[{}])|[^{}]+")
+_MAX_PATH_CHARS = 500
 
 
 @dataclass(frozen=True)
 class Template:
     setting: str  # Its place in the recipe, as in "sources.web.text".
-    literals: tuple[str, ...]  # The text before, between and after the fields.
-    fields: tuple[str, ...]
+    literals: tuple[str, ...]  # The text before, between and after the paths.
+    paths: tuple[str, ...]  # The column path in each pair of braces.
 
 
 def parse_template(text: str, setting: str) -> Template:
@@ -25,22 +25,22 @@ def parse_template(text: str, setting: str) -> Template:
     if re.search("[\ud800-\udfff]", text):
         raise refuse("half of a surrogate pair. Write the character itself")
     literals: list[list[str]] = [[]]
-    fields = []
+    paths = []
     for piece in _PIECE.finditer(text):
         if brace := piece["stray"]:
             raise refuse(
                 f"an unmatched {brace} at character {piece.start() + 1}. Write {brace * 2} for the brace itself"
             )
-        if (field := piece["field"]) is None:
+        if (path := piece["path"]) is None:
             literals[-1].append(piece[0][0] if piece["escape"] else piece[0])
-        elif not field.strip():
+        elif not path.strip():
             raise refuse("empty braces. Name a column in them, as in {text}")
-        elif len(field) > _MAX_FIELD_CHARS:
-            raise refuse(f"a name of over {_MAX_FIELD_CHARS} characters. Write {{{{ and }}}} for the braces themselves")
+        elif len(path) > _MAX_PATH_CHARS:
+            raise refuse(f"a name of over {_MAX_PATH_CHARS} characters. Write {{{{ and }}}} for the braces themselves")
         else:
-            fields.append(field)
+            paths.append(path)
             literals.append([])
-    return Template(setting, tuple(map("".join, literals)), tuple(fields))
+    return Template(setting, tuple(map("".join, literals)), tuple(paths))
 
 
 def parse_templates(recipe: Recipe, name: str) -> dict[str, Template]:
@@ -49,7 +49,7 @@ def parse_templates(recipe: Recipe, name: str) -> dict[str, Template]:
     for key, text in recipe.templates_of(recipe.sources[name]).items():
         setting = f"{key}.text" if key.startswith("embed.") else key if "." in key else f"sources.{name}.{key}"
         templates[key] = parse_template(text, setting)
-        if not templates[key].fields and key != "prompt":
+        if not templates[key].paths and key != "prompt":
             column = text.strip() if text.strip().isidentifier() else "text"
             raise RecipeError(
                 f"{setting} is {excerpt(text)}, which names no column, so every row would be the same. "
@@ -58,15 +58,15 @@ def parse_templates(recipe: Recipe, name: str) -> dict[str, Template]:
     return templates
 
 
-def used_fields(recipe: Recipe, name: str) -> dict[str, str]:
-    """Every field that a source's rows must have, with the first setting that uses it."""
+def used_paths(recipe: Recipe, name: str) -> dict[str, str]:
+    """Every column path that a source's rows must have, with the first setting that uses it."""
     source = recipe.sources[name]
     used = {column_name(source.messages): f"sources.{name}.messages"} if source.messages else {}
     if source.tools:
         used[column_name(source.tools)] = f"sources.{name}.tools"
     for template in parse_templates(recipe, name).values():
-        for field in template.fields:
-            used.setdefault(field, template.setting)
+        for path in template.paths:
+            used.setdefault(path, template.setting)
     return used
 
 

@@ -14,17 +14,17 @@ import pyarrow.compute as pc
 
 from wdsprep.sources import arrays, limits
 from wdsprep.sources.column_paths import MISSING, to_python, values_of
-from wdsprep.sources.rows import BadRow, Rows, excerpt
+from wdsprep.sources.rows import BadRow, RowBatch, excerpt
 
 _STRING_TYPES = (pa.string(), pa.large_string(), pa.string_view(), pa.binary(), pa.large_binary(), pa.binary_view())
 
 
-def texts_of(rows: Rows, field: str, *, objects: bool) -> pa.LargeStringArray:
-    """Each row's value of `field` as valid UTF-8, and "" for null. Rows that have none are added to `rows.faults`.
+def texts_of(rows: RowBatch, path: str, *, objects: bool) -> pa.LargeStringArray:
+    """Each row's value of `path` as valid UTF-8, and "" for null. RowBatch that have none are added to `rows.faults`.
 
     A whole object in a document is nearly always a slip, so it is a fault unless `objects` is set.
     """
-    values = values_of(rows, field)
+    values = values_of(rows, path)
     if isinstance(values, pa.Array):
         if (texts := _cast(values)) is not None:
             return texts
@@ -36,10 +36,10 @@ def texts_of(rows: Rows, field: str, *, objects: bool) -> pa.LargeStringArray:
     for row, value in enumerate(values):
         try:
             if isinstance(value, Mapping) and value and not objects:
-                raise BadRow(f"is an object, not text. Name one of its keys, as in {{{field}.{next(iter(value))}}}")
+                raise BadRow(f"is an object, not text. Name one of its keys, as in {{{path}.{next(iter(value))}}}")
             encoded.append(_encode(_as_text(value)))
         except BadRow as fault:
-            rows.faults.setdefault(row, f"{{{field}}} {fault}")
+            rows.faults.setdefault(row, f"{{{path}}} {fault}")
             encoded.append(b"")
     return arrays.from_bytes(encoded)
 

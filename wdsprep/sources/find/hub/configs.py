@@ -12,7 +12,8 @@ import yaml
 
 from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError, closest
-from wdsprep.sources.formats.sniffing import FORMATS, suffix_of
+from wdsprep.sources.formats.registry import FORMAT_OF_SUFFIX, FORMATS
+from wdsprep.sources.formats.sniffing import suffix_of
 
 CARD = "README.md"
 _CONVERTED = re.compile(r"(?P<config>[^/]+)/(?P<split>[^/]+?)(-part\d+)?/\d{4}\.parquet")  # As in refs/convert/parquet.
@@ -21,8 +22,7 @@ _PARTIAL = "partial-"  # Starts the name of a converted split that holds only th
 _DESCRIPTIVE_KEYS = {"config_name", "default", "description", "version", "features"}
 _UNDERSTOOD_KEYS = _DESCRIPTIVE_KEYS | {"data_files", "data_dir", "sep", "delimiter"}
 _OTHER_WAYS = "Add revision: refs/convert/parquet for the Hub's converted copy, or name its raw data with files:"
-_KINDS = FORMATS | {".tar": "tar"}
-_PREFERRED = ["text", "csv", "tsv", "json", "tar", "arrow", "parquet"]  # On a tie, the last.
+_FORMAT_OF_SUFFIX = FORMAT_OF_SUFFIX | {".tar": "tar"}
 
 
 @dataclass(frozen=True)
@@ -76,14 +76,14 @@ def choose_splits(dataset: str, setting: str, splits: Collection[str], wanted: l
 
 def data_paths(dataset: str, split: str, paths: list[str]) -> list[str]:
     """Like `datasets`, take the files of the commonest format."""
-    kinds = {path: _KINDS.get(suffix_of(path)) for path in paths}
+    kinds = {path: _FORMAT_OF_SUFFIX.get(suffix_of(path)) for path in paths}
     counts = Counter(kind for path, kind in kinds.items() if kind and suffix_of(path) != ".md")
     if not counts:
         raise WdsprepError(
             f"the split {split} of {dataset} has no file in a known format, only {_listed(paths) or 'none'}. "
             "Add revision: refs/convert/parquet for the Hub's converted copy"
         )
-    chosen = max(counts, key=lambda kind: (counts[kind], _PREFERRED.index(kind)))
+    chosen = max(counts, key=lambda kind: (counts[kind], list(FORMATS).index(kind)))
     if others := {path: None for path in paths if kinds[path] != chosen or suffix_of(path) == ".md"}:
         note(f"{dataset}: reading the {chosen} files, and leaving out {_listed(others)}")
     return [path for path in paths if path not in others]
@@ -95,7 +95,7 @@ def _converted_configs(paths: Collection[str]) -> dict[str, dict[str, list[str]]
     for path in sorted(paths):
         if found := _CONVERTED.fullmatch(path):
             configs.setdefault(found["config"], {}).setdefault(found["split"], []).append(path)
-        elif suffix_of(path) in _KINDS.keys() - {".md"}:
+        elif suffix_of(path) in _FORMAT_OF_SUFFIX.keys() - {".md"}:
             return {}
     return configs
 

@@ -64,14 +64,11 @@ def _names(names: Any, folder: str) -> list[str]:
 
 
 def _read_json(source: Source, url: str) -> dict[str, Any] | None:
-    def read() -> bytes | None:
+    def read() -> bytes:
         fs, path = filesystem(url, source.storage_options)
-        try:
-            return fs.cat_file(path)
-        except FileNotFoundError:
-            return None
+        return fs.cat_file(path)
 
-    if (data := on_store(read, f"read {url}")) is None:
+    if (data := on_store(read, f"read {url}", missing_ok=True)) is None:
         return None
     try:
         return dict(json.loads(data))

@@ -1,0 +1,102 @@
+"""The one reader of tars that other tools wrote. It goes only forwards, and finds samples as stock webdataset does."""
+
+import re
+import tarfile
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+from train_io.errors import DatasetError
+
+MAX_HEADER_BYTES = 64 << 10  # Of a long name, or of a member's PAX records.
+_READ_BYTES = 1 << 20
+_METADATA = re.compile(r"__[^/]*__($|/)")
+_EXTENDED = (
+    *(tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK),
+    *(tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.SOLARIS_XHDTYPE),
+)
+
+
+class Member(NamedTuple):
+    """For v1.5/cat.Depth.png, the key is "v1.5/cat" and the suffix "depth.png"."""
+
+    key: str
+    suffix: str
+    header: tarfile.TarInfo
+
+
+class _CheckedHeader(tarfile.TarInfo):
+    @classmethod
+    def frombuf(cls, buf: Any, encoding: str, errors: str) -> Any:
+        """tarfile believes the sizes in headers: it allocates a huge one, and loops for ever on a negative one."""
+        header = super().frombuf(buf, encoding, errors)
+        if header.size < 0 or (header.type in _EXTENDED and header.size > MAX_HEADER_BYTES):
+            raise tarfile.ReadError(f"a header gives the size {header.size:,}")
+        return header
+
+    @classmethod
+    def fromtarfile(cls, archive: Any) -> Any:
+        """tarfile stops alike at the end mark, a cut and a damaged header. This keeps the reason."""
+        try:
+            return super().fromtarfile(archive)
+        except tarfile.HeaderError as reason:
+            archive.stopped_by = reason
+            raise
+
+
+class TarReader:
+    """Raises DatasetError, which names `place`, for whatever is wrong with the tar."""
+
+    def __init__(self, file: Any, place: str, *, seekable: bool = True) -> None:
+        self._place = place
+        mode: Any = "r:" if seekable else "r|"
+        with self._explaining():
+            self._tar: Any = tarfile.open(fileobj=file, mode=mode, tarinfo=_CheckedHeader, encoding="utf-8")  # noqa: SIM115
+
+    @property
+    def offset(self) -> int:
+        """Where the members so far end."""
+        return self._tar.offset
+
+    def members(self) -> Iterator[Member]:
+        """The files and links that belong to samples. For a whole tar, call `require_end` afterwards."""
+        with self._explaining():
+            while header := self._tar.next():
+                if header.size < 0 or self.offset <= header.offset:
+                    raise tarfile.ReadError(f"{header.name!r} has the size {header.size:,}")
+                self._tar.members.clear()  # It would grow with the tar.
+                folder, slash, name = header.name.rpartition("/")
+                stem, dot, suffix = name.partition(".")
+                is_file = header.isreg() or header.islnk() or header.issym()
+                if is_file and dot and (stem or slash) and not _METADATA.match(header.name):
+                    yield Member(folder + slash + stem, suffix.lower(), header)
+
+    def read(self, member: Member, most_bytes: int) -> bytes:
+        """The content of the latest member."""
+        with self._explaining():
+            return self._tar.extractfile(member.header).read(most_bytes)
+
+    def require_end(self) -> None:
+        """Check that the members ended at the end mark, and that only zeros follow it."""
+        reason = self._tar.stopped_by
+        if isinstance(reason, tarfile.InvalidHeaderError):  # type: ignore[attr-defined]
+            raise DatasetError(f"{self._place} has a damaged header at byte {self.offset:,}. Copy it again.")
+        if not isinstance(reason, tarfile.EOFHeaderError):  # type: ignore[attr-defined]
+            raise cut_short(self._place)
+        while rest := self._tar.fileobj.read(_READ_BYTES):
+            if rest.strip(b"\0"):
+                raise DatasetError(
+                    f"{self._place} is not one tar: it is damaged at byte {self.offset:,}, or has a second tar joined "
+                    "on there. Copy it again, or join tars with `tar --concatenate`."
+                )
+
+    @contextmanager
+    def _explaining(self) -> Iterator[None]:
+        try:
+            yield
+        except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:
+            raise DatasetError(f"{self._place} is cut short, damaged, or not a tar: {error}. Copy it again.") from error
+
+
+def cut_short(place: str) -> DatasetError:
+    return DatasetError(f"{place} is cut short: it lacks the zeros that end a tar. Copy it again.")

@@ -1,0 +1,45 @@
+"""Cutting a file into parts that can be read alone, and reading the rows of one."""
+
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import accumulate, pairwise
+
+from wdsprep.recipe.schema import Source
+from wdsprep.sources.formats.registry import FORMATS
+from wdsprep.sources.formats.sniffed import SniffedFile
+from wdsprep.sources.formats.sniffing import sniff
+from wdsprep.sources.formats.tokens import token_layout
+from wdsprep.sources.rows import RowBatch
+from wdsprep.sources.types import InputFile, Part
+
+
+def cut_into_parts(source: Source, file: InputFile, size: int) -> list[Part]:
+    """Parts of about `size` stored bytes, which together hold each row of the file once, in order."""
+    if source.tokens:
+        layout = token_layout(source, file)
+        step = max(size // layout.dtype.itemsize, 1) * layout.dtype.itemsize
+        return _parts(file, range(layout.offset + step, file.size, step), long=True)
+    is_plain = not source.map and not source.clean and source.templates == {"text": "{text}"}
+    may_be_long = source.document == "file" and is_plain
+    is_small = file.size <= size and not may_be_long
+    if is_small or not (sniffed := sniff(source, file)):  # A small file is spared a read.
+        return [Part.whole(file)]
+    if may_be_long and sniffed.format == "text" and _is_longer(sniffed, size):
+        return _parts(file, sniffed.even_starts(size) if sniffed.seekable and file.ranges else [], long=True)
+    part_starts = FORMATS[sniffed.format].part_starts
+    return _parts(file, part_starts(sniffed, size) if part_starts and file.ranges else [])
+
+
+def read_rows(source: Source, part: Part, paths: Sequence[str] | None) -> Iterator[RowBatch]:
+    """The rows of a part, with at least the columns that `paths` need, or with all for None."""
+    if sniffed := sniff(source, part.file):
+        yield from FORMATS[sniffed.format].read(sniffed, part, paths)
+
+
+def _is_longer(sniffed: SniffedFile, size: int) -> bool:
+    if not sniffed.compression:
+        return sniffed.file.size > size
+    return any(total > size for total in accumulate(map(len, sniffed.chunks())))
+
+
+def _parts(file: InputFile, starts: Iterable[int], *, long: bool = False) -> list[Part]:
+    return [Part(file, start, end, end - start, long) for start, end in pairwise([0, *starts, file.size])]
