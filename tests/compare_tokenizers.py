@@ -12,10 +12,10 @@ import unicodedata
 from pathlib import Path
 
 from tests.writer.support import GPT2, PYTHIA, SMOL, ids_of
-from wdsprep.arrays import Ragged
+from train_io.ragged import Ragged
 from wdsprep.tokenizing.allow_list import SPLIT_PATTERNS
-from wdsprep.tokenizing.guard import backend_for
-from wdsprep.tokenizing.pipeline import resolve_pipeline
+from wdsprep.tokenizing.guard import GuardedGigatoken
+from wdsprep.tokenizing.resolve import resolve_tokenizer
 
 PIECES = [
     *" \t\n\r\x0b\x85\u00a0\u2028\u3000'’.,!aAzſKé1٣²東ー🙂\u0301\u0323\x04",
@@ -54,9 +54,9 @@ def split_pattern_tokenizers(folder, texts, vocab_size):
 
 
 def differences(name, texts):
-    pipeline = resolve_pipeline(name)
+    pipeline = resolve_tokenizer(name)
     assert pipeline.slow_because is None
-    backend, found = backend_for(pipeline, False, True), []
+    backend, found = GuardedGigatoken(pipeline, False), []
     for start in range(0, len(texts), 5000):
         batch = texts[start : start + 5000]
         ids, expected = backend.encode(Ragged.from_texts(batch)), ids_of(batch, name, add_special_tokens=False)

@@ -17,6 +17,11 @@ class RecipeError(WdsprepError):
     """The recipe or the usage is wrong: exit status 2."""
 
 
+def first_line(error: BaseException | None) -> str:
+    """Of a library's message, which can run to pages."""
+    return str(error).strip().partition("\n")[0][:300].rstrip(".") or type(error).__name__
+
+
 def closest(word: str, choices: Iterable[str]) -> str | None:
     """The choice that `word` is probably a slip for."""
     by_folded = {choice.casefold(): choice for choice in choices}

@@ -4,8 +4,8 @@ from tests.writer.support import GPT2
 from wdsprep.embedding.embedder import Embedder
 from wdsprep.embedding.models import describe
 from wdsprep.recipe.schema import Embed
-from wdsprep.tokenizing.pipeline import resolve_pipeline
+from wdsprep.tokenizing.resolve import resolve_tokenizer
 
 if __name__ == "__main__":
-    resolve_pipeline(GPT2)
+    resolve_tokenizer(GPT2)
     Embedder(describe(Embed(model="sentence-transformers/all-MiniLM-L6-v2")), "cpu")

@@ -21,7 +21,7 @@ from tests.writer.support import (
     sentences,
     write,
 )  # fmt: skip
-from wdsprep.shaping.fit import best_fit
+from wdsprep.modes.best_fit import best_fit
 
 
 @pytest.mark.parametrize("targets", [False, True])

@@ -11,7 +11,7 @@ import wdsprep
 from tests.support.processes import WDSPREP, run_cli, wait_until
 from tests.writer.support import PYTHIA, column, files_of, ids_of, jsonl, recipe_for, sentences
 from wdsprep.execution.resources import default_workers
-from wdsprep.stages import run as stages
+from wdsprep.stages import shards
 from wdsprep.storage import lease
 
 TEXTS = sentences(200)
@@ -19,7 +19,7 @@ TEXTS = sentences(200)
 
 def interrupt_before_shards(recipe, out):
     with pytest.MonkeyPatch.context() as patch, pytest.raises(TypeError):
-        patch.setattr(stages, "plan_shards", None)
+        patch.setattr(shards, "plan_shards", None)
         wdsprep.write(recipe, out)
 
 

@@ -21,9 +21,11 @@ from tests.writer.support import (
     sentences,
     write,
 )  # fmt: skip
-from wdsprep.arrays import Ragged
-from wdsprep.tokenizing import backends, guard
-from wdsprep.tokenizing.pipeline import resolve_pipeline
+from train_io.ragged import Ragged
+from wdsprep.tokenizing import guard
+from wdsprep.tokenizing.backend import Reference
+from wdsprep.tokenizing.gigatoken import Gigatoken
+from wdsprep.tokenizing.resolve import resolve_tokenizer
 
 HARD = [
     "Crème brûlée, nai\u0308ve fac\u0327ade and Ångström",
@@ -105,14 +107,14 @@ def lie(monkeypatch):
     """Make gigatoken give the tokens `wrong` in the place of the token `right`."""
 
     def install(right, *wrong):
-        honest, (right_id,), wrong_ids = backends.Gigatoken.encode, ids_of(right), flat(ids_of(list(wrong)))
+        honest, (right_id,), wrong_ids = Gigatoken.encode, ids_of(right), flat(ids_of(list(wrong)))
 
         def lying(self, texts):
             ids = honest(self, texts)
             rows = [flat(wrong_ids if id_ == right_id else [id_] for id_ in ids.row(n)) for n in range(len(ids))]
             return Ragged.from_lists(rows, np.uint32)
 
-        monkeypatch.setattr(backends.Gigatoken, "encode", lying)
+        monkeypatch.setattr(Gigatoken, "encode", lying)
 
     return install
 
@@ -141,8 +143,8 @@ def test_a_lie_in_a_long_document_is_noticed(tmp_path, lie):
 
 
 def test_ordinary_text_in_any_script_needs_no_second_tokenizing(monkeypatch):
-    backend = guard.backend_for(resolve_pipeline(GPT2), False, True)
-    monkeypatch.setattr(backends.Reference, "encode", None)
+    backend = guard.GuardedGigatoken(resolve_tokenizer(GPT2), False)
+    monkeypatch.setattr(Reference, "encode", None)
     texts = [*HARD[:2], *HARD[3:6], "".join(map(chr, range(0x200)))]
     assert backend.encode(Ragged.from_texts(texts)).values.tolist() == flat(ids_of(texts))
 

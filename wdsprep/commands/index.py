@@ -3,7 +3,6 @@
 import os
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
 from typing import Any
 
 from tqdm import tqdm
@@ -14,9 +13,10 @@ from train_io.format.index import index_name
 from train_io.format.manifest import MANIFEST_NAME, Manifest, Shard, Split, parse_manifest, read_manifest
 from train_io.format.scan import scan_tar
 from train_io.patterns import Pattern, expand
-from train_io.storage import Store, retrying
+from train_io.storage import retrying
 from wdsprep import __version__
 from wdsprep.errors import RecipeError, WdsprepError
+from wdsprep.storage.folder import PARTIAL_FOLDER, Folder
 
 REMOTE_THREADS = 8
 
@@ -35,7 +35,7 @@ def index(
     """
     if not (split.isascii() and split.replace("_", "a").isalnum()):
         raise RecipeError(f"the split is named {split!r}. Use only letters, digits and _.")
-    store = Store(output, storage_options)
+    store = Folder(output, storage_options)
     names = [_name_in(store, url) for url in expand(pattern, storage_options)]
     earlier = _earlier_manifest(store, split, overwrite)
     kept = [shard for shard in earlier.all_shards if shard.split != split]
@@ -68,11 +68,12 @@ def index(
     )
     data = manifest.to_bytes()
     parse_manifest(data, store.url_of(MANIFEST_NAME))  # Never publish one that a reader would refuse.
-    _publish(store, MANIFEST_NAME, data)
+    store.publish(MANIFEST_NAME, [data])
+    store.remove_if_empty(PARTIAL_FOLDER)
     return manifest
 
 
-def _name_in(store: Store, url: str) -> str:
+def _name_in(store: Folder, url: str) -> str:
     if store.local and os.path.isdir(url):
         raise RecipeError(f"{url} is a folder. Name its tars, as in '{url}/*.tar'.")
     if not url.startswith(store.url_of("")):
@@ -80,7 +81,7 @@ def _name_in(store: Store, url: str) -> str:
     return url.removeprefix(store.url_of(""))
 
 
-def _earlier_manifest(store: Store, split: str, overwrite: bool) -> Manifest:
+def _earlier_manifest(store: Folder, split: str, overwrite: bool) -> Manifest:
     try:
         earlier = read_manifest(store)
     except NotFoundError:
@@ -94,7 +95,7 @@ def _earlier_manifest(store: Store, split: str, overwrite: bool) -> Manifest:
     return earlier
 
 
-def _index_shard(store: Store, name: str, split: str) -> tuple[Shard, list[str]]:
+def _index_shard(store: Folder, name: str, split: str) -> tuple[Shard, list[str]]:
     place, size = store.url_of(name), store.size(name)
 
     def read() -> Any:
@@ -104,19 +105,5 @@ def _index_shard(store: Store, name: str, split: str) -> tuple[Shard, list[str]]
 
     scan = retrying(read, f"read {place}")
     data, rows = scan.index.to_bytes(), int(scan.index.rows[-1])
-    _publish(store, index_name(file_checksum(data)), data)
+    store.publish(index_name(file_checksum(data)), [data])
     return Shard(name, rows, size, split, rows, scan.checksum, file_checksum(data)), scan.suffixes
-
-
-def _publish(store: Store, name: str, data: bytes) -> None:
-    def write() -> None:
-        fs, path = store.locate(name)
-        if not store.local:
-            fs.pipe_file(path, data)
-            return
-        draft = Path(store.url_of(index_name(f"draft-{os.getpid()}")))
-        draft.parent.mkdir(parents=True, exist_ok=True)
-        draft.write_bytes(data)
-        draft.replace(path)
-
-    retrying(write, f"write {store.url_of(name)}")

@@ -9,7 +9,7 @@ import msgspec
 from train_io.format.manifest import Manifest, read_manifest
 from train_io.storage import Store
 from wdsprep.console import counted, shape_text, size_text
-from wdsprep.shaping.counts import add_to
+from wdsprep.counts import add_to
 
 _BAD_ROWS_SHOWN = 5
 

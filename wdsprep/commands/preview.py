@@ -7,20 +7,21 @@ from typing import Any
 import msgspec
 import numpy as np
 
-from train_io.format.layout import fixed_layout
-from wdsprep.arrays import Ragged, Table
-from wdsprep.commands.show import Sample, decoder, describe_row
+from train_io.ragged import Ragged
+from wdsprep.arrays import to_texts
+from wdsprep.commands.show import RowPrinter, Sample
 from wdsprep.console import size_text
-from wdsprep.execution.job import prepare
-from wdsprep.recipe.load import RecipeLike, load_recipe
-from wdsprep.shaping import fit
-from wdsprep.shaping.counts import add_to
-from wdsprep.shaping.rows import packed_rows, single_rows
-from wdsprep.shaping.shape import Shape
-from wdsprep.sources.types import Inputs
-from wdsprep.stages.read import UnitRead, unit_records
-from wdsprep.stages.units import LongDocument, Read, parts_by_file
+from wdsprep.counts import Tally
+from wdsprep.fields.row_spec import RowSpec
+from wdsprep.recipe.load import RecipeLike, load_recipe, public_recipe
+from wdsprep.records import KeyedRecords
+from wdsprep.sources import Inputs
+from wdsprep.stages.long_documents import Measures, long_document_tasks
+from wdsprep.stages.plan import plan
+from wdsprep.stages.read_task import ReadResult, ReadTask, records_by_split
+from wdsprep.stages.units import parts_by_file
 from wdsprep.storage.tar import sample_sizes
+from wdsprep.tokenizing.backend import Reference
 
 _SAMPLE_BYTES = 256 << 10
 _MAX_ROWS, _MAX_TOKENS = 20_000, 1_000_000  # Where a file cannot be cut, the sample ends after so many.
@@ -47,72 +48,60 @@ class Preview:
 
 def preview(recipe: RecipeLike, *, overrides: Mapping[str, Any] | None = None, count: int = 3) -> Preview:
     """`count` rows of each source, unshuffled and without their embeddings."""
-    shape, inputs = prepare(load_recipe(recipe, overrides), stream=True)
-    sequence, group = shape.sequence, shape.recipe.output.group
-    decode = decoder(shape.tokenizer_json)
+    spec, inputs = plan(load_recipe(recipe, overrides), stream=True)
+    printer = RowPrinter(spec.mode.sequence, list(inputs), public_recipe(spec.recipe), spec.tokenizer_json)
     samples: list[Sample] = []
-    dropped: dict[str, int] = {}
-    totals, sampled = np.zeros(3), 0
+    tally, estimates = Tally(), np.zeros(3)
     for name, found in inputs.items():
-        result = UnitRead()
-        records, scale = _sample(shape, name, found, result)
-        sampled += result.counts.read
-        add_to(dropped, result.counts.dropped)
-        if records is None:
-            continue
-        tokens, fields = len(records["ids"].values), shape.fields(int(records["ids"].values.max()))
-        rows = _rows(shape, records)
-        if shape.recipe.sequence.packs:
-            row_count, row_bytes = tokens / sequence.length, fixed_layout(fields, group)[1] / group
-        else:
-            row_count, row_bytes = rows.count, sample_sizes(rows, fields, group).mean()
-        totals += scale * np.array([row_count, tokens, row_count * row_bytes])
-        shown = rows.select(slice(0, count))
-        columns = {key: shown[key].to_texts() if key in shape.recipe.keep else shown[key] for key in shown}
-        for at in range(shown.count):
-            row = {key: c.row(at) if isinstance(c, Ragged) else c[at] for key, c in columns.items()}
-            row = {key: value for key, value in row.items() if key not in shape.recipe.embed}
-            samples.append(describe_row(row, f"row {at + 1}", list(inputs), sequence, decode))
-    return Preview(samples, sampled, dropped, *map(int, totals.round()))
+        records, scale = _sample(spec, name, found, tally)
+        if records is not None:
+            rows, sizes = _first_rows(spec, records, count)
+            samples += [printer.describe(row, f"row {number}") for number, row in enumerate(rows, 1)]
+            estimates += scale * np.array(sizes)
+    return Preview(samples, tally.read, tally.dropped, *map(int, estimates.round()))
 
 
-def _sample(shape: Shape, name: str, found: Inputs, result: UnitRead) -> tuple[Table | None, float]:
+def _sample(spec: RowSpec, name: str, found: Inputs, tally: Tally) -> tuple[KeyedRecords | None, float]:
     """A source's first records, and how many times that the whole source is."""
-    recipe, tables, covered = shape.recipe, [], 0.0
-    enough = _MAX_TOKENS if recipe.sequence.packs else _MAX_ROWS
-    quota = {recipe.sources[name].into: enough}
+    recipe, batches, covered_bytes = spec.recipe, [], 0.0
+    backend = Reference.load(spec.tokenizer, recipe.parses_specials) if spec.tokenizer else None
+    quota = {recipe.sources[name].into: min(spec.mode.weight_of_rows(_MAX_ROWS), _MAX_TOKENS)}
     for number, parts in enumerate(parts_by_file(recipe, name, found.files, _SAMPLE_BYTES)):
-        if not parts:
-            continue
-        long = LongDocument(number, len(parts) == 1, bytes(16), None) if parts[0].long else None
-        new = [
-            table for _, table in unit_records(shape, False, Read(name, number, number, parts[:1], quota, long), result)
-        ]
-        tables += new
+        task = ReadTask(source=name, number=number, file_number=number, parts=parts[:1], quota=quota)
+        if parts[0].long:  # The second part only tells the first unit that the document goes on.
+            task = long_document_tasks(spec, msgspec.structs.replace(task, parts=parts[:2]), Measures())[0]
+        result = ReadResult()
+        new = [records for _, records in records_by_split(spec, backend, task, result)]
+        batches += new
+        tally.add(result.tally)
         if result.stopped_early:  # How far into its file the reader got is not known.
-            tokens = sum(len(table["ids"].values) + table["cut"].sum() for table in new)
-            covered += min(parts[0].size, tokens * _COMPRESSED_BYTES_A_TOKEN)
-        elif long and (recipe.sources[name].max_chars or not recipe.sequence.packs):
-            covered += parts[0].file.size
+            tokens = sum(len(records.tokens.ids.values) + records.truncated_tokens.sum() for records in new)
+            covered_bytes += min(parts[0].size, tokens * _COMPRESSED_BYTES_A_TOKEN)
         else:
-            covered += parts[0].file.size * parts[0].size / max(1, sum(part.size for part in parts))
-        if covered >= _SAMPLE_BYTES or len(parts) > 1 or result.stopped_early:
+            covered_bytes += parts[0].file.size if parts[0].long and task.ends_document else parts[0].size
+        if covered_bytes >= _SAMPLE_BYTES or len(parts) > 1 or result.stopped_early:
             break
-    if not tables:
+    if not batches:
         return None, 0
-    records = Table.concat(tables)
-    return records.select(np.argsort(records["place"])), sum(file.size for file in found.files) / covered
+    records = KeyedRecords.concat(batches)
+    return records.select(np.argsort(records.place)), sum(file.size for file in found.files) / covered_bytes
 
 
-def _rows(shape: Shape, records: Table) -> Table:
-    sequence = shape.sequence
-    if sequence.mode == "pack":
-        tokens = len(records["ids"].values)
-        if tokens < sequence.length + sequence.targets:  # Show what there is.
-            sequence = msgspec.structs.replace(sequence, length=tokens, targets=False)
-        return packed_rows(records, 0, (tokens - sequence.targets) // sequence.length, sequence)
-    if sequence.mode == "fit":
-        records["key"] = records["place"]
-        stretches = fit.split_long(records, sequence.length)
-        records = fit.join_rows(stretches, fit.assign_rows(stretches, sequence.length, shuffled=False))
-    return single_rows(records, sequence)
+def _first_rows(spec: RowSpec, records: KeyedRecords, count: int) -> tuple[list[dict[str, Any]], list[float]]:
+    """The sample's first rows as a reader would get them; and its rows, tokens and bytes."""
+    ids = records.tokens.ids.values
+    fields = spec.stored_fields(int(ids.max()))
+    arranged = spec.mode.arrange(records.without_keys(), shuffled=False)
+    positions = int(spec.mode.positions(arranged)[-1])
+    mode = spec.mode.for_sample(positions)
+    columns = mode.to_rows(arranged, 0, mode.row_count(positions)) | spec.field_members(arranged)
+    shown = {field.name: columns[field.name][:count] for field in fields if field.name not in spec.recipe.embed}
+    shown |= {field.name: to_texts(shown[field.name]) for field in fields if not field.is_array}
+    shown["source"] = columns["source"][:count]
+    rows = [
+        {name: column.row(number) if isinstance(column, Ragged) else column[number] for name, column in shown.items()}
+        for number in range(len(shown["source"]))
+    ]
+    estimated_rows = spec.mode.weights(records).sum() / (spec.mode.weight_of_rows(1) - spec.mode.overlap)
+    row_bytes = sample_sizes(columns, len(columns["source"]), fields, spec.recipe.output.group).mean()
+    return rows, [estimated_rows, len(ids), estimated_rows * row_bytes]

@@ -2,9 +2,9 @@
 
 import os
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass
-from itertools import groupby
+from itertools import pairwise
 from typing import Any, Literal
 
 import numpy as np
@@ -14,11 +14,12 @@ from train_io.errors import NotFoundError
 from train_io.format.layout import row_key
 from train_io.format.manifest import TOKENIZER_NAME, Manifest, Sequence, read_manifest
 from train_io.storage import Store
+from wdsprep.arrays import group_starts
 from wdsprep.errors import RecipeError, WdsprepError
+from wdsprep.fields import kept_kind
 
-Kind = Literal["loss", "context", "padding"]
-Decode = Callable[[list[int]], str]
-_KINDS: tuple[Kind, ...] = ("padding", "context", "loss")
+SpanKind = Literal["loss", "context", "padding"]
+_KINDS: tuple[SpanKind, ...] = ("padding", "context", "loss")
 _PER_TOKEN = ("input_ids", "attention_mask", "loss_mask", "document_starts", "source", "__key__")
 
 
@@ -28,7 +29,7 @@ class Span:
 
     text: str
     tokens: int
-    kind: Kind
+    kind: SpanKind
 
 
 @dataclass(frozen=True)
@@ -57,60 +58,55 @@ def show(
     """The row with that key or number; without one, the first `count` rows of a split, by default train."""
     store = Store(url, storage_options)
     manifest = read_manifest(store)
-    named = re.fullmatch(r"(?:(\w+)_)?(\d{1,18})", str(key))
-    split = (named and named[1]) or split or manifest.shardlist[0].split
-    if key is not None and (
-        not named or split not in manifest.splits or int(named[2]) >= manifest.splits[split].samples
-    ):
+    named_split, number = (None, None) if key is None else _parse_key(str(key))
+    split = named_split or split or manifest.shardlist[0].split
+    rows = manifest.splits[split].samples if split in manifest.splits else 0
+    if key is not None and (number is None or number >= rows):
         sizes = ", ".join(f"{name} has {split.samples:,} rows" for name, split in manifest.splits.items())
         hint = "a row's number" if manifest.foreign else f"a row's number, or a key such as {row_key('train', 0)}"
-        raise (WdsprepError if named else RecipeError)(f"{store} has no row {key}: {sizes}. Give {hint}.")
-    dataset, decode = Dataset(url, split, storage_options), _stored_decoder(store, manifest)
-    numbers = [int(named[2])] if named else range(min(count, len(dataset)))
-    return [
-        describe_row(dataset.row(number), row_key(split, number), manifest.source_names, manifest.sequence, decode)
-        for number in numbers
-    ]
+        raise (RecipeError if number is None else WdsprepError)(f"{store} has no row {key}: {sizes}. Give {hint}.")
+    dataset = Dataset(url, split, storage_options)
+    printer = RowPrinter(manifest.sequence, manifest.source_names, manifest.recipe, _stored_tokenizer(store, manifest))
+    numbers = range(min(count, rows)) if number is None else [number]
+    return [printer.describe(dataset.row(number), row_key(split, number)) for number in numbers]
 
 
-def decoder(tokenizer_json: str | None) -> Decode:
-    if tokenizer_json is None:
-        return lambda ids: " ".join(map(str, ids))
-    from tokenizers import Tokenizer
-
-    tokenizer = Tokenizer.from_str(tokenizer_json)
-    return lambda ids: tokenizer.decode(ids, skip_special_tokens=False)
+def _parse_key(key: str) -> tuple[str | None, int | None]:
+    found = re.fullmatch(r"(?:(?P<split>\w+)_)?(?P<number>\d{1,18})", key)
+    return (found["split"], int(found["number"])) if found else (None, None)
 
 
-def _stored_decoder(store: Store, manifest: Manifest) -> Decode:
+def _stored_tokenizer(store: Store, manifest: Manifest) -> str | None:
     try:
-        return decoder(store.read(TOKENIZER_NAME).decode() if manifest.tokenizer else None)
+        return store.read(TOKENIZER_NAME).decode() if manifest.tokenizer else None
     except NotFoundError:
-        return decoder(None)
+        return None
 
 
-def describe_row(
-    row: Mapping[str, Any], key: str, source_names: list[str], sequence: Sequence | None, decode: Decode
-) -> Sample:
-    if sequence is None:  # Another tool's shards.
-        return Sample(row["__key__"], None, [], {name: _text(row[name]) for name in row if name != "__key__"})
-    ids = row["input_ids"]
-    attended = row.get("attention_mask", np.ones(len(ids), np.uint8))
-    learnt = row.get("loss_mask", np.arange(len(ids)) >= (sequence.prompt_length or 0))
-    spans = []
-    for kind, tokens in groupby(zip(attended * (1 + learnt), ids.tolist(), strict=True), key=lambda pair: pair[0]):
-        run = [id_ for _, id_ in tokens]
-        spans.append(Span(decode(run), len(run), _KINDS[kind]))
-    extras = {name: _text(value) for name, value in row.items() if name not in _PER_TOKEN}
-    return Sample(key, source_names[int(row.get("source", 0))], spans, extras)
+class RowPrinter:
+    def __init__(
+        self, sequence: Sequence | None, source_names: list[str], recipe: Mapping[str, Any], tokenizer_json: str | None
+    ) -> None:
+        from tokenizers import Tokenizer
 
+        self._sequence, self._source_names, self._kept = sequence, source_names, recipe.get("keep", {})
+        self._tokenizer = Tokenizer.from_str(tokenizer_json) if tokenizer_json else None
 
-def _text(value: Any) -> str:
-    if isinstance(value, bytes):
-        try:
-            return value.decode()[:2000]
-        except UnicodeDecodeError:
-            return f"{len(value):,} bytes"
-    if isinstance(value, np.ndarray) and value.ndim:
-        return f"{value.dtype}{list(value.shape)} {np.array2string(value, threshold=6, precision=3)}"
-    return str(value)
+    def describe(self, row: Mapping[str, Any], key: str) -> Sample:
+        if self._sequence is None:  # Another tool's shards.
+            return Sample(row["__key__"], None, [], self._extras(row, hidden=["__key__"]))
+        ids = row["input_ids"]
+        attended = row.get("attention_mask", np.ones(len(ids), np.uint8))
+        learnt = row.get("loss_mask", np.arange(len(ids)) >= (self._sequence.prompt_length or 0))
+        kinds = attended * (1 + learnt)  # Places in _KINDS.
+        spans = [
+            Span(self._decode(ids[start:end].tolist()), end - start, _KINDS[kinds[start]])
+            for start, end in pairwise(group_starts(kinds))
+        ]
+        return Sample(key, self._source_names[int(row.get("source", 0))], spans, self._extras(row, _PER_TOKEN))
+
+    def _decode(self, ids: list[int]) -> str:
+        return self._tokenizer.decode(ids, skip_special_tokens=False) if self._tokenizer else " ".join(map(str, ids))
+
+    def _extras(self, row: Mapping[str, Any], hidden: Collection[str]) -> dict[str, str]:
+        return {name: kept_kind(self._kept.get(name)).describe(row[name]) for name in row if name not in hidden}

@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from train_io.format.checksums import FileHasher
-from wdsprep.errors import RecipeError, WdsprepError
+from wdsprep.errors import RecipeError, WdsprepError, first_line
 
 SETTINGS = ["*.json", "*.txt", "*.model"]
 WEIGHTS = ["*.safetensors", "*.bin"]
@@ -70,11 +70,7 @@ def locate(name: str, revision: str | None) -> ModelFiles:
     except (OSError, ValueError) as error:
         wanted = f"{name} at revision {revision}" if revision else name
         raise WdsprepError(
-            f"The embedding model {wanted} is no folder here, and the Hub did not give it: {first_line(error)} "
+            f"The embedding model {wanted} is no folder here, and the Hub did not give it: {first_line(error)}. "
             "Check the name and the connection, and set HF_TOKEN if the model is private or gated."
         ) from error
     return ModelFiles(name, Path(folder).name, folder)
-
-
-def first_line(error: BaseException) -> str:
-    return (str(error).strip().splitlines() or [type(error).__name__])[0].rstrip(".") + "."

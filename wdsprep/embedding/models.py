@@ -4,9 +4,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from wdsprep.embedding.files import ModelFiles, first_line, locate
+from wdsprep.embedding.files import ModelFiles, locate
 from wdsprep.embedding.sentence import Dense, Modules, Normalize, read_modules
-from wdsprep.errors import RecipeError, WdsprepError
+from wdsprep.errors import RecipeError, WdsprepError, first_line
 from wdsprep.recipe.schema import Embed
 
 Kind = Literal["clip", "siglip", "sentence-transformers"]
@@ -63,7 +63,7 @@ def describe(embed: Embed) -> Encoder:
         return _describe(embed, files)
     except (OSError, ValueError, KeyError, TypeError, ImportError) as error:
         raise WdsprepError(
-            f"The settings or the tokenizer of the embedding model {embed.model} do not load: {first_line(error)} "
+            f"The settings or the tokenizer of the embedding model {embed.model} do not load: {first_line(error)}. "
             "Check that it has every file that save_pretrained writes, for the model and its tokenizer."
         ) from error
 

@@ -8,10 +8,9 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from wdsprep.embedding.files import first_line
 from wdsprep.embedding.models import Encoder, text_config
 from wdsprep.embedding.sentence import Dense, Modules
-from wdsprep.errors import WdsprepError
+from wdsprep.errors import WdsprepError, first_line
 
 _LOADING = threading.Lock()  # from_pretrained changes process-wide settings of torch while it runs.
 
@@ -91,7 +90,7 @@ def load_tower(encoder: Encoder) -> nn.Module:
                 tower = ClipTower(encoder) if encoder.kind == "clip" else SiglipTower(encoder)
         except (OSError, ValueError, RuntimeError, KeyError, safetensors.SafetensorError) as error:
             raise WdsprepError(
-                f"The weights of {encoder.files.name} do not load: {first_line(error)} Copy or download them again."
+                f"The weights of {encoder.files.name} do not load: {first_line(error)}. Copy or download them again."
             ) from error
     return tower.eval()
 

@@ -17,6 +17,7 @@ from typing import Any, Literal, Protocol
 
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.execution.job import Job
+from wdsprep.execution.resources import default_workers
 
 # What a task mostly uses. "upload" tasks run two to a core, so that one computes while the other waits.
 Need = Literal["cpu", "upload", "device"]
@@ -70,8 +71,8 @@ def _call_in_worker(call: Call) -> bytes:
 class LocalEngine:
     """Models run in threads of the driver, one a device: torch and CUDA do not survive a fork."""
 
-    def __init__(self, job: Job, workers: int, device: str | None) -> None:
-        self._job, self._workers = job, workers
+    def __init__(self, job: Job, workers: int | None, device: str | None) -> None:
+        self._job, self._workers = job, workers or default_workers()
         self._devices: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._device_names = _devices(device) if job.recipe.embed else []
         for name in self._device_names:
@@ -195,3 +196,6 @@ class RayEngine:
             self._ray.cancel(reference, force=True)
         if self._connected_here:
             self._ray.shutdown()
+
+
+ENGINES: dict[str, Callable[..., Engine]] = {"local": LocalEngine, "ray": RayEngine}

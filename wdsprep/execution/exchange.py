@@ -1,125 +1,146 @@
-"""Regroup sorted spills into buckets: runs of the key space that one task can hold.
+"""Regroup sorted spills into buckets: ranges of keys that one task can hold.
 
-Where a cell of the grid is too large, a merge level rewrites its pieces cut at the next, finer grid. Every level makes
+Where a cell of the grid is too large, a merge level rewrites its slices cut at the next, finer grid. Every level makes
 64 ranged reads of a file, so requests grow with the data, and never as spills times shards.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import msgspec
 import numpy as np
 
+from wdsprep.arrays import group_starts
 from wdsprep.execution.job import Job
 from wdsprep.execution.tasks import Result, Runner, Task
-from wdsprep.storage.spill import PIECE, Range, Spill, grid_shift, read_table, write_sorted
+from wdsprep.storage.spill import SLICE, Range, Spill, grid_shift, read_columns, write_sorted
 
-SPILL_BYTES = 64 << 20  # So that a piece is about 1 MiB.
+SPILL_BYTES = 64 << 20  # So that a slice is about 1 MiB.
 BUCKET_BYTES = 16 << 20
 MAX_BUCKET_BYTES = 128 << 20  # A cell up to this size is not worth another level.
 
-# A long document's pieces are never merged. Tombstones hold the keys of duplicates, and meet them in their bucket.
-_PLAIN, _LONG, _TOMBSTONES = range(3)
-_PLACED = np.dtype([*PIECE.descr, ("spill", "<i4"), ("kind", "u1")])
+# Slices of different kinds are never merged. Each reason for tombstones is a further kind.
+_PLAIN, _ONE_KEY, _FIRST_TOMBSTONES = range(3)
+_LISTED_SLICE = np.dtype([*SLICE.descr, ("spill", "<i4"), ("kind", "u1")])
 
 
 class Bucket(msgspec.Struct, frozen=True):
-    records: list[Range]
-    tombstones: list[Range]
+    ranges: list[Range]
+    tombstones: dict[str, list[Range]]  # By reason.
 
 
-class Merge(Task, frozen=True):
+class MergeTask(Task, frozen=True):
     ranges: list[Range]
 
 
-class Merged(Result):
+class MergeResult(Result):
     spill: Spill
 
 
-def merge(job: Job, task: Merge) -> Merged:
-    spill = write_sorted(job.scratch, task.name, read_table(job.scratch, task.ranges))
-    return Merged(spill, files={spill.name: spill.size})
+def merge(job: Job, task: MergeTask) -> MergeResult:
+    spill = write_sorted(job.scratch, task.name, read_columns(job.scratch, task.ranges))
+    return MergeResult(spill, files={spill.name: spill.size})
 
 
 def exchange(
-    runner: Runner, plain: Sequence[Spill], long: Sequence[Spill] = (), tombstones: Sequence[Spill] = ()
+    runner: Runner,
+    plain: Sequence[Spill],
+    one_key: Sequence[Spill] = (),
+    tombstones: Mapping[str, Sequence[Spill]] | None = None,
 ) -> list[Bucket]:
-    """The buckets in the order of their keys."""
-    names: list[str] = []
+    """The buckets, in the order of their keys, each with the tombstones among its keys.
 
-    def placed(spill: Spill, kind: int) -> np.ndarray:
-        pieces = np.frombuffer(spill.pieces, PIECE)
-        table = np.empty(len(pieces), _PLACED)
-        table[list(PIECE.names or ())], table["spill"], table["kind"] = pieces, len(names), kind
-        names.append(spill.name)
-        return table
-
-    def ranges(pieces: np.ndarray) -> list[Range]:
-        """Neighbouring pieces of a file become one request."""
-        pieces = pieces[np.lexsort((pieces["start"], pieces["spill"]))]
-        joined: list[Range] = []
-        for spill, start, end in pieces[["spill", "start", "end"]].tolist():
-            if joined and (joined[-1][0], joined[-1][2]) == (names[spill], start):
-                start = joined.pop()[1]
-            joined.append((names[spill], start, end))
-        return joined
-
-    if not plain and not long:
+    Spills that have only `one_key` each can add up to any size, so they keep their order and may span buckets.
+    """
+    if not plain and not one_key:
         return []
-    kinds = {_PLAIN: plain, _LONG: long, _TOMBSTONES: tombstones}
-    pieces = np.concatenate([placed(spill, kind) for kind, spills in kinds.items() for spill in spills])
-    while True:
-        settled: list[np.ndarray] = []
-        to_merge: list[np.ndarray] = []
-        _divide(pieces, settled, to_merge)
-        if not to_merge:
-            break
-        merged = runner.all(merge, [Merge(ranges(group)) for group in to_merge], "merge")
-        finer = [placed(result.spill, group["kind"][0]) for result, group in zip(merged, to_merge, strict=True)]
-        pieces = np.concatenate(settled + finer)
-    groups = _gathered([part for cell in settled for part in _apart(cell)], BUCKET_BYTES)
-    buckets = [(group[group["kind"] != _TOMBSTONES], group[group["kind"] == _TOMBSTONES]) for group in groups]
-    return [Bucket(ranges(records), ranges(np.unique(dead))) for records, dead in buckets if len(records)]
+    tombstones, catalogue = tombstones or {}, _Catalogue()
+    kinds = [plain, one_key, *tombstones.values()]
+    slices = [catalogue.slices_of(spill, kind) for kind, spills in enumerate(kinds) for spill in spills]
+    cells, too_coarse = _divide(np.concatenate(slices))
+    while too_coarse:
+        results = runner.all(merge, [MergeTask(catalogue.ranges_of(batch)) for batch in too_coarse], "merge")
+        merged = zip(results, too_coarse, strict=True)
+        finer = [catalogue.slices_of(result.spill, batch["kind"][0]) for result, batch in merged]
+        cells, too_coarse = _divide(np.concatenate(cells + finer))
+    buckets = [catalogue.bucket_of(group, list(tombstones)) for group in _bucket_sized(cells)]
+    return [bucket for bucket in buckets if bucket.ranges]
 
 
-def _size(pieces: np.ndarray) -> int:
-    return int((pieces["end"] - pieces["start"]).sum())
+class _Catalogue:
+    """Numbers the spills, so that millions of their slices fit in one array."""
+
+    def __init__(self) -> None:
+        self._names: list[str] = []
+
+    def slices_of(self, spill: Spill, kind: int) -> np.ndarray:
+        own = np.frombuffer(spill.slices, SLICE)
+        listed = np.empty(len(own), _LISTED_SLICE)
+        listed[list(SLICE.names or ())], listed["spill"], listed["kind"] = own, len(self._names), kind
+        self._names.append(spill.name)
+        return listed
+
+    def ranges_of(self, slices: np.ndarray) -> list[Range]:
+        """Each slice once. Neighbours in a file become one request."""
+        ranges: list[Range] = []
+        for spill, start, end in sorted(set(slices[["spill", "start", "end"]].tolist())):
+            if ranges and ranges[-1].name == self._names[spill] and ranges[-1].end == start:
+                start = ranges.pop().start
+            ranges.append(Range(self._names[spill], start, end))
+        return ranges
+
+    def bucket_of(self, slices: np.ndarray, reasons: list[str]) -> Bucket:
+        tombstones = {}
+        for kind, reason in enumerate(reasons, _FIRST_TOMBSTONES):
+            if ranges := self.ranges_of(slices[slices["kind"] == kind]):
+                tombstones[reason] = ranges
+        return Bucket(self.ranges_of(slices[slices["kind"] < _FIRST_TOMBSTONES]), tombstones)
 
 
-def _divide(pieces: np.ndarray, settled: list[np.ndarray], to_merge: list[np.ndarray]) -> None:
-    """Add the pieces to `settled` cell by cell, except those that need a finer cut."""
-    first, last = int(pieces["first"].min()), int(pieces["last"].max())
-    shift = np.uint64(grid_shift(first, last))
-    cells = pieces["first"] >> shift
-    coarse = cells != pieces["last"] >> shift
-    if first == last or _size(pieces) <= (MAX_BUCKET_BYTES if coarse.any() else BUCKET_BYTES):
-        settled.append(pieces)
-    elif coarse.any():
-        settled.append(pieces[~coarse])
-        for kind in (_PLAIN, _TOMBSTONES):
-            group = pieces[coarse & (pieces["kind"] == kind)]
-            batches = np.cumsum(group["end"] - group["start"]) // SPILL_BYTES
-            to_merge += np.split(group, np.flatnonzero(np.diff(batches)) + 1) if len(group) else []
-    else:
-        order = np.argsort(cells, kind="stable")
-        for cell in np.split(pieces[order], np.flatnonzero(np.diff(cells[order])) + 1):
-            _divide(cell, settled, to_merge)
+def _size(slices: np.ndarray) -> int:
+    return int((slices["end"] - slices["start"]).sum())
 
 
-def _apart(cell: np.ndarray) -> list[np.ndarray]:
-    """A cell that is one long document becomes its pieces, each with the document's tombstone if it has one."""
-    is_long = cell["kind"] == _LONG
-    if cell["first"].min() < cell["last"].max() or not is_long.any():
-        return [cell]
-    return [np.append(cell[~is_long], piece) for piece in np.sort(cell[is_long], order="spill")]
+def _divide(slices: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
+    """The cells that are small enough, in order; and batches of the slices that a merge must first cut finer."""
+    first_key, last_key = int(slices["first_key"].min()), int(slices["last_key"].max())
+    shift = np.uint64(grid_shift(first_key, last_key))
+    cell_numbers = slices["first_key"] >> shift
+    spans_cells = cell_numbers != slices["last_key"] >> shift
+    if first_key == last_key or _size(slices) <= (MAX_BUCKET_BYTES if spans_cells.any() else BUCKET_BYTES):
+        return [slices], []
+    if spans_cells.any():
+        return [slices[~spans_cells]], list(_spill_sized(slices[spans_cells]))
+    cells, too_coarse = [], []
+    order = np.argsort(cell_numbers, kind="stable")
+    for cell in np.split(slices[order], group_starts(cell_numbers[order])[1:-1]):
+        finer_cells, batches = _divide(cell)
+        cells += finer_cells
+        too_coarse += batches
+    return cells, too_coarse
 
 
-def _gathered(cells: list[np.ndarray], limit: int) -> Iterator[np.ndarray]:
+def _spill_sized(slices: np.ndarray) -> Iterator[np.ndarray]:
+    for kind in np.unique(slices["kind"]):
+        of_kind = slices[slices["kind"] == kind]
+        batch_numbers = np.cumsum(of_kind["end"] - of_kind["start"]) // SPILL_BYTES
+        yield from np.split(of_kind, group_starts(batch_numbers)[1:-1])
+
+
+def _bucket_sized(cells: list[np.ndarray]) -> Iterator[np.ndarray]:
     group: list[np.ndarray] = []
     size = 0
-    for cell in cells:
-        if group and size + _size(cell) > limit:
+    for part in (part for cell in cells for part in _indivisible_parts(cell)):
+        if group and size + _size(part) > BUCKET_BYTES:
             yield np.concatenate(group)
             group, size = [], 0
-        group.append(cell)
-        size += _size(cell)
+        group.append(part)
+        size += _size(part)
     yield np.concatenate(group)
+
+
+def _indivisible_parts(cell: np.ndarray) -> list[np.ndarray]:
+    """A cell of one key can be taken a spill at a time, each with the key's tombstones."""
+    is_one_key = cell["kind"] == _ONE_KEY
+    if cell["first_key"].min() < cell["last_key"].max() or not is_one_key.any():
+        return [cell]
+    return [np.append(cell[~is_one_key], one) for one in np.sort(cell[is_one_key], order="spill")]

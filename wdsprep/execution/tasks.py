@@ -26,12 +26,13 @@ class Task(msgspec.Struct, frozen=True):
     @property
     def name(self) -> str:
         """What the names of its files start with."""
-        return f"{type(self).__name__.lower()}-{file_checksum(msgspec.msgpack.encode(self.identity()))}"
+        kind = type(self).__name__.removesuffix("Task").lower()
+        return f"{kind}-{file_checksum(msgspec.msgpack.encode(self.identity()))}"
 
     def identity(self) -> Any:
         return self
 
-    def weight(self) -> int:
+    def work(self) -> int:
         """Its share of the progress bar."""
         return 1
 
@@ -69,7 +70,7 @@ class Runner:
     ) -> list[R]:
         if not tasks:
             return []
-        with progress(stage, sum(task.weight() for task in tasks), unit) as bar:
+        with progress(stage, sum(task.work() for task in tasks), unit) as bar:
             return [result for _, result in self.each(function, tasks, bar, **options)]
 
     def each(
@@ -85,7 +86,7 @@ class Runner:
         """Each task and its result, in order.
 
         If `speculative`, the caller may stop early: little is run ahead, and an error waits for its task's turn.
-        `meter` tells the weight that has been worked through, that of unfinished tasks included.
+        `meter` tells the work that has been done, that of unfinished tasks included.
         """
         decode = msgspec.msgpack.Decoder(typing.get_type_hints(function)["return"]).decode
         tasks, slots = iter(tasks), self._engine.slots(need)
@@ -96,7 +97,7 @@ class Runner:
 
         def show_progress() -> None:
             if bar is not None:
-                under_way = finished + sum(entry.task.weight() for entry in running.values())
+                under_way = finished + sum(entry.task.work() for entry in running.values())
                 done = min(skipped + meter(), under_way) if meter else 0
                 bar.update(max(0, max(done, finished) - bar.n))
 
@@ -113,7 +114,7 @@ class Runner:
                 if earlier is not None and (still_valid is None or still_valid(earlier)):
                     self.reused += 1
                     entry.outcome = earlier
-                    finished, skipped = finished + task.weight(), skipped + task.weight()
+                    finished, skipped = finished + task.work(), skipped + task.work()
                 else:
                     running[self._engine.submit(functools.partial(_run, function, task), need)] = entry
                 continue
@@ -128,7 +129,7 @@ class Runner:
                     if not speculative:
                         raise
                     running[future].outcome = error
-                finished += running.pop(future).task.weight()
+                finished += running.pop(future).task.work()
 
     def _earlier(self, task: Task, decode: Callable[[bytes], Any]) -> Any:
         stored = self._done.get(task.name + _DONE, b"")

@@ -12,6 +12,7 @@ from pydantic import ValidationError
 from train_io.errors import redact
 from train_io.storage import is_local
 from wdsprep.errors import RecipeError
+from wdsprep.fields import KEPT_KINDS
 from wdsprep.recipe.messages import explain
 from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.recipe.yaml_text import KeyPath, YamlText, is_free_form, is_template
@@ -19,6 +20,7 @@ from wdsprep.recipe.yaml_text import KeyPath, YamlText, is_free_form, is_templat
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
 MAX_RECIPE_BYTES = 4 << 20
 _SHORTHANDS = {"tokenizer": "name", "output": "url", "map": "fn"}
+_ENTRY_SHORTHANDS: dict[KeyPath, str] = {("embed",): "model", ("keep",): "text"}
 _KEYS_OF_KIND = {"files": (), "shards": (), "tokens": ("dtype",), "hf": ("config", "revision", "split")}
 _DATA_FILE = re.compile(r"\.(jsonl|csv|tsv|parquet|npy|bin|gz|zst|bz2|xz)$", re.IGNORECASE)
 _SECRET_NAME = re.compile(r"(key|secret|token|password|credentials?|auth)$", re.IGNORECASE)
@@ -44,9 +46,10 @@ def load_recipe(recipe: RecipeLike, overrides: Mapping[str, Any] | None = None, 
         edited = _set(content, key, value)
         lines = {path: line for path, line in lines.items() if path[: len(edited)] != edited}
     try:
-        loaded = _with_absolute_paths(Recipe.model_validate(content), folder)
+        checked = Recipe.model_validate(content, context=[kind.Settings for kind in KEPT_KINDS])
     except ValidationError as error:
         raise RecipeError(explain(error, place, lines)) from None
+    loaded = _with_absolute_paths(checked, folder)
     if limit is not None and limit < 1:
         raise RecipeError(f"the limit is {limit}, and must be at least 1.")
     return loaded if limit is None else loaded.model_copy(update={"limit": dict.fromkeys(loaded.splits, limit)})
@@ -109,7 +112,7 @@ def _set(content: dict[str, Any], key: str, value: Any) -> KeyPath:
     *parents, last = path = tuple(key.split("."))
     section = content
     for depth, name in enumerate(parents):
-        short = "model" if parents[:depth] == ["embed"] else _SHORTHANDS.get(name)
+        short = _ENTRY_SHORTHANDS.get(tuple(parents[:depth])) or _SHORTHANDS.get(name)
         if short and isinstance(section.get(name), str):
             section[name] = {short: section[name]}
         section = section.setdefault(name, {})

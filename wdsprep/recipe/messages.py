@@ -16,9 +16,9 @@ _SECTIONS: dict[KeyPath, type[schema.Section]] = {
     ("sources", "*"): schema.Source,
     ("sources", "*", "map"): schema.Map,
     ("filter",): schema.Filter,
-    ("sequence",): schema.Sequence,
+    ("sequence",): schema.SequenceSection,
     ("embed", "*"): schema.Embed,
-    ("output",): schema.Output,
+    ("output",): schema.OutputSection,
 }
 _EXAMPLES: dict[KeyPath, str] = {
     ("sources",): 'sources: {web: {files: "data/*.jsonl"}}',

@@ -4,6 +4,7 @@ import codecs
 import re
 from typing import Annotated, Any, Literal, Self
 
+import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
 TRAIN, VALIDATION = "train", "validation"
@@ -145,18 +146,13 @@ class Filter(Section):
     vocab_size: Positive | None = None
 
 
-class Sequence(Section):
+class SequenceSection(Section):
     mode: Literal["pad", "ragged", "pack", "fit"]
     length: Annotated[Positive, Field(le=1 << 24)]
     overflow: Overflow = "truncate"
     targets: bool = False
     eos: bool | None = None
     prompt_length: Positive | None = None
-
-    @property
-    def packs(self) -> bool:
-        """Whether a row can hold several documents."""
-        return self.mode in ("pack", "fit")
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -178,7 +174,40 @@ class Embed(Section):
     dtype: Literal["float32", "float16"] = "float32"
 
 
-class Output(Section):
+class KeptSection(Section):
+    """An entry of `keep`. Each kind of field has a subclass, whose first key names the kind and holds the template."""
+
+    @classmethod
+    def kind(cls) -> str:
+        return next(iter(cls.model_fields))
+
+    @property
+    def template(self) -> str:
+        return getattr(self, self.kind())
+
+
+class KeptText(KeptSection):
+    text: str
+
+    @pydantic.model_serializer
+    def _as_template(self) -> str:
+        return self.text
+
+
+def _kept(entry: Any, info: pydantic.ValidationInfo) -> KeptSection:
+    """The context lists the sections of all kinds."""
+    if not isinstance(entry, dict):
+        return KeptText(text=entry)
+    sections = {section.kind(): section for section in info.context or [KeptText]}
+    kind = next((key for key in entry if key in sections), None)
+    if kind is None:
+        raise ValueError(f"it must be a template, or have one of the keys {', '.join(sections)}")
+    if strays := [key for key in entry if key not in sections[kind].model_fields]:
+        raise ValueError(f"{strays[0]} is not a key. The keys are {', '.join(sections[kind].model_fields)}")
+    return sections[kind].model_validate(entry)
+
+
+class OutputSection(Section):
     url: str | None = None
     shard_size: Annotated[ByteSize, Field(ge=1, le=5 * 10**9), BeforeValidator(_whole)] = ByteSize(256 * 10**6)
     group: Positive = 1
@@ -192,12 +221,12 @@ class Recipe(Section):
     dedup: bool = False
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     limit: dict[SplitName, Positive] = {}
-    sequence: Sequence
+    sequence: SequenceSection
     embed: dict[FieldName, Annotated[Embed, _shorthand("model")]] = {}
-    keep: dict[FieldName, str] = {}
+    keep: dict[FieldName, Annotated[pydantic.SerializeAsAny[KeptSection], BeforeValidator(_kept)]] = {}
     shuffle: bool | list[SplitName] = True  # Or the splits to shuffle.
     seed: Count = 0
-    output: Annotated[Output, _shorthand("url")] = Output()
+    output: Annotated[OutputSection, _shorthand("url")] = OutputSection()
 
     def splits_of(self, source: Source) -> list[str]:
         return [TRAIN, VALIDATION] if self.holdout and source.into == TRAIN else [source.into]
@@ -206,13 +235,21 @@ class Recipe(Section):
     def splits(self) -> list[str]:
         return list(dict.fromkeys(split for source in self.sources.values() for split in self.splits_of(source)))
 
+    @property
+    def parses_specials(self) -> bool:
+        return self.tokenizer is not None and self.tokenizer.special_tokens == "parse"
+
+    @property
+    def needs_digests(self) -> bool:
+        return self.dedup or self.holdout > 0
+
     def shuffles(self, split: str) -> bool:
         return self.shuffle if isinstance(self.shuffle, bool) else split in self.shuffle
 
     def templates_of(self, source: Source) -> dict[str, str]:
         """Every template that a source's rows fill: "text" or "prompt" and "target", "embed.NAME" and "keep.NAME"."""
         embedded = {f"embed.{name}": embed.text for name, embed in self.embed.items() if embed.text is not None}
-        return source.templates | embedded | {f"keep.{name}": text for name, text in self.keep.items()}
+        return source.templates | embedded | {f"keep.{name}": entry.template for name, entry in self.keep.items()}
 
     @model_validator(mode="after")
     def _check(self) -> Self:
@@ -232,7 +269,7 @@ class Recipe(Section):
                 raise ValueError(f"sequence.prompt_length is set, so sources.{name} needs a prompt and a target")
         if sequence.eos and self.tokenizer is None:
             raise ValueError("sequence.eos needs a tokenizer, which names the token")
-        if sequence.packs and (self.embed or self.keep):
+        if sequence.mode in ("pack", "fit") and (self.embed or self.keep):
             raise ValueError("embed and keep need one document a row; use sequence.mode: pad or ragged")
         if both := self.embed.keys() & self.keep.keys():
             raise ValueError(f"{both.pop()} is a name in both embed and keep; rename one")

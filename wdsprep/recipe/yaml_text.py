@@ -19,8 +19,8 @@ _FREE_FORM = ("args", "storage_options")  # No schema says what their values are
 
 def is_template(path: KeyPath) -> bool:
     """Whether the key holds text that may have braces."""
-    if len(path) == 2:
-        return path[0] == "keep"
+    if path[:1] == ("keep",):
+        return len(path) > 1
     return len(path) == 3 and path[0] in ("sources", "embed") and path[2] in ("text", "prompt", "target")
 
 
@@ -88,8 +88,8 @@ class YamlText:
         if isinstance(node, yaml.SequenceNode):
             return [self._value(item, (*path, at)) for at, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
-            if node.flow_style and is_template(path):  # An unquoted {text}.
-                return self.text[node.start_mark.index : node.end_mark.index]
+            if self._is_unquoted_template(node, path):
+                return self._text_of(node)
             return self._mapping(node, path)
         if node.tag.endswith(":null"):
             return None
@@ -101,6 +101,14 @@ class YamlText:
                 line, f'{node.value} could be a word or a truth value. Write true, false or "{node.value}".'
             )
         return _typed(node.value)
+
+    def _text_of(self, node: yaml.Node) -> str:
+        return self.text[node.start_mark.index : node.end_mark.index]
+
+    def _is_unquoted_template(self, node: yaml.MappingNode, path: KeyPath) -> bool:
+        """{text} is one. A kept field's keys, as in {text: "{title}"}, are not."""
+        holds_template = path[:1] == ("keep",) and any("{" in self._text_of(value) for _, value in node.value)
+        return bool(node.flow_style) and is_template(path) and not holds_template
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
         merged: dict[str, Any] = {}

@@ -1,40 +1,80 @@
-"""Exact deduplication. Hashes meet in buckets, and each later copy leaves a tombstone: its key in the final order."""
+"""Exact deduplication. Digests meet in buckets, and each later copy leaves a tombstone: its key in the final order."""
 
-from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 
-from wdsprep.arrays import Table
+from wdsprep.counts import Tally
 from wdsprep.execution.exchange import exchange
 from wdsprep.execution.job import Job
 from wdsprep.execution.tasks import Result, Runner, Task
 from wdsprep.recipe.schema import TRAIN
-from wdsprep.stages.read import Run, later_copies
-from wdsprep.storage.spill import Range, Spill, read_table, write_sorted
+from wdsprep.records import KeyedRecords
+from wdsprep.stages.intake import Intake, Tombstones
+from wdsprep.storage.spill import Range, Spill, read_columns, write_sorted
+
+REASON = "duplicate"
 
 
-class Dedup(Task, frozen=True):
-    hashes: list[Range]
+class _Digests(NamedTuple):
+    """The columns of a spill of digests."""
+
+    key: np.ndarray  # The digest's first half, so that copies meet in one bucket.
+    low: np.ndarray  # Its second half.
+    split: np.ndarray
+    place: np.ndarray
+    final: np.ndarray  # The record's own key.
 
 
-class Deduplicated(Result):
+def spill_digests(
+    job: Job, name: str, split: str, records: KeyedRecords, tally: Tally
+) -> tuple[KeyedRecords, Spill | None]:
+    """In a read task. Copies among its records go at once, so that a billion of one text cannot swell a bucket."""
+    assert records.digest is not None
+    copies = _later_copies(*records.digest.T, records.place) & records.starts_document
+    tally.count_drops(REASON, copies.sum())
+    firsts = np.flatnonzero(records.starts_document & ~copies)
+    if not len(firsts):
+        return records, None
+    (high, low), splits = records.digest[firsts].T, np.full(len(firsts), job.recipe.splits.index(split), np.uint16)
+    digests = _Digests(high, low, splits, records.place[firsts], records.key[firsts])
+    return records.select(~copies), write_sorted(job.scratch, name, digests._asdict())
+
+
+def find_duplicates(runner: Runner, intake: Intake) -> Tombstones:
+    digests = [spill.digests for spills in intake.spills.values() for spill in spills if spill.digests]
+    tasks = [DedupTask(bucket.ranges) for bucket in exchange(runner, digests)]
+    tombstones: Tombstones = {}
+    for result in runner.all(dedup, tasks, "dedup"):
+        for split, spill in result.tombstones.items():
+            tombstones.setdefault(split, []).append(spill)
+    return tombstones
+
+
+class DedupTask(Task, frozen=True):
+    digests: list[Range]
+
+
+class DedupResult(Result):
     tombstones: dict[str, Spill] = {}  # By split.
 
 
-def dedup(job: Job, task: Dedup) -> Deduplicated:
-    table, result = read_table(job.scratch, task.hashes), Deduplicated()
-    in_train = np.array([split == TRAIN for split in job.recipe.splits])[table["split"]]
-    copies = table.select(later_copies(np.stack([table["key"], table["low"]], axis=1), table["place"], in_train))
+def dedup(job: Job, task: DedupTask) -> DedupResult:
+    digests, result = _Digests(**read_columns(job.scratch, task.digests)), DedupResult()
+    in_train = np.array([split == TRAIN for split in job.recipe.splits])[digests.split]
+    copies = _later_copies(digests.key, digests.low, digests.place, in_train)  # A held-out copy wins.
     for number, split in enumerate(job.recipe.splits):
-        if len(keys := copies["final"][copies["split"] == number]):
-            spill = result.tombstones[split] = write_sorted(job.scratch, f"{task.name}-{number}", Table(key=keys))
+        keys = digests.final[copies & (digests.split == number)]
+        if len(keys):
+            spill = result.tombstones[split] = write_sorted(job.scratch, f"{task.name}-{number}", {"key": keys})
             result.files[spill.name] = spill.size
     return result
 
 
-def find_duplicates(runner: Runner, runs: Sequence[Run]) -> dict[str, list[Spill]]:
-    """The tombstones of each split."""
-    buckets = exchange(runner, [run.hashes for run in runs if run.hashes])
-    results = runner.all(dedup, [Dedup(bucket.records) for bucket in buckets], "dedup")
-    splits = runner.job.recipe.splits
-    return {split: [result.tombstones[split] for result in results if split in result.tombstones] for split in splits}
+def _later_copies(high: np.ndarray, low: np.ndarray, *ranks: np.ndarray) -> np.ndarray:
+    """Whether another row has the same digest and comes first by `ranks`, the most significant last."""
+    order = np.lexsort((*ranks, low, high))
+    this, previous = order[1:], order[:-1]
+    is_later = np.zeros(len(order), bool)
+    is_later[this] = (high[this] == high[previous]) & (low[this] == low[previous])
+    return is_later

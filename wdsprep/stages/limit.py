@@ -1,47 +1,68 @@
-"""Where a split's limit falls among its surviving records, in source order."""
+"""The limit stage: where a split's limit falls among its surviving records, in source order."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping
 
 import msgspec
 import numpy as np
 
 from wdsprep.execution.job import Job
-from wdsprep.recipe.schema import Recipe
-from wdsprep.stages.read import Run, weights
-from wdsprep.storage.spill import Spill, read_table
+from wdsprep.records import KeyedRecords
+from wdsprep.stages.intake import Intake, Tombstones
+from wdsprep.storage.spill import read_columns
+
+_MORE_TO_READ = 3
 
 
 class Cutoff(msgspec.Struct, frozen=True):
-    runs: int  # How many of the split's runs hold records that are kept.
-    place: int  # Of the last record kept.
-    surplus: int  # Tokens at that record's end that no row needs.
+    spill_count: int  # How many of the split's spills hold records that are kept.
+    last_place: int  # Of the last record kept.
+    surplus_tokens: int  # At that record's end, which no row needs.
 
 
-def needed_weight(recipe: Recipe, split: str) -> int:
-    """How many records, or tokens where rows are packed, make the split's limit of rows."""
-    sequence = recipe.sequence
-    return recipe.limit[split] * sequence.length + sequence.targets if sequence.packs else recipe.limit[split]
+def limit_weights(job: Job) -> dict[str, int]:
+    """For each split with a limit, the weight of records that makes so many rows."""
+    return {split: job.spec.mode.weight_of_rows(rows) for split, rows in job.recipe.limit.items()}
 
 
-def find_cutoff(job: Job, missing: int, runs: Sequence[Run], tombstones: Sequence[Spill]) -> Cutoff | None:
-    """Where the runs' weight reaches `missing`, or None if it does not."""
-    # `fit` cuts a document only where it would split it anyway.
-    step = job.recipe.sequence.length if job.recipe.sequence.mode == "fit" else 1
-    dead = np.sort(read_table(job.scratch, [spill.whole for spill in tombstones])["key"]) if tombstones else None
-    for count, run in enumerate(runs, 1):
-        if dead is None and run.weight < missing:
-            missing -= run.weight
+def find_cutoffs(job: Job, intake: Intake, drops: Mapping[str, Tombstones]) -> dict[str, Cutoff | None]:
+    return {split: find_cutoff(job, intake, drops, split, weight) for split, weight in limit_weights(job).items()}
+
+
+def raised_quotas(quotas: Mapping[str, int], intake: Intake, cutoffs: Mapping[str, Cutoff | None]) -> dict[str, int]:
+    """New quotas for the splits in which so much was dropped that the limit lies beyond what was read."""
+    raised = {}
+    for split, spills_before_gap in intake.gaps.items():
+        cutoff = cutoffs[split]
+        if cutoff is None or cutoff.spill_count > spills_before_gap:
+            raised[split] = _MORE_TO_READ * quotas[split]
+    return raised
+
+
+def find_cutoff(job: Job, intake: Intake, drops: Mapping[str, Tombstones], split: str, weight: int) -> Cutoff | None:
+    """Where the surviving records add up to `weight`, or None if they never do."""
+    tombstones = [spill.whole for by_split in drops.values() for spill in by_split.get(split, [])]
+    dropped_keys = np.sort(read_columns(job.scratch, tombstones)["key"]) if tombstones else None
+    missing = weight
+    for spill_count, spill in enumerate(intake.spills[split], 1):
+        if dropped_keys is None and spill.weight < missing:  # All of it is kept, so it need not be read.
+            missing -= spill.weight
             continue
-        records = read_table(job.scratch, [run.spill.whole])
-        order = np.argsort(records["place"])
-        if dead is not None:
-            keys = records["key"][order]
-            order = order[dead.take(np.searchsorted(dead, keys), mode="clip") != keys]
-        sizes = weights(job.recipe, records)[order]
-        totals = np.cumsum(sizes)
-        if (last := np.searchsorted(totals, missing)) < len(totals):
-            wanted = missing - int(totals[last] - sizes[last])
-            surplus = max(0, int(sizes[last]) - -(-wanted // step) * step)
-            return Cutoff(count, int(records["place"][order[last]]), surplus)
-        missing -= int(totals[-1:].sum())
+        records = KeyedRecords.from_columns(read_columns(job.scratch, [spill.records.whole]))
+        survivors = _survivors_in_source_order(records, dropped_keys)
+        weights = job.spec.mode.weights(records)[survivors]
+        if weights.sum() < missing:
+            missing -= int(weights.sum())
+            continue
+        last = int(np.searchsorted(np.cumsum(weights), missing))
+        surplus = job.spec.mode.surplus_tokens(int(weights[last]), wanted=missing - int(weights[:last].sum()))
+        return Cutoff(spill_count, int(records.place[survivors[last]]), surplus)
     return None
+
+
+def _survivors_in_source_order(records: KeyedRecords, dropped_keys: np.ndarray | None) -> np.ndarray:
+    order = np.argsort(records.place)
+    if dropped_keys is None:
+        return order
+    keys = records.key[order]
+    nearest_dropped = dropped_keys.take(np.searchsorted(dropped_keys, keys), mode="clip")
+    return order[nearest_dropped != keys]

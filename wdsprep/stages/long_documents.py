@@ -1,110 +1,198 @@
-"""A text or token file that is one document of any size, read by many tasks in bounded memory."""
+"""A text or token file that is one document of any size, read in bounded memory."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from itertools import chain
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 import xxhash
+from msgspec import structs
 
-from wdsprep.arrays import Ragged
+from train_io.ragged import Ragged
+from wdsprep.arrays import join_rows, truncate
+from wdsprep.counts import Tally
 from wdsprep.errors import WdsprepError
 from wdsprep.execution.job import Job
-from wdsprep.execution.tasks import Result, Task
+from wdsprep.execution.tasks import Result, Runner, Task
+from wdsprep.fields.candidates import Candidates
+from wdsprep.fields.row_spec import RowSpec
+from wdsprep.fields.shaper import Shaper
 from wdsprep.recipe.schema import Source
-from wdsprep.shaping.shape import Shape
-from wdsprep.sources import read_text, read_tokens
-from wdsprep.sources.types import Part
-from wdsprep.tokenizing.backends import reference_for
-from wdsprep.tokenizing.guard import backend_for
-from wdsprep.tokenizing.seams import CONTEXT_CHARS, MAX_UNBROKEN_CHARS, Encode, encode_pieces, find_seam, unbroken_error
+from wdsprep.records import KeyedRecords
+from wdsprep.sources import Part, read_text, read_tokens
+from wdsprep.stages.intake import RecordSpill
+from wdsprep.stages.read_task import ROW_BITS, ReadResult, ReadTask
+from wdsprep.tokenizing.backend import Reference
+from wdsprep.tokenizing.seams import encode_pieces, up_to_seam
 
 _TOKENS_A_PIECE = 1 << 20
-_SEARCH_CHARS = 1 << 13
 
 
-class Measure(Task, frozen=True):
-    source: str
-    file_number: int
-    parts: list[Part]
+class MeasureTask(Task, frozen=True):
+    unit: ReadTask
 
     def identity(self) -> Any:
-        return self.source, self.file_number
+        return self.unit.source, self.unit.file_number
 
 
-class Measured(Result):
-    digest: bytes
+class Measures(Result):
+    """What must be known of the whole document before any of it is kept."""
+
+    digest: bytes = bytes(16)  # Zeros where the recipe does not need it.
     drop_reason: str | None = None
 
 
-def measure(job: Job, task: Measure) -> Measured:
-    """What must be known of the whole document before any piece of it is kept."""
-    recipe, source = job.recipe, job.recipe.sources[task.source]
-    hasher, needs_digest = xxhash.xxh3_128(), recipe.dedup or bool(recipe.holdout)
+def measured(runner: Runner, unit: ReadTask) -> Measures:
+    recipe = runner.job.recipe
+    if recipe.sources[unit.source].tokens and not recipe.needs_digests:
+        return Measures()
+    return next(runner.each(measure, [MeasureTask(unit)]))[1]
+
+
+def measure(job: Job, task: MeasureTask) -> Measures:
+    recipe, source, hasher = job.recipe, job.recipe.sources[task.unit.source], xxhash.xxh3_128()
     if source.tokens:
-        for part in task.parts:
+        for part in task.unit.parts:
             hasher.update(np.ascontiguousarray(read_tokens(source, part)).data)
-        return Measured(hasher.digest())
+        return Measures(hasher.digest())
     seen = stripped = 0  # Characters since the first that is no space, and up to the last such.
-    for chunk in _text(source, task.parts):
+    for chunk in _text(source, task.unit.parts):
         hasher.update(chunk.encode())
         chunk = chunk if seen else chunk.lstrip()
         stripped = seen + len(chunk.rstrip()) if chunk.strip() else stripped
         seen += len(chunk)
-        if not needs_digest and stripped >= max(1, recipe.filter.min_chars):
-            break
-    reason = "blank" if not stripped else "min_chars" if stripped < recipe.filter.min_chars else None
-    return Measured(hasher.digest() if needs_digest else bytes(16), reason)
+        if not recipe.needs_digests and stripped >= max(1, recipe.filter.min_chars):
+            return Measures()
+    if stripped < max(1, recipe.filter.min_chars):
+        return Measures(drop_reason="min_chars" if stripped else "blank")
+    return Measures(hasher.digest())
 
 
-def pieces_of_ids(
-    shape: Shape, fast: bool, source: Source, parts: list[Part], is_first: bool, is_last: bool
-) -> Iterator[np.ndarray]:
-    """The ids, without special tokens, that these neighbouring parts contribute."""
-    if source.tokens:
-        for ids in (read_tokens(source, part) for part in parts):
-            yield from (ids[start : start + _TOKENS_A_PIECE] for start in range(0, len(ids), _TOKENS_A_PIECE))
-        return
-    assert shape.pipeline is not None
-    backend = backend_for(shape.pipeline, shape.parse_specials, fast)
-    reference = reference_for(shape.pipeline, shape.parse_specials).encode_text
+def long_document_tasks(spec: RowSpec, whole: ReadTask, measures: Measures) -> list[ReadTask]:
+    """The units of the document whose parts `whole` holds, numbered from its number on."""
+    recipe = spec.recipe
+    quota = None if recipe.filter.vocab_size else whole.quota  # Under that filter, its last id can still drop it.
+    common: dict[str, Any] = structs.asdict(whole) | {"quota": quota, "measures": measures, "first_unit": whole.number}
+    if spec.mode.token_limit(has_answer=False):
+        return [ReadTruncatedTask(**common)]
+    shares = [whole.parts] if recipe.sources[whole.source].max_chars else [[part] for part in whole.parts]
+    return [
+        structs.replace(ReadPiecesTask(**common), number=number, parts=share, ends_document=share is shares[-1])
+        for number, share in enumerate(shares, whole.number)
+    ]
 
-    def lead_in(start: int) -> str:
-        return _up_to_seam(reference, read_text(source, replace(parts[0], start=start, end=parts[0].file.size)))
 
-    def encode(text: str) -> np.ndarray:
-        return backend.encode(Ragged.from_texts([text])).values
+class _LongDocumentTask(ReadTask, frozen=True, kw_only=True):
+    measures: Measures
+    first_unit: int
 
-    # A unit starts at the first seam after its first byte, and ends at the first one after its last.
-    skipped = "" if is_first else lead_in(parts[0].start)
-    chunks = _without(len(skipped), chain(_text(source, parts), [] if is_last else [lead_in(parts[-1].end)]))
-    yield from encode_pieces(encode, reference, chunks, skipped[-CONTEXT_CHARS:])
+    @property
+    def starts_document(self) -> bool:
+        return self.number == self.first_unit
+
+    def records(self, shaper: Shaper, result: ReadResult) -> Iterator[KeyedRecords]:
+        result.tally.read = 1 if self.starts_document else 0
+        result.drop_reason = self.measures.drop_reason
+        return iter([]) if result.drop_reason else self._records(shaper, result)
+
+    def _records(self, shaper: Shaper, result: ReadResult) -> Iterator[KeyedRecords]:
+        raise NotImplementedError
+
+    def kept_spills(self, spec: RowSpec, results: Sequence[ReadResult], tally: Tally) -> list[RecordSpill]:
+        if reasons := [result.drop_reason for result in results if result.drop_reason]:
+            tally.count_drops(reasons[0])
+            return []
+        return super().kept_spills(spec, results, tally)
+
+    def _ids(self, shaper: Shaper) -> Iterator[np.ndarray]:
+        """This unit's ids, without special tokens. It runs from the first seam in it to the first one after it."""
+        source, backend = shaper.source, shaper.backend
+        if source.tokens:
+            for ids in (read_tokens(source, part) for part in self.parts):
+                yield from (ids[start : start + _TOKENS_A_PIECE] for start in range(0, len(ids), _TOKENS_A_PIECE))
+            return
+        assert backend is not None
+        reference, first = Reference.load(backend.tokenizer, backend.parse_specials).encode_text, self.parts[0]
+
+        def text_up_to_seam(start: int) -> str:
+            return up_to_seam(reference, read_text(source, replace(first, start=start, end=first.file.size)))
+
+        previous_units_end = "" if self.starts_document else text_up_to_seam(first.start)
+        own_end = "" if self.ends_document else text_up_to_seam(self.parts[-1].end)
+        chunks = _without_start(len(previous_units_end), chain(_text(source, self.parts), [own_end]))
+        yield from encode_pieces(backend.encode, reference, chunks, previous_units_end)
+
+
+class ReadTruncatedTask(_LongDocumentTask, frozen=True):
+    """Where a document is one row: it is one unit, which holds only the end that truncation keeps."""
+
+    def _records(self, shaper: Shaper, result: ReadResult) -> Iterator[KeyedRecords]:
+        field, kept, total = shaper.spec.tokens, Ragged.single(np.zeros(0, np.uint32)), 0
+        for ids in self._ids(shaper):
+            kept = truncate(join_rows(kept, Ragged.single(ids)), field.mode.length, field.truncation_side)
+            total += len(ids)
+        candidates = Candidates(1, shaper.source, shaper.backend, result.tally)
+        candidates.truncated_tokens += total - len(kept.values)
+        yield shaper.records(candidates, field.from_ids(candidates, kept), {}, [self.measures.digest])
+
+
+class ReadPiecesTask(_LongDocumentTask, frozen=True):
+    """Where a document runs on through rows: each piece is a record, and their one key keeps them together."""
+
+    gives_pieces: ClassVar[bool] = True
+
+    def _records(self, shaper: Shaper, result: ReadResult) -> Iterator[KeyedRecords]:
+        is_first_piece = self.starts_document
+        for ids in filter(len, self._with_special_tokens(shaper, result)):
+            candidates = Candidates(1, shaper.source, shaper.backend, result.tally)
+            piece = shaper.records(
+                candidates, shaper.spec.tokens.learnt_whole(Ragged.single(ids)), {}, [self.measures.digest]
+            )
+            yield replace(piece, starts_document=np.array([is_first_piece]))
+            is_first_piece = False
+        if is_first_piece and not result.drop_reason:
+            result.drop_reason = "blank"
+
+    def _with_special_tokens(self, shaper: Shaper, result: ReadResult) -> Iterator[np.ndarray]:
+        field, vocab_size = shaper.spec.tokens, shaper.recipe.filter.vocab_size
+        # A token file has the tokenizer's own special tokens already.
+        prefix, suffix = ([], field.eos) if shaper.source.tokens else (field.prefix, field.suffix)
+        yield np.array(prefix if self.starts_document else [])
+        for ids in self._ids(shaper):
+            if vocab_size and ids.max(initial=0) >= vocab_size:
+                result.drop_reason = "vocab_size"
+                return
+            yield ids
+        yield np.array(suffix if self.ends_document else [])
+
+    def unshuffled_keys(self, places: np.ndarray) -> np.ndarray:
+        return np.full_like(places, self.first_unit << ROW_BITS)
+
+    def kept_spills(self, spec: RowSpec, results: Sequence[ReadResult], tally: Tally) -> list[RecordSpill]:
+        """Only now is the document's length known."""
+        spills = super().kept_spills(spec, results, tally)
+        if tokens := sum(spill.weight for spill in spills):
+            tally.count_lengths(np.array([tokens]), spec.mode.length)
+        if spec.recipe.sequence.overflow == "drop" and tokens > spec.mode.length:
+            tally.count_drops("overflow")
+            return []
+        return spills
 
 
 def _text(source: Source, parts: list[Part]) -> Iterator[str]:
     room = source.max_chars
     for chunk in chain.from_iterable(read_text(source, part) for part in parts):
         yield chunk[:room]
-        if room is not None and (room := room - len(chunk)) <= 0:
-            return
+        if room is not None:
+            room -= len(chunk)
+            if room <= 0:
+                return
 
 
-def _without(count: int, chunks: Iterable[str]) -> Iterator[str]:
+def _without_start(count: int, chunks: Iterable[str]) -> Iterator[str]:
     for chunk in chunks:
         yield chunk[count:]
         count = max(0, count - len(chunk))
     if count:  # The next unit starts before this one does, so both would hold the text between.
         raise WdsprepError("a long document has too few breaks between words to be cut. Split it into several files.")
-
-
-def _up_to_seam(reference: Encode, chunks: Iterator[str]) -> str:
-    """The text before the first seam, or all of it. Two neighbouring units must agree on it, however it is chunked."""
-    text, start = "", 0
-    while start <= MAX_UNBROKEN_CHARS:
-        while len(text) < start + 2 * _SEARCH_CHARS and (chunk := next(chunks, None)) is not None:
-            text += chunk
-        if (seam := find_seam(reference, text, start, start + _SEARCH_CHARS)) or start >= len(text):
-            return text[:seam]
-        start += _SEARCH_CHARS
-    raise unbroken_error(text)

@@ -1,171 +1,86 @@
-"""The first stage's task: read a unit, shape its documents, and spill them sorted by their key in the final order.
+"""The read stage: hand out units until the sources end or the quotas are met."""
 
-Beside the columns of `shaping.records`, a spilled record has `place` (in source order), `key` (in the final order),
-`source`, and `first`, which is false for the later pieces of a long document.
-"""
+from collections import Counter
+from collections.abc import Mapping
 
-from collections.abc import Iterator
+from tqdm import tqdm
 
-import msgspec
-import numpy as np
-
-from train_io.format.manifest import SourceCounts
-from wdsprep.arrays import Ragged, Table, scramble
-from wdsprep.execution import exchange
-from wdsprep.execution.job import Job
-from wdsprep.execution.tasks import Result
-from wdsprep.recipe.schema import TRAIN, VALIDATION, Recipe
-from wdsprep.shaping.counts import MAX_LISTED_BAD_ROWS, add_to
-from wdsprep.shaping.records import Shaper, hash_columns
-from wdsprep.shaping.shape import Shape
-from wdsprep.sources import read_documents
-from wdsprep.stages.long_documents import pieces_of_ids
-from wdsprep.stages.units import ROW_BITS, Read
-from wdsprep.storage.spill import Spill, write_sorted
+from wdsprep.console import progress
+from wdsprep.counts import Tally
+from wdsprep.execution.tasks import Runner
+from wdsprep.recipe.schema import TRAIN
+from wdsprep.sources import Inputs
+from wdsprep.sources.meter import bytes_read
+from wdsprep.stages.intake import Intake
+from wdsprep.stages.read_task import ReadResult, ReadTask, read
+from wdsprep.stages.units import Units, input_bytes
 
 
-class Run(msgspec.Struct, frozen=True):
-    """Consecutive records of one source and split."""
-
-    spill: Spill
-    hashes: Spill | None
-    source: str
-    split: str
-    documents: int
-    weight: int  # What it counts towards a limit.
-    long: bool
-
-
-class UnitRead(Result):
-    runs: list[Run] = []
-    counts: SourceCounts = msgspec.field(default_factory=SourceCounts)
-    embed_truncations: dict[str, int] = {}
-    left_out: dict[str, int] = {}
-    stopped_early: bool = False
-    drop_reason: str | None = None  # Of the long document that the unit is a part of.
+def read_sources(runner: Runner, inputs: Mapping[str, Inputs], quotas: Mapping[str, int]) -> Intake:
+    """`quotas` has the weight to read for each split that has a limit."""
+    stage = _ReadStage(runner, inputs)
+    with progress("tokenize", None if quotas else input_bytes(inputs), "row" if quotas else "B") as bar:
+        if quotas:
+            for name in inputs:
+                stage.read_up_to(quotas, name, bar)
+        else:
+            stage.read_everything(bar)
+    return stage.intake
 
 
-def weights(recipe: Recipe, records: Table) -> np.ndarray:
-    """What each record counts towards a limit: its tokens where rows are packed, and otherwise one."""
-    return records["ids"].lengths if recipe.sequence.packs else np.ones(records.count, np.int64)
+class _ReadStage:
+    def __init__(self, runner: Runner, inputs: Mapping[str, Inputs]) -> None:
+        self._runner, self._recipe, self._units = runner, runner.job.recipe, Units(runner, inputs)
+        self.intake = Intake({name: Tally() for name in inputs}, {split: [] for split in self._recipe.splits})
+        self._kept_weights: Counter[str] = Counter()
+        self._unsettled: list[ReadResult] = []  # Of a long document, which a later unit may yet drop.
 
+    def read_everything(self, bar: tqdm) -> None:
+        start = bytes_read()
+        tasks = (task for name in self._recipe.sources for task in self._units.tasks(name, None))
+        for task, result in self._runner.each(read, tasks, bar, meter=lambda: bytes_read() - start):
+            self._add(task, result)
 
-def later_copies(hashes: np.ndarray, *ranks: np.ndarray) -> np.ndarray:
-    """Whether another row has the same hash and comes first by `ranks`, the most significant last."""
-    order = np.lexsort((*ranks, hashes[:, 1], hashes[:, 0]))
-    later = np.zeros(len(hashes), bool)
-    later[order[1:]] = (hashes[order[1:]] == hashes[order[:-1]]).all(axis=1)
-    return later
+    def read_up_to(self, quotas: Mapping[str, int], name: str, bar: tqdm) -> None:
+        """Read as much of one source as its splits need, and note a gap if that is not all of it."""
+        source, gaps = self._recipe.sources[name], self.intake.gaps
+        splits = self._recipe.splits_of(source)
+        # Any held-out text can remove its copy from training, so all of it must be known.
+        needs_all = any(split not in quotas for split in splits) or (self._recipe.dedup and source.into != TRAIN)
+        quota = None if needs_all else {split: quotas[split] for split in splits}
+        is_needless = quota is not None and (self._is_met(quota) or all(split in gaps for split in splits))
+        if is_needless or self._read_until_met(name, quota, bar):
+            for split in splits:
+                gaps.setdefault(split, len(self.intake.spills[split]))
 
+    def _read_until_met(self, name: str, quota: dict[str, int] | None, bar: tqdm) -> bool:
+        """Returns whether it stopped before the source's end."""
+        for task, result in self._runner.each(read, self._units.tasks(name, quota), speculative=quota is not None):
+            bar.update(result.tally.read)
+            self._add(task, result)
+            # A unit that was given no quota must be followed to its document's end.
+            may_stop = task.ends_document or task.quota is not None
+            if result.stopped_early or (quota is not None and may_stop and self._is_met(quota)):
+                self._settle(task)
+                self._units.go_on_after(task)
+                return True
+        return False
 
-def read(job: Job, task: Read) -> UnitRead:
-    result = UnitRead()
-    waiting: dict[str, list[Table]] = {}
-    waiting_bytes = 0
-    for split, records in unit_records(job.shape, job.fast, task, result):
-        waiting.setdefault(split, []).append(records)
-        if (waiting_bytes := waiting_bytes + records.nbytes) >= exchange.SPILL_BYTES:
-            _spill(job, task, waiting, result)
-            waiting_bytes = 0
-    _spill(job, task, waiting, result)
-    del result.counts.bad_rows[MAX_LISTED_BAD_ROWS:]
-    return result
+    def _is_met(self, quota: Mapping[str, int]) -> bool:
+        weights = self._kept_weights.copy()
+        for result in self._unsettled:
+            for spill in result.spills:
+                weights[spill.split] += spill.weight
+        return all(weights[split] >= wanted for split, wanted in quota.items())
 
+    def _add(self, task: ReadTask, result: ReadResult) -> None:
+        self.intake.tallies[task.source].add(result.tally)
+        self._unsettled.append(result)
+        if task.ends_document:
+            self._settle(task)
 
-def unit_records(shape: Shape, fast: bool, task: Read, result: UnitRead) -> Iterator[tuple[str, Table]]:
-    """The unit's records in batches, each with its split, until the quota is met. Counts go to `result`."""
-    recipe, source = shape.recipe, shape.recipe.sources[task.source]
-    place, missing = task.first_place, dict(task.quota or {})
-    for records in _long_records(shape, fast, task, result) if task.long else _records(shape, fast, task, result):
-        records["place"] = np.arange(place, place + records.count, dtype=np.uint64)
-        records["source"] = np.full(records.count, list(recipe.sources).index(task.source), np.uint16)
-        records.setdefault("first", np.ones(records.count, bool))
-        place += records.count
-        by_split = {source.into: records}
-        if recipe.holdout and source.into == TRAIN:
-            held_out = scramble(records["hash"][:, 0], recipe.seed) < np.uint64(int(recipe.holdout * 2**64))
-            by_split = {TRAIN: records.select(~held_out), VALIDATION: records.select(held_out)}
-        for split, chosen in by_split.items():
-            if chosen.count:
-                missing[split] = missing.get(split, 0) - int(weights(recipe, chosen).sum())
-                yield split, chosen
-        if task.quota and max(missing.values()) <= 0:
-            result.stopped_early = True
-            return
-
-
-def _records(shape: Shape, fast: bool, task: Read, result: UnitRead) -> Iterator[Table]:
-    shaper = Shaper(shape, shape.recipe.sources[task.source], fast, result.counts)
-    result.embed_truncations, result.left_out = shaper.embed_truncations, shaper.left_out
-    for part in task.parts:
-        for documents in read_documents(shape.recipe, task.source, part, trial=bool(task.quota)):
-            yield shaper.records(documents)
-
-
-def _long_records(shape: Shape, fast: bool, task: Read, result: UnitRead) -> Iterator[Table]:
-    assert task.long is not None
-    recipe, source = shape.recipe, shape.recipe.sources[task.source]
-    is_first, is_last = task.long.first_unit == task.number, task.long.is_last_unit
-    result.counts.read += is_first
-    result.drop_reason = task.long.drop_reason
-    if result.drop_reason:
-        return
-
-    def record(ids: np.ndarray, cut: int = 0) -> Table:
-        records = Table(ids=Ragged.single(ids), cut=np.array([cut], np.int64))
-        if task.long and (recipe.dedup or recipe.holdout):
-            records["hash"] = hash_columns([task.long.digest])
-        return records
-
-    pieces = pieces_of_ids(shape, fast, source, task.parts, is_first, is_last)
-    if not recipe.sequence.packs:  # One row, so only the end that truncation keeps is held.
-        kept, total = Ragged.single(np.zeros(0, np.uint32)), 0
-        for ids in pieces:
-            kept = kept.join(Ragged.single(ids)).truncate(recipe.sequence.length, shape.truncation_side)
-            total += len(ids)
-        yield Shaper(shape, source, fast, result.counts).truncated(record(kept.values, total - len(kept.values)))
-        return
-
-    def with_special_tokens() -> Iterator[np.ndarray]:
-        # A token file has the tokenizer's own special tokens already.
-        prefix, suffix = ([], shape.eos) if source.tokens else (shape.prefix, shape.suffix)
-        yield np.array(prefix * is_first)
-        for ids in pieces:
-            if recipe.filter.vocab_size and ids.max(initial=0) >= recipe.filter.vocab_size:
-                result.drop_reason = "vocab_size"
-                return
-            yield ids
-        yield np.array(suffix * is_last)
-
-    starts_document = is_first
-    for ids in filter(len, with_special_tokens()):
-        records = record(ids.astype(shape.spill_dtype))
-        records["first"], starts_document = np.array([starts_document]), False
-        if shape.has_loss_mask:
-            records["loss"] = Ragged.single(np.ones(len(ids), np.uint8))
-        yield records
-    if starts_document and not result.drop_reason:
-        result.drop_reason = "blank"
-
-
-def _spill(job: Job, task: Read, waiting: dict[str, list[Table]], result: UnitRead) -> None:
-    recipe, long = job.recipe, task.long if job.recipe.sequence.packs else None
-    for split in list(waiting):
-        records = Table.concat(waiting.pop(split))
-        if recipe.dedup and not long:  # Early, so that a text with a billion copies cannot swell one bucket.
-            copies = later_copies(records["hash"], records["place"])
-            add_to(result.counts.dropped, {"duplicate": copies.sum()})
-            records = records.select(~copies)
-        keys = np.full(records.count, long.first_unit << ROW_BITS, np.uint64) if long else records["place"]
-        records["key"] = scramble(keys, recipe.seed) if recipe.shuffles(split) else keys
-        name, digests, hashes = f"{task.name}-{len(result.runs)}", records.pop("hash", None), None
-        if recipe.dedup and records["first"].any():
-            splits = np.full(records.count, recipe.splits.index(split), np.uint16)
-            table = Table(
-                key=digests[:, 0], low=digests[:, 1], split=splits, place=records["place"], final=records["key"]
-            )
-            hashes = write_sorted(job.scratch, f"{name}-hashes", table.select(records["first"]))
-        spill = write_sorted(job.scratch, name, records)
-        result.files |= {written.name: written.size for written in (spill, hashes) if written}
-        documents, weight = int(records["first"].sum()), int(weights(recipe, records).sum())
-        result.runs.append(Run(spill, hashes, task.source, split, documents, weight, bool(long)))
+    def _settle(self, last_task: ReadTask) -> None:
+        results, self._unsettled = self._unsettled, []
+        for spill in last_task.kept_spills(self._runner.job.spec, results, self.intake.tallies[last_task.source]):
+            self.intake.spills[spill.split].append(spill)
+            self._kept_weights[spill.split] += spill.weight

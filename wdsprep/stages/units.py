@@ -1,59 +1,67 @@
 """Units: the stretches of input that tasks read. They follow from the inputs, and never from the number of workers."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
-
-import msgspec
 
 from train_io.storage import is_local
-from wdsprep.execution.tasks import Task
+from wdsprep.execution.tasks import Runner
 from wdsprep.recipe.schema import Recipe
-from wdsprep.sources import cut_into_parts
-from wdsprep.sources.types import InputFile, Inputs, Part
+from wdsprep.sources import InputFile, Inputs, Part, cut_into_parts
+from wdsprep.stages.long_documents import long_document_tasks, measured
+from wdsprep.stages.read_task import ReadTask
 
 MIN_UNIT_BYTES = 4 << 20
 MAX_UNIT_BYTES = 128 << 20
 MAX_FILES_A_UNIT = 256
-ROW_BITS = 36  # A record's place in source order is its unit's number, and then this many bits for its row.
-
-
-class LongDocument(msgspec.Struct, frozen=True):
-    """What each unit of a long document knows of the whole."""
-
-    first_unit: int
-    is_last_unit: bool
-    digest: bytes  # Zeros where the recipe does not need it.
-    drop_reason: str | None
-
-
-class Read(Task, frozen=True):
-    source: str
-    number: int
-    file_number: int  # Of its first part, in its source.
-    parts: list[Part]
-    quota: dict[str, int] | None = None  # It may stop when it has this much for each split.
-    long: LongDocument | None = None
-
-    def identity(self) -> Any:
-        # Without URLs, which differ between runs if they are signed.
-        return self.source, self.number, self.file_number, [(part.start, part.end) for part in self.parts], self.quota
-
-    def weight(self) -> int:
-        return sum(part.size for part in self.parts)
-
-    @property
-    def first_place(self) -> int:
-        return self.number << ROW_BITS
+_REMOTE_FILES_AT_ONCE = 16
 
 
 def input_bytes(inputs: Mapping[str, Inputs]) -> int:
     return sum(file.size for found in inputs.values() for file in found.files)
 
 
-def unit_bytes(inputs: Mapping[str, Inputs]) -> int:
-    """Small enough to keep many cores busy, and for large inputs large enough to keep the tasks few."""
-    return min(max(input_bytes(inputs) // 256, MIN_UNIT_BYTES), MAX_UNIT_BYTES)
+class Units:
+    """Numbers the units of all sources in turn. Records' keys follow from these numbers."""
+
+    def __init__(self, runner: Runner, inputs: Mapping[str, Inputs]) -> None:
+        self._runner, self._inputs, self._next_number = runner, inputs, 0
+        # Small enough to keep many cores busy, and for large inputs large enough to keep the tasks few.
+        self._unit_bytes = min(max(input_bytes(inputs) // 256, MIN_UNIT_BYTES), MAX_UNIT_BYTES)
+
+    def tasks(self, name: str, quota: dict[str, int] | None) -> Iterator[ReadTask]:
+        job = self._runner.job
+        files = parts_by_file(job.recipe, name, self._inputs[name].files, self._unit_bytes)
+        # Under a quota each part is a unit, so that no file is opened that is not needed.
+        for file_number, parts in _grouped(files, least_bytes=0 if quota else self._unit_bytes // 2):
+            unit = ReadTask(source=name, number=self._next_number, file_number=file_number, parts=parts, quota=quota)
+            tasks = long_document_tasks(job.spec, unit, measured(self._runner, unit)) if parts[0].long else [unit]
+            self._next_number += len(tasks)
+            yield from tasks
+
+    def go_on_after(self, task: ReadTask) -> None:
+        """Forget the units that were only run ahead, as how many there are depends on the workers."""
+        self._next_number = task.number + 1
+
+
+def _grouped(files: Iterable[list[Part]], least_bytes: int) -> Iterator[tuple[int, list[Part]]]:
+    """Neighbouring parts, each group with the number of its first file. A long document is a group alone."""
+    group: list[Part] = []
+    first_file = 0
+    for file_number, parts in enumerate(files):
+        if parts[0].long:
+            if group:
+                yield first_file, group
+            group = []
+            yield file_number, parts
+            continue
+        for part in parts:
+            first_file = first_file if group else file_number
+            group.append(part)
+            if sum(each.size for each in group) >= least_bytes or len(group) == MAX_FILES_A_UNIT:
+                yield first_file, group
+                group = []
+    if group:
+        yield first_file, group
 
 
 def parts_by_file(recipe: Recipe, name: str, files: list[InputFile], size: int) -> Iterator[list[Part]]:
@@ -66,7 +74,7 @@ def parts_by_file(recipe: Recipe, name: str, files: list[InputFile], size: int) 
         return
     start = 0
     while start < len(files):
-        batch = files[start : start + min(start + 1, 16)]
+        batch = files[start : start + min(start + 1, _REMOTE_FILES_AT_ONCE)]
         with ThreadPoolExecutor(len(batch)) as threads:
             parts = list(threads.map(lambda file: cut_into_parts(source, file, size), batch))
         yield from parts

@@ -1,23 +1,22 @@
 """The output folder: what is in it, which of that we wrote, and replacing it so that no manifest is ever wrong."""
 
 import json
-from collections.abc import Collection, Sequence
+from collections.abc import Collection, Mapping
 
 import msgspec
 
 from train_io.errors import DatasetError, NotFoundError
 from train_io.format.index import INDEX_FOLDER
-from train_io.format.manifest import MANIFEST_NAME, PRIVATE_FOLDER, TOKENIZER_NAME, Manifest, read_manifest
+from train_io.format.manifest import MANIFEST_NAME, PRIVATE_FOLDER, TOKENIZER_NAME, Manifest, Shard, read_manifest
 from wdsprep.errors import WdsprepError
-from wdsprep.stages.shards import ShardWritten
 from wdsprep.storage.data_card import CARD_NAME, data_card
-from wdsprep.storage.folder import Folder
+from wdsprep.storage.folder import Folder, Stamp
 
 # The names of our files at the top of the folder. It is written before they are, so it also covers a killed run's.
 _LEDGER_NAME = f"{PRIVATE_FOLDER}/files.json"
 
 
-class Output:
+class OutputFolder:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._files = folder.listing()
@@ -89,22 +88,24 @@ class Output:
     def _write_ledger(self, names: set[str]) -> None:
         self._folder.publish(_LEDGER_NAME, [json.dumps(sorted(names)).encode()])
 
-    def holds(self, written: ShardWritten) -> bool:
+    def holds(self, shard: Shard, stamp: Stamp) -> bool:
         """Whether a shard is still as it was when its upload was confirmed."""
-        return self._files.get(written.shard.url) == written.stamp and f"{written.shard.index}.idx" in self._indexes
+        return self._files.get(shard.url) == stamp and f"{shard.index}.idx" in self._indexes
 
-    def complete(self, manifest: Manifest, shards: Sequence[ShardWritten], tokenizer_json: str | None) -> None:
+    def complete(self, manifest: Manifest, stamps: Mapping[Shard, Stamp], tokenizer_json: str | None) -> None:
         """Write all but the manifest, and check the shards once more."""
         self._files, self._indexes = self._folder.listing(), self._folder.listing(INDEX_FOLDER)
-        if changed := [written.shard.url for written in shards if not self.holds(written)]:
+        if changed := [shard.url for shard, stamp in stamps.items() if not self.holds(shard, stamp)]:
             raise WdsprepError(
                 f"{self._folder.url_of(changed[0])} changed or vanished after it was written. "
                 "Run the same command again to write it anew."
             )
         stale = self._indexes.keys() - {f"{shard.index}.idx" for shard in manifest.all_shards}
-        self._folder.remove([f"{INDEX_FOLDER}/{name}" for name in stale] + [TOKENIZER_NAME] * (not tokenizer_json))
+        self._folder.remove([f"{INDEX_FOLDER}/{name}" for name in stale])
         if tokenizer_json:
             self._folder.publish(TOKENIZER_NAME, [tokenizer_json.encode()])
+        else:
+            self._folder.remove([TOKENIZER_NAME])
         self._folder.publish(CARD_NAME, [data_card(manifest, self._files.keys() - self._ours).encode()])
         for name in (INDEX_FOLDER, PRIVATE_FOLDER, ""):
             self._folder.sync(name)

@@ -6,9 +6,12 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from train_io.arithmetic import ceil_div
 from train_io.format.layout import KEY_DIGITS, NPY_HEADER, TAR_BLOCK, fixed_layout, member_size, member_suffix, row_key
 from train_io.format.manifest import Field
-from wdsprep.arrays import Ragged, Table, offsets_of
+from train_io.ragged import Ragged, offsets_of
+from wdsprep.arrays import join_rows, to_texts
+from wdsprep.records import Columns
 
 _SIZE = slice(124, 135)  # The octal digits of a USTAR header's numbers.
 _CHECKSUM = slice(148, 154)
@@ -30,9 +33,10 @@ def _npy_header(dtype: str, shape: str) -> np.ndarray:
     return np.frombuffer(b"\x93NUMPY\x01\x00" + size.to_bytes(2, "little") + f"{text:{size - 1}}\n".encode(), np.uint8)
 
 
-def sample_sizes(rows: Table, fields: Sequence[Field], group: int) -> np.ndarray:
+def sample_sizes(rows: Columns, count: int, fields: Sequence[Field], group: int) -> np.ndarray:
     """The tar bytes of each row; under `group`, about its share. `rows` needs only the fields that vary in size."""
-    sizes = np.full(rows.count, -(-fixed_layout([field for field in fields if field.is_fixed], group)[1] // group))
+    _, fixed_bytes = fixed_layout([field for field in fields if field.is_fixed], group)
+    sizes = np.full(count, ceil_div(fixed_bytes, group))
     for field in fields:
         if not field.is_fixed:
             lengths = rows[field.name].lengths
@@ -48,13 +52,13 @@ class TarEncoder:
         self._tiled = np.empty((0, 0), np.uint8)  # Reused: fresh pages cost more than filling them does.
         self._tiled_rows = 0
 
-    def encode(self, rows: Table, first_row: int) -> tuple[np.ndarray, np.ndarray]:
+    def encode(self, rows: Columns, first_row: int, count: int) -> tuple[np.ndarray, np.ndarray]:
         """The bytes, valid until the next call, and each sample's offset in them. Give whole groups, or one short."""
-        each = min(self._group, rows.count)
-        keys = _digits(np.arange(first_row, first_row + rows.count, each), 10, KEY_DIGITS)
+        sample_rows = min(self._group, count)
+        keys = _digits(np.arange(first_row, first_row + count, sample_rows), 10, KEY_DIGITS)
         if all(field.is_fixed for field in self._fields):
-            return self._encode_fixed(rows, keys, each)
-        return self._encode_varied(rows, keys, each)
+            return self._encode_fixed(rows, keys, sample_rows)
+        return self._encode_varied(rows, keys, sample_rows)
 
     def _header(self, field: Field, size: int) -> np.ndarray:
         member = tarfile.TarInfo(f"{row_key(self._split, 0)}.{member_suffix(field, self._group)}")
@@ -70,46 +74,46 @@ class TarEncoder:
         checksums = int(template[_CHECKSUM].tobytes(), 8) + keys.sum(axis=1, dtype=np.int32) + more
         headers[:, _CHECKSUM] = _digits(checksums, 8, 6) + _ZERO
 
-    def _shape(self, field: Field, each: int) -> str:
-        return str(field.shape if self._group == 1 else (each, *field.shape))
+    def _shape(self, field: Field, sample_rows: int) -> str:
+        return str(field.shape if self._group == 1 else (sample_rows, *field.shape))
 
-    def _encode_fixed(self, rows: Table, keys: np.ndarray, each: int) -> tuple[np.ndarray, np.ndarray]:
-        starts, stride = fixed_layout(self._fields, each)
-        templates = [self._header(field, NPY_HEADER + each * field.row_bytes) for field in self._fields]
-        if each != self._tiled_rows or len(keys) > len(self._tiled):
+    def _encode_fixed(self, rows: Columns, keys: np.ndarray, sample_rows: int) -> tuple[np.ndarray, np.ndarray]:
+        starts, stride = fixed_layout(self._fields, sample_rows)
+        templates = [self._header(field, NPY_HEADER + sample_rows * field.row_bytes) for field in self._fields]
+        if sample_rows != self._tiled_rows or len(keys) > len(self._tiled):
             sample = np.zeros(stride, np.uint8)
             for field, start, template in zip(self._fields, starts, templates, strict=True):
-                headers = np.concatenate([template, _npy_header(field.dtype, self._shape(field, each))])
+                headers = np.concatenate([template, _npy_header(field.dtype, self._shape(field, sample_rows))])
                 sample[start : start + len(headers)] = headers
-            self._tiled, self._tiled_rows = np.tile(sample, (len(keys), 1)), each
+            self._tiled, self._tiled_rows = np.tile(sample, (len(keys), 1)), sample_rows
         samples = self._tiled[: len(keys)]
         for field, start, template in zip(self._fields, starts, templates, strict=True):
             self._patch(samples[:, start : start + TAR_BLOCK], template, keys)
-            values = samples[:, start + TAR_BLOCK + NPY_HEADER :][:, : each * field.row_bytes]
+            values = samples[:, start + TAR_BLOCK + NPY_HEADER :][:, : sample_rows * field.row_bytes]
             values.view(np.dtype(field.dtype).newbyteorder("<"))[:] = rows[field.name].reshape(len(keys), -1)
         return samples.reshape(-1), stride * np.arange(len(keys) + 1)
 
-    def _encode_varied(self, rows: Table, keys: np.ndarray, each: int) -> tuple[np.ndarray, np.ndarray]:
+    def _encode_varied(self, rows: Columns, keys: np.ndarray, sample_rows: int) -> tuple[np.ndarray, np.ndarray]:
         parts = []
         for field in self._fields:
-            content = self._content(rows[field.name], field, each)
+            content = self._content(rows[field.name], field, sample_rows)
             template, size_digits = self._header(field, 0), _digits(content.lengths, 8, 11)
             headers = np.tile(template, (len(keys), 1))
             headers[:, _SIZE] = size_digits + _ZERO
             self._patch(headers, template, keys, size_digits.sum(axis=1, dtype=np.int32))
             filling = offsets_of(-content.lengths % TAR_BLOCK)
-            parts += [_even_rows(headers), content, Ragged(np.zeros(filling[-1], np.uint8), filling)]
-        samples = parts[0].join(*parts[1:])
+            parts += [Ragged.from_matrix(headers), content, Ragged(np.zeros(filling[-1], np.uint8), filling)]
+        samples = join_rows(*parts)
         return samples.values, samples.offsets
 
-    def _content(self, column: np.ndarray | Ragged, field: Field, each: int) -> Ragged:
+    def _content(self, column: np.ndarray | Ragged, field: Field, sample_rows: int) -> Ragged:
         """For each sample, the bytes of a field's member."""
         if not field.is_array:
             assert isinstance(column, Ragged)
             if self._group == 1:
                 return column
-            texts = column.to_texts()
-            groups = (texts[at : at + each] for at in range(0, len(texts), each))
+            texts = to_texts(column)
+            groups = (texts[at : at + sample_rows] for at in range(0, len(texts), sample_rows))
             return Ragged.from_texts([json.dumps(group, ensure_ascii=False) for group in groups])
         dtype = np.dtype(field.dtype).newbyteorder("<")
         if isinstance(column, Ragged):
@@ -119,10 +123,8 @@ class TarEncoder:
             headers[:, template == ord("#")] = np.where(digits.cumsum(axis=1) > 0, digits + _ZERO, ord(" "))
             values = Ragged(column.values.astype(dtype).view(np.uint8), column.offsets * dtype.itemsize)
         else:
-            headers = np.tile(_npy_header(field.dtype, self._shape(field, each)), (len(column) // each, 1))
-            values = _even_rows(np.ascontiguousarray(column, dtype).reshape(len(headers), -1).view(np.uint8))
-        return _even_rows(headers).join(values)
-
-
-def _even_rows(matrix: np.ndarray) -> Ragged:
-    return Ragged(matrix.reshape(-1), matrix.shape[1] * np.arange(len(matrix) + 1))
+            headers = np.tile(
+                _npy_header(field.dtype, self._shape(field, sample_rows)), (len(column) // sample_rows, 1)
+            )
+            values = Ragged.from_matrix(np.ascontiguousarray(column, dtype).reshape(len(headers), -1).view(np.uint8))
+        return join_rows(Ragged.from_matrix(headers), values)

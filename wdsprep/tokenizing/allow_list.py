@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from wdsprep.arrays import Ragged
+from train_io.ragged import Ragged
 
 _CASED = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)|[^\r\n\p{L}\p{N}]?\p{L}+|"
 _REST = r"| ?[^\s\p{L}\p{N}]+[\r\n]*|\s*[\r\n]+|\s+(?!\S)|\s+"

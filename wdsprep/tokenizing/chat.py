@@ -10,10 +10,10 @@ import msgspec
 import numpy as np
 
 from wdsprep.errors import RecipeError
-from wdsprep.tokenizing.backends import Reference, reference_for
+from wdsprep.tokenizing.backend import Reference
 from wdsprep.tokenizing.chat_layouts import BadChatError, function_names, standard_messages, standard_tools
 from wdsprep.tokenizing.chat_turns import PROBE, ChatTemplate
-from wdsprep.tokenizing.pipeline import Pipeline, auto_tokenizer
+from wdsprep.tokenizing.resolve import ResolvedTokenizer, auto_tokenizer
 
 _STAND_IN = "\ufdd0"  # Takes the place of a control token's first character, so that all offsets stay.
 
@@ -28,19 +28,19 @@ class EncodedChat:
 
 
 class ChatEncoder:
-    def __init__(self, pipeline: Pipeline, parse_specials: bool) -> None:
-        if not pipeline.chat_template or not pipeline.json:
-            lacks = "chat template" if pipeline.json else "offsets, as it is written in Python"
-            raise RecipeError(f"the tokenizer {pipeline.name} has no {lacks}. For messages, use an instruct model's.")
-        self._pipeline, self._parse_specials = pipeline, parse_specials
-        content = json.loads(pipeline.json)
+    def __init__(self, resolved: ResolvedTokenizer, parse_specials: bool) -> None:
+        if not resolved.chat_template or not resolved.json:
+            lacks = "chat template" if resolved.json else "offsets, as it is written in Python"
+            raise RecipeError(f"the tokenizer {resolved.name} has no {lacks}. For messages, use an instruct model's.")
+        self._resolved, self._parse_specials = resolved, parse_specials
+        content = json.loads(resolved.json)
         frame = self._turn_frame()
         for token in content["added_tokens"]:  # Some tokenizers do not mark their speakers' tokens as special.
             text = token["content"]
             token["special"] |= bool(text.strip()) and text in frame and "think" not in text
         self._control_text = {token["id"]: token["content"] for token in content["added_tokens"] if token["special"]}
-        self._parsing = reference_for(pipeline, True).rust
-        self._as_text = Reference(msgspec.structs.replace(pipeline, json=json.dumps(content)), False).rust
+        self._parsing = Reference.load(resolved, True).rust
+        self._as_text = Reference(msgspec.structs.replace(resolved, json=json.dumps(content)), False).rust
         longest_first = sorted(self._control_text.values(), key=len, reverse=True)
         self._controls = re.compile("|".join(map(re.escape, longest_first)) or "(?!)")
         self._control_start = re.compile(f"(?={self._controls.pattern}).", re.DOTALL)
@@ -50,16 +50,16 @@ class ChatEncoder:
     def _turn_frame(self) -> str:
         """What the template prints around a question and its answer."""
         try:
-            text = auto_tokenizer(self._pipeline).apply_chat_template(PROBE, tokenize=False)
+            text = auto_tokenizer(self._resolved).apply_chat_template(PROBE, tokenize=False)
         except Exception:  # ChatTemplate meets this too, and explains it.
             return ""
         return text.partition(PROBE[2]["content"])[0]
 
     def _template(self, with_tools: bool) -> ChatTemplate:
         if with_tools not in self._templates:
-            tokenizer = auto_tokenizer(self._pipeline)
+            tokenizer = auto_tokenizer(self._resolved)
             source = tokenizer.get_chat_template(tools=[] if with_tools else None)
-            self._templates[with_tools] = ChatTemplate(tokenizer, source, self._controls, self._pipeline.name)
+            self._templates[with_tools] = ChatTemplate(tokenizer, source, self._controls, self._resolved.name)
         return self._templates[with_tools]
 
     def _defused(self, value: Any) -> Any:
@@ -83,7 +83,7 @@ class ChatEncoder:
             raise BadChatError("it holds a lone surrogate, which is not text") from error
         starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
         loss = np.zeros(len(ids), bool)
-        until = int(starts[length]) if len(ids) > length and self._pipeline.truncation_side == "right" else None
+        until = int(starts[length]) if len(ids) > length and self._resolved.truncation_side == "right" else None
         for start, end in template.learnt_spans(safe[0], safe[1], safe_text, until):
             loss |= (np.maximum(ends, starts + 1) > start) & (starts < end)
         contents = [(message["role"], message["content"].strip()) for message in messages]
@@ -112,5 +112,5 @@ class ChatEncoder:
 
 
 @functools.lru_cache(maxsize=2)
-def chat_encoder_for(pipeline: Pipeline, parse_specials: bool) -> ChatEncoder:
-    return ChatEncoder(pipeline, parse_specials)
+def chat_encoder_for(resolved: ResolvedTokenizer, parse_specials: bool) -> ChatEncoder:
+    return ChatEncoder(resolved, parse_specials)

@@ -11,13 +11,16 @@ from itertools import islice
 
 import numpy as np
 
-from wdsprep.arrays import Ragged
+from train_io.ragged import Ragged
+from wdsprep.arrays import emptied, replaced, take, to_texts
 from wdsprep.errors import WdsprepError
 
 Encode = Callable[[str], Sequence[int] | np.ndarray]
+EncodeRows = Callable[[Ragged], Ragged]
 PIECE_CHARS = 1 << 19
 CONTEXT_CHARS = 256
 MAX_UNBROKEN_CHARS = 1 << 23
+_SEARCH_CHARS = 1 << 13
 _TRIES = 8
 # Best first: a space between letters; then, for scripts without spaces and for tables, any end of a word or number.
 _CANDIDATES = (
@@ -42,17 +45,31 @@ def find_seam(reference: Encode, text: str, start: int, end: int) -> int | None:
     return None
 
 
-def encode_pieces(encode: Encode, reference: Encode, chunks: Iterable[str], before: str = "") -> Iterator[np.ndarray]:
+def up_to_seam(reference: Encode, chunks: Iterator[str]) -> str:
+    """The text before the first seam, or all of it. The answer is the same however the text is chunked."""
+    text = ""
+    for start in range(0, MAX_UNBROKEN_CHARS + 1, _SEARCH_CHARS):
+        while len(text) < start + 2 * _SEARCH_CHARS and (chunk := next(chunks, None)) is not None:
+            text += chunk
+        seam = find_seam(reference, text, start, start + _SEARCH_CHARS)
+        if seam or start >= len(text):
+            return text[:seam]
+    raise _unbroken_error(text)
+
+
+def encode_pieces(
+    encode: EncodeRows, reference: Encode, chunks: Iterable[str], before: str = ""
+) -> Iterator[np.ndarray]:
     """The ids of the text in `chunks`, a piece at a time. It starts a document, or at a seam that follows `before`."""
 
     def ids(piece: str) -> np.ndarray:
         known = reference(before) if before else []
-        found = np.asarray(encode(before + piece), np.uint32)
+        found = encode(Ragged.from_texts([before + piece])).values
         if not np.array_equal(found[: len(known)], known):
             raise WdsprepError(f"cannot cut a long document safely before {piece[:40]!r}. Split it into several.")
         return found[len(known) :]
 
-    text, searched = "", PIECE_CHARS // 2
+    before, text, searched = before[-CONTEXT_CHARS:], "", PIECE_CHARS // 2
     for chunk in chunks:
         for start in range(0, len(chunk), PIECE_CHARS // 2):
             text += chunk[start : start + PIECE_CHARS // 2]
@@ -62,25 +79,24 @@ def encode_pieces(encode: Encode, reference: Encode, chunks: Iterable[str], befo
                 yield ids(text[:at])
                 before, text, searched = text[at - CONTEXT_CHARS : at], text[at:], PIECE_CHARS // 2
             elif (searched := len(text) - 2 * CONTEXT_CHARS) > MAX_UNBROKEN_CHARS:
-                raise unbroken_error(text)
+                raise _unbroken_error(text)
     yield ids(text)
 
 
-def in_bounded_memory(encode: Callable[[Ragged], Ragged], reference: Encode, texts: Ragged) -> Ragged:
+def in_bounded_memory(encode: EncodeRows, reference: Encode, texts: Ragged) -> Ragged:
     """`encode(texts)`, with long rows in pieces: tokenizing takes up to a hundred times a text's size."""
 
     def pieces(text: str) -> Ragged:
-        ids = encode_pieces(lambda piece: encode(Ragged.from_texts([piece])).values, reference, [text])
-        return Ragged.single(np.concatenate(list(ids)))
+        return Ragged.single(np.concatenate(list(encode_pieces(encode, reference, [text]))))
 
     is_long = texts.lengths > 4 * PIECE_CHARS  # In bytes.
     if not is_long.any():
         return encode(texts)
-    short = encode(texts.truncate(np.where(is_long, 0, texts.lengths)))
-    return short.replace(np.flatnonzero(is_long), Ragged.concat([pieces(text) for text in texts[is_long].to_texts()]))
+    long_ids = Ragged.concat([pieces(text) for text in to_texts(take(texts, is_long))])
+    return replaced(encode(emptied(texts, is_long)), is_long, long_ids)
 
 
-def unbroken_error(text: str) -> WdsprepError:
+def _unbroken_error(text: str) -> WdsprepError:
     return WdsprepError(
         f"a document runs for over {MAX_UNBROKEN_CHARS:,} characters without a break between words, from "
         f"{text[:40]!r}. Remove it, or set max_chars."

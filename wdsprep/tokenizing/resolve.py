@@ -8,7 +8,6 @@ import functools
 import json
 import os
 import re
-import uuid
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
@@ -18,7 +17,8 @@ import msgspec
 from train_io.format.checksums import file_checksum, json_checksum
 from wdsprep import __version__
 from wdsprep.cache import cache_folder
-from wdsprep.errors import WdsprepError
+from wdsprep.errors import WdsprepError, first_line
+from wdsprep.storage.folder import Folder
 from wdsprep.tokenizing.allow_list import objection
 
 _PROBE = 'Hello,  wörld 12345!\n\tsay "it\'s" 你好 🙂 e\u0301 '
@@ -26,7 +26,9 @@ _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", "
 _MAX_FILE_BYTES = 256 << 20
 
 
-class Pipeline(msgspec.Struct, frozen=True, kw_only=True):
+class ResolvedTokenizer(msgspec.Struct, frozen=True, kw_only=True):
+    """All that decides the ids. Datasets are known by its fingerprint, so its attributes cannot be renamed."""
+
     name: str = ""
     revision: str | None = None
     fingerprint: str = ""  # Of everything below.
@@ -55,46 +57,42 @@ def _load_auto_tokenizer(name: str, revision: str | None, content: str) -> Any:
     try:
         return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
     except Exception as error:
-        reason = str(error).strip().partition("\n")[0][:300]
         raise WdsprepError(
-            f"cannot load the tokenizer {name}: {reason}\n"
+            f"cannot load the tokenizer {name}: {first_line(error)}\n"
             "Give a Hub name such as openai-community/gpt2 (a gated one needs HF_TOKEN), or a save_pretrained folder."
         ) from error
 
 
-def auto_tokenizer(pipeline: Pipeline) -> Any:
-    return _load_auto_tokenizer(pipeline.name, pipeline.revision, pipeline.fingerprint)
+def auto_tokenizer(resolved: ResolvedTokenizer) -> Any:
+    return _load_auto_tokenizer(resolved.name, resolved.revision, resolved.fingerprint)
 
 
-def resolve_pipeline(name: str, revision: str | None = None) -> Pipeline:
+def resolve_tokenizer(name: str, revision: str | None = None) -> ResolvedTokenizer:
     if os.path.isabs(name):
         revision, content = None, _folder_checksum(name)
     else:
         revision = _commit(name, revision)
         content = f"{name}@{revision}"
     key = json_checksum([content, __version__, version("transformers"), version("tokenizers")])
-    path = cache_folder() / "tokenizers" / f"{key}.json"
-    pipeline = _cached(path)
-    if pipeline is None:
-        pipeline = _inspect(_load_auto_tokenizer(name, revision, content), name)
-        with contextlib.suppress(OSError):  # A read-only home only costs time.
-            path.parent.mkdir(parents=True, exist_ok=True)
-            temporary = path.with_suffix(f".{uuid.uuid4().hex}")
-            temporary.write_bytes(msgspec.json.encode(pipeline))
-            temporary.replace(path)
-    return msgspec.structs.replace(pipeline, name=name, revision=revision)
+    cache = Folder(cache_folder() / "tokenizers")
+    resolved = _cached(Path(cache.url_of(f"{key}.json")))
+    if resolved is None:
+        resolved = _inspect(_load_auto_tokenizer(name, revision, content), name)
+        with contextlib.suppress(WdsprepError):  # A read-only home only costs time.
+            cache.write(f"{key}.json", msgspec.json.encode(resolved))
+    return msgspec.structs.replace(resolved, name=name, revision=revision)
 
 
-def _fingerprint(pipeline: Pipeline) -> str:
-    return file_checksum(msgspec.json.encode(msgspec.structs.replace(pipeline, fingerprint="")))
+def _fingerprint(resolved: ResolvedTokenizer) -> str:
+    return file_checksum(msgspec.json.encode(msgspec.structs.replace(resolved, fingerprint="")))
 
 
-def _cached(path: Path) -> Pipeline | None:
+def _cached(path: Path) -> ResolvedTokenizer | None:
     try:
-        pipeline = msgspec.json.decode(path.read_bytes(), type=Pipeline)
+        resolved = msgspec.json.decode(path.read_bytes(), type=ResolvedTokenizer)
     except (OSError, ValueError):
         return None
-    return pipeline if pipeline.fingerprint == _fingerprint(pipeline) else None
+    return resolved if resolved.fingerprint == _fingerprint(resolved) else None
 
 
 def _folder_checksum(folder: str) -> str:
@@ -118,14 +116,14 @@ def _commit(name: str, revision: str | None) -> str:
         except Exception as error:
             failure = failure or error
     status = getattr(getattr(failure, "response", None), "status_code", None)
-    reason = f"the Hub answered {status}" if status else str(failure).strip().partition("\n")[0][:200]
+    reason = f"the Hub answered {status}" if status else first_line(failure)
     raise WdsprepError(
         f"cannot find the tokenizer {name}{f' at revision {revision}' if revision else ''}: {reason}\n"
         "Check the name (a gated one needs HF_TOKEN), or give a folder that save_pretrained wrote."
     ) from failure
 
 
-def _inspect(tokenizer: Any, name: str) -> Pipeline:
+def _inspect(tokenizer: Any, name: str) -> ResolvedTokenizer:
     def encode(text: str, specials: bool) -> list[int]:
         return tokenizer(text, add_special_tokens=specials, split_special_tokens=True, verbose=False)["input_ids"]
 
@@ -137,7 +135,7 @@ def _inspect(tokenizer: Any, name: str) -> Pipeline:
     if start is None:
         raise WdsprepError(f"the tokenizer {name} changes a text's ids when it adds special tokens; use another.")
     serialised = _serialised(tokenizer, body)
-    pipeline = Pipeline(
+    resolved = ResolvedTokenizer(
         json=serialised,
         slow_because=objection(json.loads(serialised)) if serialised else "it is written in Python",
         prefix=whole[:start],
@@ -152,7 +150,7 @@ def _inspect(tokenizer: Any, name: str) -> Pipeline:
         vocabulary=json_checksum(vocabulary),
         probe_ids=body,
     )
-    return msgspec.structs.replace(pipeline, fingerprint=_fingerprint(pipeline))
+    return msgspec.structs.replace(resolved, fingerprint=_fingerprint(resolved))
 
 
 def _serialised(tokenizer: Any, probe_ids: list[int]) -> str | None:

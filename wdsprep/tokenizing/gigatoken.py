@@ -1,61 +1,17 @@
-"""The libraries that turn text into ids, behind one interface. None adds special tokens, truncates or pads."""
+"""gigatoken, which is some fifty times as fast as the reference. Use it only through the guard."""
 
-import functools
-from typing import Any, Protocol
+from typing import Any
 
 import msgspec
 import numpy as np
 import psutil
 
-from wdsprep.arrays import Ragged, offsets_of
-from wdsprep.tokenizing.pipeline import Pipeline, auto_tokenizer
-from wdsprep.tokenizing.seams import in_bounded_memory
+from train_io.ragged import Ragged, offsets_of
+from wdsprep.arrays import join_rows, truncate
+from wdsprep.tokenizing.resolve import ResolvedTokenizer
 
 SEPARATOR = "\ufdd0"  # A noncharacter, which counts as young, so the guard keeps texts with it from gigatoken.
 _sections = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
-
-
-class Backend(Protocol):
-    def encode(self, texts: Ragged) -> Ragged:
-        """UTF-8 rows to rows of uint32 ids."""
-
-
-class Reference:
-    """`tokenizers`, or transformers for a tokenizer that is written in Python. Its ids are right by definition."""
-
-    def __init__(self, pipeline: Pipeline, parse_specials: bool) -> None:
-        from tokenizers import Tokenizer
-
-        self.rust: Any = pipeline.json and Tokenizer.from_str(pipeline.json)
-        if self.rust:
-            self.rust.encode_special_tokens = not parse_specials
-        else:
-            self.python = auto_tokenizer(pipeline)
-        self._parse_specials = parse_specials
-
-    def token_id(self, token: str) -> int | None:
-        return self.rust.token_to_id(token) if self.rust else self.python.get_vocab().get(token)
-
-    @functools.cached_property
-    def token_lengths(self) -> np.ndarray:
-        """By id, in the characters that the vocabulary spells text with."""
-        vocabulary = (self.rust or self.python).get_vocab()
-        joiner = (self.rust and getattr(self.rust.model, "continuing_subword_prefix", None)) or ""
-        lengths = np.zeros(max(vocabulary.values()) + 1, np.int32)
-        lengths[list(vocabulary.values())] = [len(token.removeprefix(joiner) or token) for token in vocabulary]
-        return lengths
-
-    def encode_text(self, text: str) -> list[int]:
-        if self.rust:
-            return self.rust.encode_batch_fast([text], add_special_tokens=False)[0].ids
-        options = {"add_special_tokens": False, "split_special_tokens": not self._parse_specials, "verbose": False}
-        return self.python(text, **options)["input_ids"]
-
-    def encode(self, texts: Ragged) -> Ragged:
-        return in_bounded_memory(self._encode, self.encode_text, texts)
-
-    def _encode(self, texts: Ragged) -> Ragged:
-        return Ragged.from_lists([self.encode_text(text) for text in texts.to_texts()], np.uint32)
 
 
 def additive_checksums(texts: Ragged) -> np.ndarray:
@@ -72,16 +28,14 @@ def _spelled(tokens: list[str]) -> Ragged:
 
 
 class Gigatoken:
-    """Some fifty times as fast as the reference. Use it only through `Guarded`."""
-
     # Its word cache has no bound, so it is replaced when the process has grown by this much.
     MAX_GROWTH = 256 << 20
     MIN_BYTES_A_LIFE = 24 << 20
 
-    def __init__(self, pipeline: Pipeline, parse_specials: bool) -> None:
+    def __init__(self, tokenizer: ResolvedTokenizer, parse_specials: bool) -> None:
         from tokenizers.pre_tokenizers import ByteLevel
 
-        content = _sections(pipeline.json or "")  # The merges are long, and pass through unparsed.
+        content = _sections(tokenizer.json or "")  # The merges are long, and pass through unparsed.
         model = _sections(content["model"])
         vocabulary = msgspec.json.decode(model["vocab"])
         added = [
@@ -89,8 +43,8 @@ class Gigatoken:
         ]
         # It refuses a vocabulary that lacks a byte, so such bytes get ids beyond the real ones.
         missing = sorted(byte for byte in ByteLevel.alphabet() if byte not in vocabulary)
-        vocabulary.update({byte: pipeline.highest_id + 1 + at for at, byte in enumerate(missing)})
-        self._separator_id = pipeline.highest_id + len(missing) + 1
+        vocabulary.update({byte: tokenizer.highest_id + 1 + at for at, byte in enumerate(missing)})
+        self._separator_id = tokenizer.highest_id + len(missing) + 1
         flags = dict.fromkeys(("single_word", "lstrip", "rstrip", "normalized"), False)
         separator = {"id": self._separator_id, "content": SEPARATOR, "special": True, **flags}
 
@@ -123,11 +77,6 @@ class Gigatoken:
             self._load()
         self._bytes_seen += len(texts.values)
 
-        stream = self._tokenizer.encode(texts.join(SEPARATOR.encode()).values.tobytes())
+        stream = self._tokenizer.encode(join_rows(texts, SEPARATOR.encode()).values.tobytes())
         rows = Ragged(stream, np.append(0, np.flatnonzero(stream == self._separator_id) + 1))
-        return rows.truncate(rows.lengths - 1)
-
-
-@functools.lru_cache(maxsize=8)
-def reference_for(pipeline: Pipeline, parse_specials: bool) -> Reference:
-    return Reference(pipeline, parse_specials)
+        return truncate(rows, rows.lengths - 1)

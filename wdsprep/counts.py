@@ -1,0 +1,51 @@
+"""Counting what became of a source's rows."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import numpy as np
+
+from train_io.arithmetic import ceil_div
+from train_io.format.manifest import SourceCounts
+
+MAX_LISTED_BAD_ROWS = 1000
+
+
+def add_to(totals: dict[Any, int], amounts: Mapping[Any, Any]) -> None:
+    for key, amount in amounts.items():
+        if amount:
+            totals[key] = totals.get(key, 0) + int(amount)
+
+
+class Tally(SourceCounts):
+    """A source's counts for the manifest, and those that end up elsewhere."""
+
+    truncated_texts: dict[str, int] = {}  # By the name of their embedding.
+    left_out: dict[str, int] = {}  # Chats, by the part of them that the template does not render.
+
+    def add(self, more: "Tally") -> None:
+        for name in ("read", "documents", "tokens", "truncated_documents", "truncated_tokens"):
+            setattr(self, name, getattr(self, name) + getattr(more, name))
+        for name in ("dropped", "lengths", "truncated_texts", "left_out"):
+            add_to(getattr(self, name), getattr(more, name))
+        self.list_bad_rows(more.bad_rows)
+
+    def count_drops(self, reason: str, amount: Any = 1) -> None:
+        add_to(self.dropped, {reason: amount})
+
+    def list_bad_rows(self, problems: list[str]) -> None:
+        self.bad_rows += problems[: MAX_LISTED_BAD_ROWS - len(self.bad_rows)]
+
+    def count_lengths(self, lengths: np.ndarray, limit: int) -> None:
+        """Eight bins to each doubling. No bin spans `limit`, so the histogram shows exactly what is over it."""
+        values, amounts = np.unique(lengths, return_counts=True)
+        for length, amount in zip(values.tolist(), amounts.tolist(), strict=True):
+            bin_width = 1 << max(0, (length - 1).bit_length() - 4)
+            top = ceil_div(length, bin_width) * bin_width
+            add_to(self.lengths, {min(top, limit) if length <= limit else top: amount})
+
+    def for_manifest(self) -> SourceCounts:
+        counts = SourceCounts(*(getattr(self, name) for name in SourceCounts.__struct_fields__))
+        dropped, lengths = dict(sorted(self.dropped.items())), dict(sorted(self.lengths.items()))
+        return msgspec.structs.replace(counts, dropped=dropped, lengths=lengths)

@@ -1,0 +1,12 @@
+"""Fields: how a document's values become what a row stores. docs/contributing.md says how to add a kind."""
+
+from wdsprep.fields.kind import KeptField
+from wdsprep.fields.text import TextField
+
+KEPT_KINDS: list[type[KeptField]] = [TextField]
+
+
+def kept_kind(entry: object) -> type[KeptField]:
+    """The kind that an entry of `keep` asks for, as a manifest records it. A template alone is text."""
+    keys = entry if isinstance(entry, dict) else {}
+    return next((kind for kind in KEPT_KINDS if kind.Settings.kind() in keys), TextField)

@@ -1,0 +1,54 @@
+"""What every kind of field answers."""
+
+from abc import ABC, abstractmethod
+from typing import Any, ClassVar
+
+import numpy as np
+
+from train_io.format.manifest import Field
+from wdsprep.fields.candidates import Candidates
+from wdsprep.fields.tokens import TokenField
+from wdsprep.recipe.schema import KeptSection
+from wdsprep.records import Columns
+
+_SHOWN_CHARS = 2000
+
+
+class FieldKind(ABC):
+    """A field beside the tokens. Its `key`, such as "keep.title", names its template and starts its columns' names."""
+
+    name: str
+    key: str
+
+    @abstractmethod
+    def stored_fields(self) -> list[Field]:
+        """What the manifest lists for it."""
+
+    @abstractmethod
+    def to_columns(self, candidates: Candidates) -> Columns:
+        """What passes through the shuffle, with a row for each candidate. It may drop candidates."""
+
+    def to_members(self, columns: Columns) -> Columns:
+        """From its columns to the values of its stored fields, by their names."""
+        return {self.name: columns[self.key]}
+
+    @staticmethod
+    def describe(value: Any) -> str:
+        """One row's stored value, as `show` prints it."""
+        if isinstance(value, bytes):
+            try:
+                return value.decode()[:_SHOWN_CHARS]
+            except UnicodeDecodeError:
+                return f"{len(value):,} bytes"
+        if isinstance(value, np.ndarray) and value.ndim:
+            return f"{value.dtype}{list(value.shape)} {np.array2string(value, threshold=6, precision=3)}"
+        return str(value)
+
+
+class KeptField(FieldKind):
+    """An entry of `keep`. `tokens` makes the row's main sequence, for a kind that tokenizes too."""
+
+    Settings: ClassVar[type[KeptSection]]
+
+    def __init__(self, name: str, settings: Any, tokens: TokenField) -> None:
+        self.name, self.key, self.settings, self.tokens = name, f"keep.{name}", settings, tokens

@@ -1,0 +1,68 @@
+"""`fit`: whole documents packed into padded rows, so that few slots stay empty."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from train_io.arithmetic import ceil_div
+from train_io.format.manifest import Field
+from train_io.ragged import Ragged, offsets_of
+from wdsprep.modes.best_fit import best_fit
+from wdsprep.modes.pack import SharedRows
+from wdsprep.modes.pad import Pad
+from wdsprep.records import Columns, Records
+
+
+class Fit(SharedRows, Pad):
+    """`arrange` joins each row's documents into one record, which is then padded as in `pad`."""
+
+    def stored_fields(self, per_token: list[Field]) -> list[Field]:
+        return [*super().stored_fields(per_token), self._starts_field()]
+
+    def to_rows(self, records: Records, skip: int, count: int) -> Columns:
+        rows = super().to_rows(records, skip, count)
+        return rows | {"document_starts": np.packbits(rows["document_starts"], axis=1)}
+
+    def token_limit(self, has_answer: bool) -> int | None:
+        return self.length if has_answer else None  # An answer needs its prompt in the same row.
+
+    def surplus_tokens(self, weight: int, wanted: int) -> int:
+        """A document is cut only where it would be split anyway."""
+        return max(0, weight - ceil_div(wanted, self.length) * self.length)
+
+    def arrange(self, records: Records, shuffled: bool) -> Records:
+        stretches = _split_into_stretches(records, self.length)
+        return _join_by_row(stretches, _assign_rows(stretches.tokens.ids.lengths, self.length, shuffled))
+
+
+def _split_into_stretches(records: Records, length: int) -> Records:
+    """Each document in stretches of `length`, and a shorter last one. A long document's pieces count as one."""
+    first_records = np.flatnonzero(np.append(True, records.starts_document[1:]))
+    document_offsets = records.tokens.ids.offsets[np.append(first_records, len(records))]
+    stretch_counts = ceil_div(np.diff(document_offsets), length)
+    documents = np.repeat(np.arange(len(first_records)), stretch_counts)
+    earlier_stretches = np.arange(len(documents)) - offsets_of(stretch_counts)[documents]
+    offsets = np.append(document_offsets[documents] + earlier_stretches * length, document_offsets[-1])
+    sources = records.source[first_records[documents]]
+    return Records(records.tokens.split_at(offsets), {}, sources, earlier_stretches == 0)
+
+
+def _assign_rows(lengths: np.ndarray, row_length: int, shuffled: bool) -> np.ndarray:
+    """For each stretch, its row. Rows follow the order of their longest stretch or, unshuffled, of their first."""
+    bins = best_fit(lengths, row_length)
+    # By first stretch, a shuffled split's rows of many short documents would all come early.
+    order = np.argsort(-lengths, kind="stable") if shuffled else np.arange(len(lengths))
+    _, first_in_order = np.unique(bins[order], return_index=True)
+    bins_by_row = np.argsort(order[first_in_order])
+    return np.argsort(bins_by_row)[bins]
+
+
+def _join_by_row(stretches: Records, rows: np.ndarray) -> Records:
+    stretches = stretches.select(np.argsort(rows, kind="stable"))
+    ids, first_stretches = stretches.tokens.ids, offsets_of(np.bincount(rows))
+    starts = np.zeros(len(ids.values), np.uint8)
+    starts[ids.offsets[:-1]] = 1
+    offsets = ids.offsets[first_stretches]
+    tokens = replace(stretches.tokens.split_at(offsets), document_starts=Ragged(starts, offsets))
+    sources = stretches.source[first_stretches[:-1]]
+    return Records(tokens, {}, sources, np.ones(len(sources), bool))

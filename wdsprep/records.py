@@ -1,0 +1,104 @@
+"""Records: tokenized documents on their way to rows, held a column at a time.
+
+The names in `to_columns` are those in scratch files. The files' sizes decide where buckets end, and so which documents
+share a row in `fit`: renaming, adding or widening a column would change the shards of existing recipes.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, Self
+
+import numpy as np
+
+from train_io.ragged import Ragged
+from wdsprep.arrays import take
+
+Columns = dict[str, Any]  # Each is a NumPy array or a Ragged, and all have the same number of rows.
+
+
+def concat_columns(parts: Sequence[Columns]) -> Columns:
+    if len(parts) == 1:
+        return parts[0]
+    joined = {}
+    for name, first in parts[0].items():
+        concat: Any = Ragged.concat if isinstance(first, Ragged) else np.concatenate
+        joined[name] = concat([part[name] for part in parts])
+    return joined
+
+
+def take_rows(columns: Columns, rows: slice | np.ndarray) -> Columns:
+    if isinstance(rows, np.ndarray) and rows.dtype == bool and rows.all():
+        return columns
+    return {name: take(column, rows) for name, column in columns.items()}
+
+
+@dataclass(frozen=True)
+class TokenColumns:
+    """One sequence of tokens for each record."""
+
+    ids: Ragged  # With special tokens.
+    loss: Ragged | None = None  # For each id, 1 if it is learnt.
+    prompt_lengths: np.ndarray | None = None  # How many of the ids go in the prompt's own slots.
+    document_starts: Ragged | None = None  # Where a record is several documents: for each id, 1 if one starts there.
+
+    def to_columns(self) -> Columns:
+        named = {"ids": self.ids, "loss": self.loss, "prompt_size": self.prompt_lengths, "starts": self.document_starts}
+        return {name: column for name, column in named.items() if column is not None}
+
+    @classmethod
+    def from_columns(cls, columns: Columns) -> Self:
+        return cls(columns["ids"], columns.get("loss"), columns.get("prompt_size"), columns.get("starts"))
+
+    def split_at(self, offsets: np.ndarray) -> "TokenColumns":
+        """The same tokens, divided into other records."""
+        loss = None if self.loss is None else Ragged(self.loss.values, offsets)
+        return TokenColumns(Ragged(self.ids.values, offsets), loss)
+
+
+@dataclass(frozen=True)
+class Records:
+    """What rows are made of. A record is a document, or a piece of a long one."""
+
+    tokens: TokenColumns
+    fields: Columns  # Those of the other fields, under names that start with their keys, as "keep.title" does.
+    source: np.ndarray  # The source's place in the recipe.
+    starts_document: np.ndarray  # False for the later pieces of a long document.
+
+    def __len__(self) -> int:
+        return len(self.source)
+
+    def to_columns(self) -> Columns:
+        return self.tokens.to_columns() | self.fields | {"source": self.source, "first": self.starts_document}
+
+    @classmethod
+    def from_columns(cls, columns: Columns, *more: Any) -> Self:
+        fields = {name: column for name, column in columns.items() if "." in name}
+        return cls(TokenColumns.from_columns(columns), fields, columns["source"], columns["first"], *more)
+
+    @classmethod
+    def concat(cls, parts: Sequence[Self]) -> Self:
+        return cls.from_columns(concat_columns([part.to_columns() for part in parts]))
+
+    def select(self, rows: slice | np.ndarray) -> Self:
+        return self.from_columns(take_rows(self.to_columns(), rows))
+
+
+@dataclass(frozen=True)
+class KeyedRecords(Records):
+    """Records until they are in their final order and counted."""
+
+    truncated_tokens: np.ndarray
+    place: np.ndarray  # Rises through the input.
+    key: np.ndarray  # Sorting by it gives the final order.
+    digest: np.ndarray | None = None  # Where dedup or holdout needs it: 128 bits of the text, as two integers.
+
+    def to_columns(self) -> Columns:
+        digest = {} if self.digest is None else {"hash": self.digest}
+        return super().to_columns() | {"cut": self.truncated_tokens, "place": self.place, "key": self.key} | digest
+
+    @classmethod
+    def from_columns(cls, columns: Columns, *more: Any) -> Self:
+        return super().from_columns(columns, columns["cut"], columns["place"], columns["key"], columns.get("hash"))
+
+    def without_keys(self) -> Records:
+        return Records(self.tokens, self.fields, self.source, self.starts_document)

@@ -1,0 +1,104 @@
+"""The count stage: the manifest without its shards, and the check that every row is accounted for."""
+
+from collections import Counter
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from train_io.format.manifest import Manifest
+from wdsprep import __version__
+from wdsprep.console import counted, warn
+from wdsprep.counts import Tally, add_to
+from wdsprep.errors import WdsprepError
+from wdsprep.execution.job import Job
+from wdsprep.recipe.load import public_recipe
+from wdsprep.recipe.schema import TRAIN
+from wdsprep.sources import Inputs
+from wdsprep.stages.arrange import ArrangeResult, row_count
+
+
+def count_rows(
+    job: Job, inputs: Mapping[str, Inputs], tallies: dict[str, Tally], arranged: Mapping[str, list[ArrangeResult]]
+) -> Manifest:
+    source_names, splits, total = list(job.recipe.sources), {}, Tally()
+    dropped_tokens: dict[str, int] = {}
+    for name, results in arranged.items():
+        kept = Tally()
+        for result in results:
+            add_to(dropped_tokens, {"limit": result.tokens_past_limit})
+            for source, tally in result.tallies.items():
+                tallies[source_names[source]].add(tally)
+                kept.add(tally)
+        splits[name] = job.spec.mode.describe_split(row_count(job, results), kept.documents, kept.tokens)
+        add_to(dropped_tokens, {"tail": kept.tokens - splits[name].tokens})
+    for tally in tallies.values():
+        total.add(tally)
+
+    highest_id = max((result.highest_id for results in arranged.values() for result in results), default=0)
+    manifest = Manifest(
+        writer=f"wdsprep {__version__}",
+        fingerprint=job.fingerprint,
+        fields=job.spec.stored_fields(highest_id),
+        group=job.recipe.output.group,
+        sequence=job.spec.mode.sequence,
+        tokenizer=_describe_tokenizer(job),
+        models={
+            field.name: field.encoder.record | {"truncated_texts": total.truncated_texts.get(field.name, 0)}
+            for field in job.spec.embeddings
+        },
+        inputs={name: _describe_inputs(found) for name, found in inputs.items()},
+        recipe=public_recipe(job.recipe),
+        splits=splits,
+        source_names=source_names,
+        sources={name: tally.for_manifest() for name, tally in tallies.items()},
+        dropped_tokens=dropped_tokens,
+        shardlist=[],
+    )
+    _require_rows(manifest, total)
+    _warn_of_losses(manifest, total)
+    return manifest
+
+
+def _describe_tokenizer(job: Job) -> dict[str, Any] | None:
+    if job.backend is None:
+        return None
+    tokenizer = job.backend.tokenizer
+    identity = {key: getattr(tokenizer, key) for key in ("name", "revision", "fingerprint", "vocabulary")}
+    return identity | {"backend": job.backend.name, "truncation_side": tokenizer.truncation_side}
+
+
+def _describe_inputs(found: Inputs) -> dict[str, Any]:
+    size = sum(file.size for file in found.files)
+    return {"fingerprint": found.fingerprint, "files": len(found.files), "bytes": size, "revision": found.revision}
+
+
+def _require_rows(manifest: Manifest, total: Tally) -> None:
+    for name, counts in manifest.sources.items():
+        if counts.read != counts.documents + sum(counts.dropped.values()):
+            raise AssertionError(f"the rows of {name} do not add up: {msgspec.structs.replace(counts, lengths={})}")
+    filled = {name: split for name, split in manifest.splits.items() if split.samples}
+    if TRAIN in filled or (filled and TRAIN not in manifest.splits):
+        return
+    reasons = [f"{count:,} dropped as {reason}" for reason, count in Counter(total.dropped).most_common()]
+    if tail := manifest.dropped_tokens.get("tail"):
+        reasons.append(f"the {tail:,} tokens kept fill no row, so lower sequence.length or add text")
+    if elsewhere := sum(split.documents for split in filled.values()):
+        reasons.append(f"{elsewhere:,} went to other splits (holdout moves whole documents, and a token file is one)")
+    where = " for train" if elsewhere else ""
+    example = f" First bad row: {total.bad_rows[0]}" if total.bad_rows else ""
+    raise WdsprepError(
+        f"no rows were kept{where} of the {total.read:,} read: {'; '.join(reasons) or 'the input is empty'}. "
+        f"Check the sources, templates and filters.{example}"
+    )
+
+
+def _warn_of_losses(manifest: Manifest, total: Tally) -> None:
+    for name, split in manifest.splits.items():
+        if not split.samples:
+            warn(f"the split {name} has no rows.")
+    for name, counts in manifest.sources.items():
+        if counts.read and not counts.documents and "limit" not in counts.dropped:
+            warn(f"every row of the source {name} was dropped: {', '.join(counts.dropped)}.")
+    for what, count in total.left_out.items():
+        warn(f"the chat template leaves out {what} in {counted(count, 'chat')}, as apply_chat_template does.")
