@@ -1,5 +1,6 @@
 """The manual's examples run. Those of the loader's pages are run by tests/loader/test_docs.py."""
 
+import os
 import re
 import shutil
 import subprocess
@@ -9,7 +10,7 @@ from pathlib import Path
 import pytest
 import yaml
 
-from tests.support.processes import run_cli
+from tests.support.processes import free_port, run_cli
 from wdsprep.recipe.load import load_recipe
 
 ROOT = Path(__file__).parent.parent
@@ -54,6 +55,21 @@ def test_the_python_examples_run(demo, page, monkeypatch):
     exec(example, names)
     if page == "README.md":
         assert names["model"].rows == 3 * names["loader"].manifest.splits["train"].samples
+
+
+def test_the_tutorial_writes_trains_and_resumes(tmp_path):
+    make_csv, train = blocks("docs/tutorial.md", "python")
+    files = {"make_csv.py": make_csv, "train.py": train, "notes.yaml": blocks("docs/tutorial.md", "yaml")[0]}
+    for name, text in files.items():
+        (tmp_path / name).write_text(text)
+    path = f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}"
+    environment = os.environ | {"PATH": path, "PET_MASTER_PORT": str(free_port())}
+    commands = "".join(blocks("docs/tutorial.md", "sh"))
+    done = subprocess.run(["sh", "-ec", commands], cwd=tmp_path, env=environment, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    steps = re.findall(r"step (\d+): loss ([\d.]+), (\d+) rows seen", done.stdout)
+    assert [(int(step), int(rows)) for step, _, rows in steps] == [(5, 40), (10, 80), (15, 120), (20, 160)]
+    assert float(steps[-1][1]) < float(steps[0][1])
 
 
 def test_the_recipes_in_the_manual_are_valid():
