@@ -112,7 +112,12 @@ def stalled(tmp_path):
     (tmp_path / "r.yaml").write_text(json.dumps(recipe_for(tmp_path, TEXTS, source=source, output="out")))
     command = [*WDSPREP, "write", tmp_path / "r.yaml", "--workers", "2"]
     writer = subprocess.Popen(
-        command, stderr=subprocess.PIPE, stdout=subprocess.DEVNULL, text=True, start_new_session=True
+        command,
+        stderr=subprocess.PIPE,
+        stdout=subprocess.DEVNULL,
+        text=True,
+        start_new_session=True,
+        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background job ignores it.
     )
     try:
         wait_until(lambda: list(tmp_path.glob("stall.*")), "the worker")
