@@ -24,22 +24,23 @@ def read_documents(recipe: Recipe, name: str, part: Part, *, trial: bool = False
 
     Under `on_error: fail`, the rows before a bad one still arrive, so a reader that stops there never meets the error.
     """
-    size = limits.FIRST_TRIAL_ROWS if trial else limits.BATCH_ROWS
+    batch_rows = limits.FIRST_TRIAL_ROWS if trial else limits.BATCH_ROWS
     convert = _Converter(recipe, name, part)
     held: list[Documents] = []
     rows_held = bytes_held = 0
     try:
-        for rows in read_rows(recipe.sources[name], part, convert.columns):
+        for rows in read_rows(recipe.sources[name], part, convert.needed_paths):
             start = 0
             while start < rows.count:
-                piece = rows.slice(start, start + size - rows_held)
+                piece = rows.slice(start, start + batch_rows - rows_held)
                 for documents in convert(piece):
                     held.append(documents)
                     bytes_held += max(piece.nbytes, sum(texts.nbytes for texts in documents.texts.values()))
                 start, rows_held = start + piece.count, rows_held + piece.count
-                if rows_held == size or bytes_held >= limits.BATCH_BYTES:
+                if rows_held == batch_rows or bytes_held >= limits.BATCH_BYTES:
                     yield _joined(held)
-                    held, rows_held, bytes_held, size = [], 0, 0, min(2 * size, limits.BATCH_ROWS)
+                    held, rows_held, bytes_held = [], 0, 0
+                    batch_rows = min(2 * batch_rows, limits.BATCH_ROWS)
     except WdsprepError:
         if held:
             yield _joined(held)
@@ -73,7 +74,7 @@ class _Converter:
         self._recipe, self._name, self._source = recipe, name, recipe.sources[name]
         self._templates, self._paths = parse_templates(recipe, name), used_paths(recipe, name)
         self._function = load_map(self._source.map, name) if self._source.map else None
-        self.columns = None if self._function else list(self._paths)
+        self.needed_paths = None if self._function else list(self._paths)  # A map function gets every column.
         # The first part vouches for its file's columns, so that the verdict does not depend on the cuts.
         self._unchecked = part.file if part.start == 0 else None
 
@@ -86,10 +87,10 @@ class _Converter:
             self._unchecked = None
         documents = render(self._source, self._templates, rows)
         if rows.faults and self._source.on_error == "fail":
-            if first := min(rows.faults):
-                yield render(self._source, self._templates, rows.slice(0, first))
+            if first_bad := min(rows.faults):
+                yield render(self._source, self._templates, rows.slice(0, first_bad))
             raise WdsprepError(
-                f"{rows.locate(first)}: {rows.faults[first]}.\n"
+                f"{rows.locate(first_bad)}: {rows.faults[first_bad]}.\n"
                 f"To drop and count such rows, add on_error: skip to sources.{self._name}."
             )
         yield documents

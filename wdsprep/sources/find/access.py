@@ -36,24 +36,21 @@ def open_stored(source: Source, file: InputFile, until: int | None = None) -> It
 
     A remote file is read ahead, but not past `until`.
     """
-    _check_unchanged(source, file)
     try:
+        _check_unchanged(source, file)
         raw = MeteredFile(file.url) if is_local(file.url) else _RemoteFile(source, file, until)
         with io.BufferedReader(raw) as stream:
             yield stream
+        _check_unchanged(source, file)
     except OSError as error:
         raise WdsprepError(f"cannot read {file.url}: {error.strerror or error}") from error
-    _check_unchanged(source, file)
 
 
 def _check_unchanged(source: Source, file: InputFile) -> None:
     if is_web(file.url):  # Each answer is checked instead.
         return
     if is_local(file.url):
-        try:
-            now = local_file(file.url, os.stat(file.url))
-        except OSError as error:
-            raise WdsprepError(f"cannot read {file.url}: {error.strerror}") from error
+        now = local_file(file.url, os.stat(file.url))
     else:
         fs, path = filesystem(file.url, source.storage_options)
         now = remote_file(file.url, on_store(lambda: fs.info(path), f"read {file.url}"))
@@ -65,7 +62,8 @@ def _fetch(source: Source, file: InputFile, start: int, end: int) -> bytes:
     fs, path = filesystem(file.url, source.storage_options)
 
     def fetch() -> bytes:
-        if len(data := fs.cat_file(path, start=start, end=end)) != end - start:
+        data = fs.cat_file(path, start=start, end=end)
+        if len(data) != end - start:
             raise OSError(f"asked for {end - start} bytes at {start} and got {len(data)}")
         return data
 
@@ -92,20 +90,22 @@ class _RemoteFile(io.RawIOBase):
         return True
 
     def seek(self, offset: int, whence: int = os.SEEK_SET) -> int:
-        self._position = offset + (0, self._position, self._file.size)[whence]
+        self._position = offset + {os.SEEK_SET: 0, os.SEEK_CUR: self._position, os.SEEK_END: self._file.size}[whence]
         return self._position
 
     def readinto(self, buffer: Any) -> int:
         if self._position >= self._file.size:
             return 0
-        skip = self._position - self._held_at
-        if not 0 <= skip < len(self._held):
-            ahead = 4 * len(self._held) if 0 <= skip <= 2 * len(self._held) else 0
-            ahead = min(ahead, self._until - self._position + _FIRST_FETCH_BYTES)
-            length = min(max(len(buffer), ahead, _FIRST_FETCH_BYTES), _MAX_FETCH_BYTES)
-            self._held = self._fetch(self._position, min(self._position + length, self._file.size))
-            self._held_at, skip = self._position, 0
-        data = memoryview(self._held)[skip : skip + len(buffer)]
+        if not self._held_at <= self._position < self._held_at + len(self._held):
+            end = min(self._position + self._fetch_bytes(len(buffer)), self._file.size)
+            self._held, self._held_at = self._fetch(self._position, end), self._position
+        data = memoryview(self._held)[self._position - self._held_at :][: len(buffer)]
         buffer[: len(data)] = data
         self._position += len(data)
         return count_read(len(data))
+
+    def _fetch_bytes(self, asked_bytes: int) -> int:
+        goes_forwards = 0 <= self._position - self._held_at <= 2 * len(self._held)
+        useful_bytes = self._until - self._position + _FIRST_FETCH_BYTES  # A part's last row goes on past its end.
+        ahead_bytes = min(4 * len(self._held), useful_bytes) if goes_forwards else 0
+        return min(max(asked_bytes, ahead_bytes, _FIRST_FETCH_BYTES), _MAX_FETCH_BYTES)

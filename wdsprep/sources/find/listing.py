@@ -25,7 +25,8 @@ _SIDE_FILE = re.compile(
     r"|_SUCCESS|_(common_)?metadata|thumbs\.db|desktop\.ini|(dataset_(info|infos|dict)|manifest)\.json"
 )
 _SUFFIXES = {"files": tuple(FORMAT_OF_SUFFIX), "shards": (".tar", ".tgz"), "tokens": (".npy", ".bin")}
-Found = list[tuple[InputFile, object]]  # Each file, with what it shares only with other names for the same file.
+# A file, and what it shares only with links to the same file: its inode, or else its URL.
+FoundFile = tuple[InputFile, object]
 
 
 def list_files(name: str, source: Source, patterns: list[str]) -> list[InputFile]:
@@ -44,10 +45,12 @@ def list_files(name: str, source: Source, patterns: list[str]) -> list[InputFile
 
 
 class _Lister:
+    """Lists for one source. `kind` is the key that names its data, and `setting` that key's place in the recipe."""
+
     def __init__(self, source: Source, kind: str, setting: str) -> None:
         self._source, self._kind, self._setting = source, kind, setting
 
-    def expand(self, pattern: str) -> Iterator[tuple[InputFile, object]]:
+    def expand(self, pattern: str) -> Iterator[FoundFile]:
         if not is_local(pattern):
             names = self._braces(pattern)
             find = self._web if is_web(pattern) else self._remote
@@ -69,28 +72,30 @@ class _Lister:
         except ValueError as error:
             raise RecipeError(f"{self._setting}: {error}. Use * instead") from None
 
-    def _local(self, path: str, pattern: str) -> Found:
-        shown = os.path.join(path, pattern) if pattern else path
+    def _local(self, path: str, pattern: str) -> list[FoundFile]:
+        """`path` exists, and `pattern` is what follows it, if anything."""
         if pattern:
-            if not (found := matches(path, any_case_suffix(pattern))):
+            shown, found = os.path.join(path, pattern), matches(path, any_case_suffix(pattern))
+            if not found:
                 raise self._nothing(shown, similar_name(path, pattern))
-            names = [name for one in found for name in walk(one)]
-            names = self._data_files(names, path, shown, named=set() if pattern.endswith("*") else set(found))
+            named = [] if pattern.endswith("*") else found
+            names = self._data_files([name for match in found for name in walk(match)], path, shown, named)
         else:
-            names = self._data_files(walk(path), path, shown, named=set()) if os.path.isdir(path) else [path]
-        files: Found = []
+            names = self._data_files(walk(path), path, path, []) if os.path.isdir(path) else [path]
+        files: list[FoundFile] = []
         for name in names:
-            if not stat.S_ISREG((status := os.stat(name)).st_mode):
+            status = os.stat(name)
+            if not stat.S_ISREG(status.st_mode):
                 raise WdsprepError(f"{self._setting}: {name} is a pipe or a device. Save its data in a file")
             files.append((local_file(name, status), (status.st_dev, status.st_ino or name)))
         return files
 
-    def _web(self, url: str) -> Found:
+    def _web(self, url: str) -> list[FoundFile]:
         from wdsprep.sources.find.web import web_file
 
         return [(web_file(self._source, url), url)]
 
-    def _remote(self, url: str) -> Found:
+    def _remote(self, url: str) -> list[FoundFile]:
         try:
             fs, path = filesystem(url, self._source.storage_options)
         except (ImportError, ValueError, TypeError) as error:
@@ -110,40 +115,38 @@ class _Lister:
             found = entries(fs.glob, any_case_suffix(path))
         if not found:
             raise self._nothing(url, " Check the bucket's name and the path.")
-        named = set() if path.endswith("*") else set(found)
-        for folder in [name for name, info in found.items() if info["type"] == "directory"]:
+        matched = list(found)
+        for folder in [name for name in matched if found[name]["type"] == "directory"]:
             del found[folder]
             found |= entries(fs.find, folder)
         root = WILDCARD.split(path)[0].rpartition("/")[0] if WILDCARD.search(path) else path
-        _, chained, inner = url.partition("::")  # As in zip://*.csv::s3://bucket/tables.zip
-        urls = {
-            name: fs.unstrip_protocol(name) + chained + inner
-            for name in self._data_files(list(found), root, url, named)
-        }
-        return [(remote_file(url, found[name]), url) for name, url in urls.items()]
+        _, chained, archive = url.partition("::")  # As in zip://*.csv::s3://bucket/tables.zip
+        names = self._data_files(list(found), root, url, [] if path.endswith("*") else matched)
+        files = [remote_file(fs.unstrip_protocol(name) + chained + archive, found[name]) for name in names]
+        return [(file, file.url) for file in files]
 
-    def _data_files(self, paths: list[str], root: str, pattern: str, named: set[str]) -> list[str]:
-        """Leave out what is not data. `named` files were matched with their extensions, so any will do."""
-        visible = [path for path in sorted(set(paths)) if not _HIDDEN.search(path[len(root) :])]
-        paths = [path for path in visible if not _SIDE_FILE.fullmatch(path.rpartition("/")[2])]
-        suffixes = {path: suffix_of(path) for path in paths}
-        known = set(_SUFFIXES.get(self._kind, FORMAT_OF_SUFFIX))
-        if (known - {".md"}) & set(suffixes.values()):  # Beside data, Markdown describes it.
-            known.discard(".md")
-        if format := self._source.format:
-            own = {
-                suffix for suffix in known if FORMAT_OF_SUFFIX.get(suffix) == ("jsonl" if format == "json" else format)
-            }
-            known = own if own & set(suffixes.values()) else set(suffixes.values())
-        data = [path for path in paths if path in named or suffixes[path] in known]
-        others = [path[len(root) :].lstrip("/") for path in sorted(set(visible) - set(data))]
+    def _data_files(self, paths: list[str], root: str, pattern: str, named: list[str]) -> list[str]:
+        """The `paths` under `root` that hold data, sorted. Those that the pattern `named` may have any suffix."""
+        visible = {path for path in paths if not _HIDDEN.search(path[len(root) :])}
+        suffixes = {path: suffix_of(path) for path in visible if not _SIDE_FILE.fullmatch(path.rpartition("/")[2])}
+        wanted = self._data_suffixes(set(suffixes.values()))
+        data = {path for path, suffix in suffixes.items() if suffix in wanted} | (suffixes.keys() & named)
+        others = [path[len(root) :].lstrip("/") for path in sorted(visible - data)]
         listed = ", ".join(others[:3]) + (f" and {len(others) - 3:,} more" if len(others) > 3 else "")
         if not data:
             fix = f"It has {listed}: match them by extension, or set format" if others else "It has no files to read"
             raise WdsprepError(f"{self._setting}: {pattern} has no data files. {fix}")
         if others:
             note(f"{self._setting}: leaving out {listed}: not data, by name")
-        return data
+        return sorted(data)
+
+    def _data_suffixes(self, present: set[str]) -> set[str]:
+        known = present.intersection(_SUFFIXES.get(self._kind, FORMAT_OF_SUFFIX))
+        known = known - {".md"} or known  # Beside data, Markdown describes it.
+        if not self._source.format:
+            return known
+        format = "jsonl" if self._source.format == "json" else self._source.format
+        return {suffix for suffix in known if FORMAT_OF_SUFFIX.get(suffix) == format} or present
 
     def _nothing(self, pattern: str, fix: str) -> WdsprepError:
         problem = f"no file matches {pattern}" if WILDCARD.search(pattern) else f"{pattern} does not exist"

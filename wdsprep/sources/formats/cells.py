@@ -13,7 +13,7 @@ class Unfinished(Exception):
     """The row goes on in the next block."""
 
 
-def split_row(data: bytes, start: int, dialect: Dialect, *, last: bool) -> tuple[list[str], int, str | None]:
+def split_row(data: bytes, start: int, dialect: Dialect, *, is_last_block: bool) -> tuple[list[str], int, str | None]:
     """The cells of the row at `start`, where it ends, and its fault. An empty line has no cells.
 
     After a faulty quote the row ends with its first line, so that the quote cannot swallow good rows.
@@ -29,7 +29,7 @@ def split_row(data: bytes, start: int, dialect: Dialect, *, last: bool) -> tuple
         if dialect.quoted is not False and '"' in line:
             may_be_text = dialect.quoted is None and len(cells) == dialect.width
             try:
-                unquoted, row_end = _unquote(data, start, dialect, last)
+                unquoted, row_end = _unquote(data, start, dialect, is_last_block)
                 if not may_be_text or len(unquoted) == dialect.width:
                     cells, end = unquoted, row_end
             except BadRow:
@@ -42,7 +42,7 @@ def split_row(data: bytes, start: int, dialect: Dialect, *, last: bool) -> tuple
         return [], end, str(fault)
 
 
-def _unquote(data: bytes, start: int, dialect: Dialect, last: bool) -> tuple[list[str], int]:
+def _unquote(data: bytes, start: int, dialect: Dialect, is_last_block: bool) -> tuple[list[str], int]:
     end = start
 
     def pieces() -> Iterator[str]:
@@ -54,7 +54,7 @@ def _unquote(data: bytes, start: int, dialect: Dialect, last: bool) -> tuple[lis
             if end - start > limits.ROW_BYTES + 2:
                 raise BadRow(f'{limits.TOO_LONG}, or a " here is never closed')
             if quote < 0:
-                raise refuse("is never closed, or the file is cut short") if last else Unfinished
+                raise refuse("is never closed, or the file is cut short") if is_last_block else Unfinished
             yield data[begin:end].decode(errors="surrogateescape")
 
     def refuse(problem: str) -> BadRow:

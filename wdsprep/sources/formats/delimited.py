@@ -67,20 +67,20 @@ class _TableReader:
             held.append(block or b"")
             size += len(held[-1])
             if block is None or size >= wanted:
-                unfinished = yield from self._read_whole_rows(b"".join(held), last=block is None)
+                unfinished = yield from self._read_whole_rows(b"".join(held), is_last_block=block is None)
                 held, size = [unfinished], len(unfinished)
                 wanted = min(2 * size, limits.ROW_BYTES + 3)  # So a long row is parsed only a few times.
             if block is None:
                 yield RowBatch.too_long(self._locator(lambda _: 0))
                 self._line += 1
-        yield from self._read_whole_rows(b"".join(held), last=True)
+        yield from self._read_whole_rows(b"".join(held), is_last_block=True)
 
-    def _read_whole_rows(self, data: bytes, *, last: bool) -> Generator[RowBatch, None, bytes]:
+    def _read_whole_rows(self, data: bytes, *, is_last_block: bool) -> Generator[RowBatch, None, bytes]:
         """Returns what is left over."""
         start = 0
         while start < len(data):
             stop = line_end(data, start + 4 * limits.BLOCK_BYTES)
-            rows = self._read_with_arrow(data[start:stop]) or self._read_with_python(data, start, stop, last)
+            rows = self._read_with_arrow(data[start:stop]) or self._read_with_python(data, start, stop, is_last_block)
             if not rows.nbytes:
                 break
             yield rows
@@ -120,22 +120,22 @@ class _TableReader:
             return None
         if not len(table):
             return None
-        lines = functools.cache(lambda: self._parse(data, 0, size, last=True).lines)
+        lines = functools.cache(lambda: self._parse(data, 0, size, is_last_block=True).lines)
         columns = {name: table[name].combine_chunks() for name in self._columns}
         return RowBatch(columns, len(table), self._locator(lambda row: lines()[row]), size)
 
-    def _read_with_python(self, data: bytes, start: int, stop: int, last: bool) -> RowBatch:
-        parsed = self._parse(data, start, stop, last)
+    def _read_with_python(self, data: bytes, start: int, stop: int, is_last_block: bool) -> RowBatch:
+        parsed = self._parse(data, start, stop, is_last_block)
         columns = {name: arrays.from_strings([row[i] for row in parsed.rows]) for name, i in self._columns.items()}
         locate = self._locator(parsed.lines.__getitem__)
         return RowBatch(columns, len(parsed.rows), locate, parsed.nbytes, parsed.faults)
 
-    def _parse(self, data: bytes, start: int, stop: int, last: bool) -> _Parsed:
+    def _parse(self, data: bytes, start: int, stop: int, is_last_block: bool) -> _Parsed:
         """The whole rows that begin from `start` up to `stop`."""
         parsed, line = _Parsed(), 0
         while start < stop:
             try:
-                cells, end, fault = split_row(data, start, self._dialect, last=last)
+                cells, end, fault = split_row(data, start, self._dialect, is_last_block=is_last_block)
             except Unfinished:
                 break
             row = data[start:end]

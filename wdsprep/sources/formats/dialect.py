@@ -36,55 +36,65 @@ class _Candidate:
     """The start of a file, as one delimiter splits it."""
 
     delimiter: str
-    rows: list[tuple[list[str], int]]  # Cells, and the lines read so far.
-    header: int = 0  # The index of the row that is taken for the header.
+    rows: list[list[str]]
+    line_counts: list[int]  # For each row, the lines up to its end.
+    header_row: int = 0  # The row that is taken for the header.
+
+    @property
+    def header(self) -> list[str]:
+        return self.rows[self.header_row]
 
     def agreement(self) -> float:
         """The share of the rows below that are as wide as the header."""
-        widths = [len(cells) for cells, _ in self.rows[self.header + 1 :] if _count_filled(cells)]
-        return widths.count(len(self.rows[self.header][0])) / len(widths) if widths else 1
+        widths = [len(cells) for cells in self.rows[self.header_row + 1 :] if _count_filled(cells)]
+        return widths.count(len(self.header)) / len(widths) if widths else 1
 
 
 def find_dialect(sniffed: SniffedFile, lines: list[str], paths: Sequence[str] | None) -> Dialect | None:
     """None for a file with no header. `paths` are the columns that the header should have, where they are known."""
     source = sniffed.source
-    given = source.delimiter or sniffed.file.delimiter or ""
-    declared = _DELIMITERS.get(given, given.replace("\\t", "\t"))
-    if declared and (len(declared) > 1 or not declared.isascii() or declared in '"\r\n\0'):
-        raise RecipeError(f'delimiter is {declared!r}. Give one ASCII character, such as ";" or "\\t"')
-    sep_lines = 0
-    if lines and (stated := _SEP_LINE.fullmatch(lines[0])) and stated[1].isascii() and stated[1] not in '"\r\0':
-        declared, sep_lines = declared or stated[1], 1
-    # On a tie the first wins.
-    delimiters = declared or ("\t,;|" if sniffed.format == "tsv" else ",;\t|")
-    candidates = [_read(lines[sep_lines:], delimiter, source.quoted) for delimiter in delimiters]
-    candidates = [candidate for candidate in candidates if any(_count_filled(cells) for cells, _ in candidate.rows)]
+    declared, sep_lines = _declared_delimiter(sniffed, lines)
+    delimiters = declared or ("\t,;|" if sniffed.format == "tsv" else ",;\t|")  # On a tie the first wins.
+    candidates = [_split(lines[sep_lines:], delimiter, source.quoted) for delimiter in delimiters]
+    candidates = [candidate for candidate in candidates if any(map(_count_filled, candidate.rows))]
     if not candidates:
         return None
-    candidate = _by_names(candidates, paths) or _by_shape(candidates)
-    cells, end = candidate.rows[candidate.header]
-    if fault := encoding_fault("".join(cells).encode(errors="surrogateescape"), sniffed.encoding):
-        raise WdsprepError(f"{sniffed.name}:{sep_lines + end}: {fault}")
-    delimiter = candidate.delimiter
-    if len(cells) == 1 and not declared:  # Nothing shows which marks its writer would have quoted.
+    table = (paths and _by_names(candidates, paths)) or _by_shape(candidates)
+    header, header_lines = table.header, sep_lines + table.line_counts[table.header_row]
+    if fault := encoding_fault("".join(header).encode(errors="surrogateescape"), sniffed.encoding):
+        raise WdsprepError(f"{sniffed.name}:{header_lines}: {fault}")
+    delimiter = table.delimiter
+    if len(header) == 1 and not declared:  # Nothing shows which marks its writer would have quoted.
         delimiter = "\t" if sniffed.format == "tsv" else _NO_DELIMITER
     quoted = source.quoted
     if quoted is None:
-        quoted = _tsv_is_quoted(lines[sep_lines + end - 1 :], len(cells)) if delimiter == "\t" else True
-    second_cells = [row[1] for row, _ in candidate.rows[candidate.header + 1 :] if len(row) > 1 and row[1]]
-    spaced = (
-        delimiter in ",;|" and bool(second_cells) and all(cell.startswith(" ") for cell in cells[1:] + second_cells)
-    )
-    return Dialect(delimiter, _names(sniffed, cells, paths), len(cells), sep_lines + end, quoted, spaced)
+        quoted = _tsv_is_quoted(lines[header_lines - 1 :], len(header)) if delimiter == "\t" else True
+    second_cells = [cells[1] for cells in table.rows[table.header_row + 1 :] if len(cells) > 1 and cells[1]]
+    all_spaced = bool(second_cells) and all(cell.startswith(" ") for cell in header[1:] + second_cells)
+    spaced = all_spaced and delimiter in ",;|"
+    return Dialect(delimiter, _names(sniffed, header, paths), len(header), header_lines, quoted, spaced)
 
 
-def _read(lines: list[str], delimiter: str, quoted: bool | None) -> _Candidate:
+def _declared_delimiter(sniffed: SniffedFile, lines: list[str]) -> tuple[str, int]:
+    """The delimiter that the recipe, a card or Excel's `sep=` line gives, or ""; and the number of such lines."""
+    given = sniffed.source.delimiter or sniffed.file.delimiter or ""
+    declared = _DELIMITERS.get(given, given.replace("\\t", "\t"))
+    if declared and (len(declared) > 1 or not declared.isascii() or declared in '"\r\n\0'):
+        raise RecipeError(f'delimiter is {declared!r}. Give one ASCII character, such as ";" or "\\t"')
+    stated = _SEP_LINE.fullmatch(lines[0]) if lines else None
+    if stated and stated[1].isascii() and stated[1] not in '"\r\0':
+        return declared or stated[1], 1
+    return declared, 0
+
+
+def _split(lines: list[str], delimiter: str, quoted: bool | None) -> _Candidate:
     reader = csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL)
-    rows = []
+    candidate = _Candidate(delimiter, [], [])
     with suppress(csv.Error):
         for cells in islice(reader, _SAMPLE_ROWS):
-            rows.append((cells, reader.line_num))
-    return _Candidate(delimiter, rows)
+            candidate.rows.append(cells)
+            candidate.line_counts.append(reader.line_num)
+    return candidate
 
 
 def _count_filled(cells: list[str]) -> int:
@@ -101,50 +111,43 @@ def _has_columns(cells: list[str], paths: Sequence[str]) -> bool:
 
 def _only_titles_above(candidate: _Candidate) -> bool:
     """Otherwise the supposed header is a row of data that happens to hold the name."""
-    *above, header = [cells for cells, _ in candidate.rows[: candidate.header + 1]]
+    above = candidate.rows[: candidate.header_row]
     titles = [_count_filled(cells) for cells in above if _count_filled(cells) and not cells[0].startswith("#")]
     set_apart = bool(above) and not _count_filled(above[-1]) and len(titles) <= 5
-    return set_apart or titles == [1] or all(filled < _count_filled(header) for filled in titles)
+    return set_apart or titles == [1] or all(filled < _count_filled(candidate.header) for filled in titles)
 
 
-def _by_names(candidates: list[_Candidate], paths: Sequence[str] | None) -> _Candidate | None:
-    for index in range(_MAX_TITLE_ROWS + 1 if paths else 0):
-        found = [
-            replace(candidate, header=index)
-            for candidate in candidates
-            if index < len(candidate.rows) and _has_columns(candidate.rows[index][0], paths or [])
-        ]
-        if found := list(filter(_only_titles_above, found)):
-            return max(found, key=_Candidate.agreement)
+def _by_names(candidates: list[_Candidate], paths: Sequence[str]) -> _Candidate | None:
+    """The header is the first row that has the wanted columns."""
+    for row in range(_MAX_TITLE_ROWS + 1):
+        tables = [replace(candidate, header_row=row) for candidate in candidates if row < len(candidate.rows)]
+        tables = [table for table in tables if _has_columns(table.header, paths) and _only_titles_above(table)]
+        if tables:
+            return max(tables, key=_Candidate.agreement)
     return None
 
 
 def _by_shape(candidates: list[_Candidate]) -> _Candidate:
     """The header is the first row that is as wide as most rows and is not mostly empty."""
-    firsts, tables = [], []
+    firsts, tables = [], []  # Each candidate with its first row for the header; and all likely choices.
     for candidate in candidates:
-        filled = [index for index, (cells, _) in enumerate(candidate.rows) if _count_filled(cells)]
-        while (
-            len(filled) > 1 and (cells := candidate.rows[filled[0]][0])[0].startswith("#") and _count_filled(cells) == 1
-        ):
+        choices = [replace(candidate, header_row=row) for row in range(len(candidate.rows))]
+        filled = [table for table in choices if _count_filled(table.header)]
+        while len(filled) > 1 and filled[0].header[0].startswith("#") and _count_filled(filled[0].header) == 1:
             del filled[0]  # A comment.
-        firsts.append(replace(candidate, header=filled[0]))
-        width = Counter(len(candidate.rows[index][0]) for index in filled).most_common(1)[0][0]
-        for index in filled[:_MAX_TITLE_ROWS]:
-            cells = candidate.rows[index][0]
-            # pandas leaves the first name empty.
-            is_full = _count_filled(cells) > 1 or (
-                _count_filled(cells) == 1 and not cells[0].strip() and len(cells) == 2
-            )
-            if is_full and (len(cells) == width or index == filled[0]):
-                table = replace(candidate, header=index)
-                looks_like_names = all(len(cell) <= 40 and not cell.rstrip().endswith(".") for cell in cells)
-                if index == filled[0] or (looks_like_names and table.agreement() > 0.9):
-                    tables.append(table)
-    tables = [table for table in tables if _only_titles_above(table)]
-    if re.fullmatch(r"[a-z_]+", "|".join(firsts[0].rows[firsts[0].header][0])):  # One column's name, not a title.
+        firsts.append(filled[0])
+        usual_width = Counter(len(table.header) for table in filled).most_common(1)[0][0]
+        for table in filled[:_MAX_TITLE_ROWS]:
+            cells = table.header
+            is_from_pandas = len(cells) == 2 and not cells[0].strip()  # It leaves the first name empty.
+            is_full = _count_filled(cells) > 1 or is_from_pandas
+            looks_like_names = all(len(cell) <= 40 and not cell.rstrip().endswith(".") for cell in cells)
+            fits_the_rest = len(cells) == usual_width and looks_like_names and table.agreement() > 0.9
+            if is_full and (table is filled[0] or fits_the_rest) and _only_titles_above(table):
+                tables.append(table)
+    if re.fullmatch(r"[a-z_]+", "|".join(firsts[0].header)):  # One column's name, not a title.
         return firsts[0]
-    return max(tables or firsts, key=lambda table: (table.agreement() > 0.5, -table.header, table.agreement()))
+    return max(tables or firsts, key=lambda table: (table.agreement() > 0.5, -table.header_row, table.agreement()))
 
 
 def _names(sniffed: SniffedFile, cells: list[str], paths: Sequence[str] | None) -> list[str]:

@@ -120,20 +120,21 @@ def unix_line_ends(chunks: Iterable[bytes]) -> Iterator[bytes]:
 def line_blocks(chunks: Iterable[bytes]) -> Iterator[bytes | None]:
     """Blocks of whole lines, and None in place of a line over the limit. No chunk may end inside a CRLF."""
     held: list[bytes] = []
-    length, skipping = 0, False  # Of the unfinished line.
+    line_bytes, skipping = 0, False  # Of the unfinished line.
     for chunk in chunks:
-        first = LINE_END.search(chunk) if b"\n" in chunk or b"\r" in chunk else None
-        length += len(chunk[: first.end()].rstrip(b"\r\n")) if first else len(chunk)
-        if length > limits.ROW_BYTES and not skipping:
+        first_end = LINE_END.search(chunk) if b"\n" in chunk or b"\r" in chunk else None
+        line_bytes += len(chunk[: first_end.end()].rstrip(b"\r\n")) if first_end else len(chunk)
+        if line_bytes > limits.ROW_BYTES and not skipping:
             held, skipping = [], True
             yield None
-        if not first:
-            held += [] if skipping else [chunk]
+        if not first_end:
+            if not skipping:
+                held.append(chunk)
             continue
-        last = chunk.rfind(b"\n") + 1
-        last = chunk.rfind(b"\r", last) + 1 or last
-        if block := b"".join([*held, memoryview(chunk)[first.end() if skipping else 0 : last]]):
+        after_last_lf = chunk.rfind(b"\n") + 1
+        last_end = chunk.rfind(b"\r", after_last_lf) + 1 or after_last_lf
+        if block := b"".join([*held, memoryview(chunk)[first_end.end() if skipping else 0 : last_end]]):
             yield block
-        held, length, skipping = [chunk[last:]], len(chunk) - last, False
+        held, line_bytes, skipping = [chunk[last_end:]], len(chunk) - last_end, False
     if block := b"".join(held):
         yield block

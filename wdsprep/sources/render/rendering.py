@@ -22,7 +22,7 @@ from wdsprep.sources.types import Documents
 
 
 def render(source: Source, templates: dict[str, Template], rows: RowBatch) -> Documents:
-    """Adds the faults that it finds to `rows`."""
+    """The documents of `rows`, without the bad, the blank and the dropped. The faults it finds are added to `rows`."""
     needed = {path for key, template in templates.items() if not key.startswith("keep.") for path in template.paths}
     values: dict[str, pa.LargeStringArray] = {}
     blank = np.zeros(rows.count, bool)
@@ -50,7 +50,7 @@ def render(source: Source, templates: dict[str, Template], rows: RowBatch) -> Do
     if len(kept) < rows.count:
         texts = {key: arrays.take(text, kept) for key, text in texts.items()}
         chats = chats and [chats[row] for row in kept]
-    locate = rows.locate
+    locate = rows.locate  # Taken out, so that the documents do not keep the rows in memory.
     skipped = sorted(rows.faults.items()) if source.on_error == "skip" else []
     bad_rows = [printable(f"{locate(row)}: {fault}") for row, fault in skipped]
     return Documents(len(kept), texts, lambda row: locate(int(kept[row])), chats, dropped, bad_rows)
@@ -61,8 +61,10 @@ def _fill(template: Template, values: dict[str, pa.LargeStringArray], count: int
         return pa.repeat(arrays.scalar(template.literals[0]), count)
     pieces = []
     for literal, path in zip_longest(template.literals, template.paths):
-        pieces += [arrays.scalar(literal)] if literal else []
-        pieces += [values[path]] if path else []
+        if literal:
+            pieces.append(arrays.scalar(literal))
+        if path:
+            pieces.append(values[path])
     return pieces[0] if len(pieces) == 1 else pc.binary_join_element_wise(*pieces, arrays.scalar(""))
 
 

@@ -47,7 +47,9 @@ def parse_templates(recipe: Recipe, name: str) -> dict[str, Template]:
     """The templates that a source fills, by the keys of `Recipe.templates_of`."""
     templates = {}
     for key, text in recipe.templates_of(recipe.sources[name]).items():
-        setting = f"{key}.text" if key.startswith("embed.") else key if "." in key else f"sources.{name}.{key}"
+        setting = key if "." in key else f"sources.{name}.{key}"
+        if key.startswith("embed."):
+            setting += ".text"
         templates[key] = parse_template(text, setting)
         if not templates[key].paths and key != "prompt":
             column = text.strip() if text.strip().isidentifier() else "text"

@@ -43,21 +43,20 @@ def folder_files(name: str, source: Source, folder: str) -> list[InputFile]:
 def _saved_splits(source: Source, folder: str) -> dict[str, str]:
     """Each split's folder. Such a dataset has one config and one revision, whatever the recipe calls them."""
     if (several := _read_json(source, f"{folder}/dataset_dict.json")) is not None:
-        return {split: f"{folder}/{split}" for split in _names(several.get("splits"), folder)}
+        return {split: f"{folder}/{split}" for split in _checked_names(several.get("splits"), folder)}
     if (one := _read_json(source, f"{folder}/state.json")) is not None:
         return {str(one.get("_split") or "train"): folder}
     return {}
 
 
 def _saved_files(source: Source, folder: str) -> list[str]:
-    entries = (_read_json(source, f"{folder}/state.json") or {}).get("_data_files")
-    names = (
-        [entry.get("filename") for entry in entries if isinstance(entry, dict)] if isinstance(entries, list) else None
-    )
-    return [f"{folder}/{name}" for name in _names(names, folder)]
+    names = (_read_json(source, f"{folder}/state.json") or {}).get("_data_files")
+    if isinstance(names, list):
+        names = [entry.get("filename") for entry in names if isinstance(entry, dict)]
+    return [f"{folder}/{name}" for name in _checked_names(names, folder)]
 
 
-def _names(names: Any, folder: str) -> list[str]:
+def _checked_names(names: Any, folder: str) -> list[str]:
     if not isinstance(names, list) or not all(isinstance(name, str) and is_inside(name) for name in names):
         raise WdsprepError(f"{folder} is incomplete or damaged. Write it again with save_to_disk")
     return names

@@ -63,6 +63,7 @@ class Repository:
             card_path = card.cache_path if card else None
             return asdict(find_config(self.dataset, f"sources.{name}", self._listing, card_path, wanted))
 
+        # Noted, as finding it imports datasets, which takes seconds. Caches exist with the note under this name.
         return DatasetConfig(**self._once(f"layout-{quote(wanted or '', safe='')}", find))
 
     def file(self, path: str, delimiter: str | None = None) -> HubFile:

@@ -29,7 +29,8 @@ def find_hub_sources(recipe: Recipe, datasets: Mapping[str, str], *, download: b
     commits, files = {}, {}
     for name, dataset in datasets.items():
         source = recipe.sources[name]
-        if (key := (dataset, source.revision or "main")) not in repositories:
+        key = (dataset, source.revision or "main")
+        if key not in repositories:
             repositories[key] = Repository(name, source, dataset)
         commits[name], files[name] = repositories[key].commit, _files(recipe, name, repositories[key])
 
