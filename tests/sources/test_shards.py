@@ -61,3 +61,9 @@ def test_two_joined_tars_are_not_read_as_the_first_alone(save):
 def test_a_tar_given_as_files_gets_the_fix(save):
     with pytest.raises(RecipeError, match="write shards:"):
         read(save("a.tar", tar(samples())))
+
+
+def test_data_just_after_the_end_of_a_compressed_tar_is_an_error(save):
+    data = tar([("a.txt", b"a")])
+    with pytest.raises(WdsprepError, match="not one tar"):
+        read(shards=save("a.tar", gzip.compress(data[:3000] + b"lost" + data[3004:])))

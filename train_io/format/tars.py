@@ -3,13 +3,13 @@
 import re
 import tarfile
 from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any, NamedTuple
 
 from train_io.errors import DatasetError
 
 MAX_HEADER_BYTES = 64 << 10  # Of a long name, or of a member's PAX records.
 _READ_BYTES = 1 << 20
+_DAMAGE = (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError)  # What tarfile raises on it.
 _METADATA = re.compile(r"__[^/]*__($|/)")
 _EXTENDED = (
     *(tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK),
@@ -50,8 +50,10 @@ class TarReader:
     def __init__(self, file: Any, place: str, *, seekable: bool = True) -> None:
         self._place = place
         mode: Any = "r:" if seekable else "r|"
-        with self._explaining():
+        try:
             self._tar: Any = tarfile.open(fileobj=file, mode=mode, tarinfo=_CheckedHeader, encoding="utf-8")  # noqa: SIM115
+        except _DAMAGE as error:
+            raise self._damaged(error) from error
 
     @property
     def offset(self) -> int:
@@ -60,7 +62,7 @@ class TarReader:
 
     def members(self) -> Iterator[Member]:
         """The files and links that belong to samples. For a whole tar, call `require_end` afterwards."""
-        with self._explaining():
+        try:
             while header := self._tar.next():
                 if header.size < 0 or self.offset <= header.offset:
                     raise tarfile.ReadError(f"{header.name!r} has the size {header.size:,}")
@@ -70,11 +72,15 @@ class TarReader:
                 is_file = header.isreg() or header.islnk() or header.issym()
                 if is_file and dot and (stem or slash) and not _METADATA.match(header.name):
                     yield Member(folder + slash + stem, suffix.lower(), header)
+        except _DAMAGE as error:
+            raise self._damaged(error) from error
 
     def read(self, member: Member, most_bytes: int) -> bytes:
         """The content of the latest member."""
-        with self._explaining():
+        try:
             return self._tar.extractfile(member.header).read(most_bytes)
+        except _DAMAGE as error:
+            raise self._damaged(error) from error
 
     def require_end(self) -> None:
         """Check that the members ended at the end mark, and that only zeros follow it."""
@@ -90,12 +96,8 @@ class TarReader:
                     "on there. Copy it again, or join tars with `tar --concatenate`."
                 )
 
-    @contextmanager
-    def _explaining(self) -> Iterator[None]:
-        try:
-            yield
-        except (tarfile.TarError, ValueError, OverflowError, IndexError, RecursionError) as error:
-            raise DatasetError(f"{self._place} is cut short, damaged, or not a tar: {error}. Copy it again.") from error
+    def _damaged(self, error: Exception) -> DatasetError:
+        return DatasetError(f"{self._place} is cut short, damaged, or not a tar: {error}. Copy it again.")
 
 
 def cut_short(place: str) -> DatasetError:

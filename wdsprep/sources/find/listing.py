@@ -24,14 +24,14 @@ _SIDE_FILE = re.compile(
     r"(?i)(readme|licen[cs]e|copying|notice|changelog|citation|(md5|sha\d+|check)sums?)(\.(md|txt|rst|cff))?"
     r"|_SUCCESS|_(common_)?metadata|thumbs\.db|desktop\.ini|(dataset_(info|infos|dict)|manifest)\.json"
 )
-_SUFFIXES = {"files": tuple(FORMAT_OF_SUFFIX), "shards": (".tar", ".tgz"), "tokens": (".npy", ".bin")}
+_SUFFIXES = {"shards": (".tar", ".tgz"), "tokens": (".npy", ".bin")}  # Other sources take those of the formats.
 # A file, and what it shares only with links to the same file: its inode, or else its URL.
 FoundFile = tuple[InputFile, object]
 
 
 def list_files(name: str, source: Source, patterns: list[str]) -> list[InputFile]:
     """The files that a source's `patterns` match: in the order given, each pattern's sorted, and each once."""
-    kind = next((kind for kind in _SUFFIXES if getattr(source, kind)), "hf")
+    kind = next(kind for kind in ("files", "hf", "shards", "tokens") if getattr(source, kind) is not None)
     lister = _Lister(source, kind, f"sources.{name}.{kind}")
     files: dict[object, InputFile] = {}
     linked = []

@@ -37,7 +37,7 @@ def decompressed(stored: BinaryIO, compression: str | None, url: str) -> Iterato
         if compression == "gzip":
             yield gzip.GzipFile(fileobj=stored, mode="rb")
         elif compression == "zstd":
-            yield pa.CompressedInputStream(pa.PythonFile(stored, "r"), "zstd")
+            yield io.BufferedReader(pa.CompressedInputStream(pa.PythonFile(stored, "r"), "zstd"))
         else:
             yield io.BufferedReader(_Streams(stored, bz2.BZ2Decompressor if compression == "bzip2" else _xz))
     except (OSError, EOFError, zlib.error, lzma.LZMAError, pa.ArrowException) as error:
