@@ -6,20 +6,21 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from train_io.ragged import Ragged
 
-def from_lengths(data: bytes, lengths: np.ndarray) -> pa.LargeStringArray:
-    offsets = np.zeros(len(lengths) + 1, np.int64)
-    np.cumsum(lengths, out=offsets[1:])
-    return pa.Array.from_buffers(pa.large_string(), len(lengths), [None, pa.py_buffer(offsets), pa.py_buffer(data)])
+
+def _to_strings(texts: Ragged) -> pa.LargeStringArray:
+    buffers = [None, pa.py_buffer(texts.offsets), pa.py_buffer(texts.values)]
+    return pa.Array.from_buffers(pa.large_string(), len(texts), buffers)
 
 
 def from_bytes(values: Sequence[bytes]) -> pa.LargeStringArray:
-    return from_lengths(b"".join(values), np.fromiter(map(len, values), np.int64, len(values)))
+    return _to_strings(Ragged.from_bytes(values))
 
 
 def from_strings(values: Sequence[str]) -> pa.LargeStringArray:
     """Raises TypeError for anything but a string, and UnicodeEncodeError for a lone surrogate."""
-    return from_bytes(list(map(str.encode, values)))
+    return _to_strings(Ragged.from_texts(values))
 
 
 def scalar(text: str) -> pa.Scalar:

@@ -92,7 +92,8 @@ class _Scanner:
             raise self._too_long()
         for chunk in self._chunks:
             more.append(chunk)
-            if (length := length + len(chunk)) >= min(held, limits.ROW_BYTES - held):
+            length += len(chunk)
+            if length >= min(held, limits.ROW_BYTES - held):
                 break
         if more:
             self._text, self._position = "".join([self._text[self._position :], *more]), 0

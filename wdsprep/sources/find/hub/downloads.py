@@ -55,9 +55,9 @@ class HubFile:
         """Leave a whole copy in the cache, replacing a damaged one."""
 
         def attempt() -> None:
-            if self.cached():  # Another process may have brought it.
+            is_damaged = self.cache_path.exists()  # Asked first, as another process may bring it at any moment.
+            if self.cached():
                 return
-            is_damaged = self.cache_path.exists()
             again = " again, as the cached copy is damaged" if is_damaged else ""
             note(f"downloading {self.label} ({size_text(self.remote.size)}){again}")
             self.download_call(force_download=is_damaged, tqdm_class=_progress_line(self.label, stop))

@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from train_io.storage import filesystem, is_local
+from train_io.storage import filesystem, is_local, local_path
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources.find.access import on_store
@@ -22,7 +22,7 @@ def is_folder(hf: str) -> bool:
 
 def folder_files(name: str, source: Source, folder: str) -> list[InputFile]:
     setting = f"sources.{name}"
-    folder = filesystem(folder)[1] if is_local(folder) else folder.rstrip("/")
+    folder = local_path(folder) if is_local(folder) else folder.rstrip("/")
     if is_local(folder) and not os.path.isdir(folder):
         raise WdsprepError(f"{setting}.hf: {folder} is no folder. For a file, write files: for hf:")
     if saved := _saved_splits(source, folder):
