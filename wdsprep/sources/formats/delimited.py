@@ -10,7 +10,7 @@ from itertools import chain
 import numpy as np
 import pyarrow as pa
 
-from wdsprep.sources import arrays, limits
+from wdsprep.sources import limits, strings
 from wdsprep.sources.formats.cells import Unfinished, split_row
 from wdsprep.sources.formats.columnar import needed_columns
 from wdsprep.sources.formats.dialect import Dialect, find_dialect
@@ -126,7 +126,7 @@ class _TableReader:
 
     def _read_with_python(self, data: bytes, start: int, stop: int, is_last_block: bool) -> RowBatch:
         parsed = self._parse(data, start, stop, is_last_block)
-        columns = {name: arrays.from_strings([row[i] for row in parsed.rows]) for name, i in self._columns.items()}
+        columns = {name: strings.from_strings([row[i] for row in parsed.rows]) for name, i in self._columns.items()}
         locate = self._locator(parsed.lines.__getitem__)
         return RowBatch(columns, len(parsed.rows), locate, parsed.nbytes, parsed.faults)
 

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Sequence
 
 import pyarrow as pa
 
-from wdsprep.sources import arrays, limits
+from wdsprep.sources import limits, strings
 from wdsprep.sources.formats.encodings import encoding_fault, is_utf8
 from wdsprep.sources.formats.lines import PARAGRAPH_END, PartText, unix_line_ends
 from wdsprep.sources.formats.sniffed import SniffedFile
@@ -28,7 +28,7 @@ def _rows(sniffed: SniffedFile, texts: list[bytes], locate: Callable[[int], str]
     if not is_utf8(b"\n".join(texts)):
         faults = {row: fault for row, text in enumerate(texts) if (fault := encoding_fault(text, sniffed.encoding))}
         texts = [b"" if row in faults else text for row, text in enumerate(texts)]
-    column = arrays.from_bytes(texts)
+    column = strings.from_bytes(texts)
     return RowBatch({"text": column}, len(texts), locate, column.nbytes, faults)
 
 

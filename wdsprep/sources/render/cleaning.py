@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 import pyarrow as pa
 
-from wdsprep.sources import arrays
+from wdsprep.sources import strings
 
 _ENTITY = re.compile(r"&(?:#[0-9]{1,8};|#[xX][0-9a-fA-F]{1,8};|(?P<name>\w{1,32};))")
 _BEFORE_STOP = re.compile(r"(?<=\S) +(?=[,:]|\.(?!\w))")  # Not before .5 or .NET
@@ -62,4 +62,4 @@ def clean(texts: pa.LargeStringArray, steps: Sequence[str]) -> pa.LargeStringArr
     values = texts.to_pylist()
     for step in steps:
         values = list(map(_STEPS[step], values))
-    return arrays.from_strings(values)
+    return strings.from_strings(values)

@@ -11,8 +11,9 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from train_io.errors import printable
+from wdsprep.arrays import from_arrow, take
 from wdsprep.recipe.schema import Source
-from wdsprep.sources import arrays, limits
+from wdsprep.sources import limits, strings
 from wdsprep.sources.column_paths import MISSING, to_python, values_of
 from wdsprep.sources.render.cleaning import clean
 from wdsprep.sources.render.templates import Template, column_name
@@ -29,12 +30,12 @@ def render(source: Source, templates: dict[str, Template], rows: RowBatch) -> Do
     for path in dict.fromkeys(path for template in templates.values() for path in template.paths):
         values[path] = clean(texts_of(rows, path, objects=path not in needed), source.clean)
         if path in needed:
-            blank |= arrays.is_blank(values[path])
+            blank |= strings.is_blank(values[path])
     texts = {key: _fill(template, values, rows.count) for key, template in templates.items()}
     if source.max_chars:
         texts["text"] = pc.utf8_slice_codeunits(texts["text"], 0, min(source.max_chars, 2 * limits.ROW_BYTES))
     for text in texts.values():
-        for row in np.flatnonzero(arrays.byte_lengths(text) > limits.ROW_BYTES).tolist():
+        for row in np.flatnonzero(from_arrow(text).lengths > limits.ROW_BYTES).tolist():
             rows.faults.setdefault(row, limits.TOO_LONG)
     chats = None
     if source.messages:
@@ -48,7 +49,7 @@ def render(source: Source, templates: dict[str, Template], rows: RowBatch) -> Do
     dropped += Counter(blank=int((blank & ~lost).sum()))
     kept = np.flatnonzero(~(blank | lost))
     if len(kept) < rows.count:
-        texts = {key: arrays.take(text, kept) for key, text in texts.items()}
+        texts = {key: take(text, kept) for key, text in texts.items()}
         chats = chats and [chats[row] for row in kept]
     locate = rows.locate  # Taken out, so that the documents do not keep the rows in memory.
     skipped = sorted(rows.faults.items()) if source.on_error == "skip" else []
@@ -58,14 +59,14 @@ def render(source: Source, templates: dict[str, Template], rows: RowBatch) -> Do
 
 def _fill(template: Template, values: dict[str, pa.LargeStringArray], count: int) -> pa.LargeStringArray:
     if not template.paths:
-        return pa.repeat(arrays.scalar(template.literals[0]), count)
+        return pa.repeat(strings.scalar(template.literals[0]), count)
     pieces = []
     for literal, path in zip_longest(template.literals, template.paths):
         if literal:
-            pieces.append(arrays.scalar(literal))
+            pieces.append(strings.scalar(literal))
         if path:
             pieces.append(values[path])
-    return pieces[0] if len(pieces) == 1 else pc.binary_join_element_wise(*pieces, arrays.scalar(""))
+    return pieces[0] if len(pieces) == 1 else pc.binary_join_element_wise(*pieces, strings.scalar(""))
 
 
 def _json_values(rows: RowBatch, setting: str) -> list[Any]:

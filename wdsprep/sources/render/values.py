@@ -12,7 +12,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from wdsprep.sources import arrays, limits
+from wdsprep.sources import limits, strings
 from wdsprep.sources.column_paths import MISSING, to_python, values_of
 from wdsprep.sources.rows import BadRow, RowBatch, excerpt
 
@@ -30,7 +30,7 @@ def texts_of(rows: RowBatch, path: str, *, objects: bool) -> pa.LargeStringArray
             return texts
         values = to_python(_shortest_floats(values), rows)
     try:
-        return arrays.from_strings(values)
+        return strings.from_strings(values)
     except (TypeError, UnicodeEncodeError):
         encoded = []
     for row, value in enumerate(values):
@@ -41,7 +41,7 @@ def texts_of(rows: RowBatch, path: str, *, objects: bool) -> pa.LargeStringArray
         except BadRow as fault:
             rows.faults.setdefault(row, f"{{{path}}} {fault}")
             encoded.append(b"")
-    return arrays.from_bytes(encoded)
+    return strings.from_bytes(encoded)
 
 
 def _cast(column: pa.Array) -> pa.LargeStringArray | None:
@@ -52,7 +52,7 @@ def _cast(column: pa.Array) -> pa.LargeStringArray | None:
         texts.validate(full=True)  # Parquet's reader trusts the writer.
     except pa.ArrowInvalid:
         return None
-    return pc.coalesce(texts, arrays.scalar("")) if texts.null_count else texts
+    return pc.coalesce(texts, strings.scalar("")) if texts.null_count else texts
 
 
 def _shortest_floats(column: pa.Array) -> pa.Array:
