@@ -28,7 +28,8 @@ def verify(url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | 
                 return f"{store.url_of(shard.url)} has {size:,} bytes, and should have {shard.filesize:,}"
             hasher = FileHasher()
             for start in range(0, size, _READ_BYTES):
-                hasher.update(data := store.read(shard.url, start, min(size, start + _READ_BYTES)))
+                data = store.read(shard.url, start, min(size, start + _READ_BYTES))
+                hasher.update(data)
                 bar.update(len(data))
             if hasher.hexdigest() != shard.checksum:
                 return f"{store.url_of(shard.url)} does not match its checksum"

@@ -1,19 +1,20 @@
 """From paths, folders, globs and braces to files."""
 
+import functools
 import os
 import re
 import stat
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
-from train_io.patterns import expand_braces
-from train_io.storage import filesystem, is_local, is_web, local_path
+from train_io.patterns import WILDCARD, existing_start, expand_braces, files_under, local_matches, remote_matches
+from train_io.storage import filesystem, is_local, is_web
 from wdsprep.console import note
-from wdsprep.errors import RecipeError, WdsprepError
+from wdsprep.errors import RecipeError, WdsprepError, closest
 from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits
 from wdsprep.sources.find.access import on_store
-from wdsprep.sources.find.globbing import WILDCARD, any_case_suffix, existing_start, matches, similar_name, walk
 from wdsprep.sources.find.stamps import local_file, remote_file
 from wdsprep.sources.formats.registry import FORMAT_OF_SUFFIX
 from wdsprep.sources.formats.sniffing import suffix_of
@@ -59,10 +60,8 @@ class _Lister:
                     yield from found
             return
         try:
-            # A name that exists means itself, whatever brackets or braces it has.
-            folder, rest = existing_start(local_path(pattern))
-            for name in self._braces(rest):
-                yield from self._local(*existing_start(os.path.join(folder, name) if name else folder))
+            for name in self._braces(pattern):
+                yield from self._local(*existing_start(name))
         except OSError as error:
             raise WdsprepError(f"{self._setting}: cannot read {error.filename}: {error.strerror}") from error
 
@@ -75,13 +74,16 @@ class _Lister:
     def _local(self, path: str, pattern: str) -> list[FoundFile]:
         """`path` exists, and `pattern` is what follows it, if anything."""
         if pattern:
-            shown, found = os.path.join(path, pattern), matches(path, any_case_suffix(pattern))
+            shown, found = (
+                os.path.join(path, pattern),
+                local_matches(path, _any_case_suffix(pattern), like_a_shell=True),
+            )
             if not found:
-                raise self._nothing(shown, similar_name(path, pattern))
+                raise self._nothing(shown, _similar_name(path, pattern))
             named = [] if pattern.endswith("*") else found
-            names = self._data_files([name for match in found for name in walk(match)], path, shown, named)
+            names = self._data_files([name for match in found for name in files_under(match)], path, shown, named)
         else:
-            names = self._data_files(walk(path), path, path, []) if os.path.isdir(path) else [path]
+            names = self._data_files(files_under(path), path, path, []) if os.path.isdir(path) else [path]
         files: list[FoundFile] = []
         for name in names:
             status = os.stat(name)
@@ -101,28 +103,29 @@ class _Lister:
         except (ImportError, ValueError, TypeError) as error:
             raise RecipeError(f"{self._setting}: cannot open {url}: {error}") from error
 
-        def entries(search: Callable[..., dict[str, dict]], path: str) -> dict[str, dict]:
-            """fsspec's info by path, without the empty objects that mark folders."""
-            found = on_store(lambda: search(path, detail=True), f"list {url}", missing_ok=True) or {}
-            return {name: info for name, info in found.items() if not name.endswith("/")}
+        def ask(search: Callable[[], Any]) -> Any:
+            return on_store(search, f"list {url}", missing_ok=True) or {}
 
         # A name that exists means itself here too.
-        info = None if "*" in path else on_store(lambda: fs.info(path), f"list {url}", missing_ok=True)
+        info = {} if "*" in path else ask(lambda: fs.info(path))
         if info and info["type"] == "file":
             return [(remote_file(url, info), url)]
-        found = {path: info} if info else {}
-        if not found and WILDCARD.search(path):
-            found = entries(fs.glob, any_case_suffix(path))
-        if not found:
+        root = fs.unstrip_protocol(path)
+        matched = {root: info} if info else {}
+        if not matched and WILDCARD.search(path):
+            root = WILDCARD.split(root)[0].rpartition("/")[0]
+            matched = ask(lambda: remote_matches(_any_case_suffix(url), self._source.storage_options))
+        if not matched:
             raise self._nothing(url, " Check the bucket's name and the path.")
-        matched = list(found)
-        for folder in [name for name in matched if found[name]["type"] == "directory"]:
-            del found[folder]
-            found |= entries(fs.find, folder)
-        root = WILDCARD.split(path)[0].rpartition("/")[0] if WILDCARD.search(path) else path
+        found = dict(matched)
+        for folder in [info["name"] for info in matched.values() if info["type"] == "directory"]:
+            below = ask(functools.partial(fs.find, folder, detail=True))
+            found |= {fs.unstrip_protocol(name): info for name, info in below.items()}
+        # Some tools mark a folder by an empty object.
+        names = [name for name, info in found.items() if info["type"] != "directory" and not name.endswith("/")]
+        names = self._data_files(names, root, url, [] if path.endswith("*") else list(matched))
         _, chained, archive = url.partition("::")  # As in zip://*.csv::s3://bucket/tables.zip
-        names = self._data_files(list(found), root, url, [] if path.endswith("*") else matched)
-        files = [remote_file(fs.unstrip_protocol(name) + chained + archive, found[name]) for name in names]
+        files = [remote_file(name + chained + archive, found[name]) for name in names]
         return [(file, file.url) for file in files]
 
     def _data_files(self, paths: list[str], root: str, pattern: str, named: list[str]) -> list[str]:
@@ -151,3 +154,18 @@ class _Lister:
     def _nothing(self, pattern: str, fix: str) -> WdsprepError:
         problem = f"no file matches {pattern}" if WILDCARD.search(pattern) else f"{pattern} does not exist"
         return WdsprepError(f"{self._setting}: {problem}.{fix}")
+
+
+def _any_case_suffix(pattern: str) -> str:
+    """So that *.csv also finds DATA.CSV."""
+
+    def either_case(suffix: re.Match[str]) -> str:
+        return "".join(f"[{char.lower()}{char.upper()}]" if char.isalpha() else char for char in suffix[0])
+
+    return re.sub(r"(?<=\*)(\.[A-Za-z0-9]+)+(?=$|::)", either_case, pattern, count=1)
+
+
+def _similar_name(folder: str, rest: str) -> str:
+    first, slash, tail = rest.partition("/")
+    guess = closest(first, os.listdir(folder)[:2000]) if os.path.isdir(folder) and not WILDCARD.search(first) else None
+    return f" Did you mean {os.path.join(folder, guess)}{slash}{tail}?" if guess else ""

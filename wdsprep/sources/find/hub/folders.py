@@ -6,11 +6,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from train_io.patterns import files_under
 from train_io.storage import filesystem, is_local, local_path
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources.find.access import on_store
-from wdsprep.sources.find.globbing import walk
 from wdsprep.sources.find.hub.configs import CARD, choose_splits, data_paths, find_config, is_inside
 from wdsprep.sources.find.listing import list_files
 from wdsprep.sources.types import InputFile
@@ -33,7 +33,7 @@ def folder_files(name: str, source: Source, folder: str) -> list[InputFile]:
             f"{setting}.hf: {folder} has no state.json, so save_to_disk did not write it. "
             "Give a Hub dataset as namespace/name, and other data as files:"
         )
-    paths = [os.path.relpath(path, folder) for path in walk(folder)]
+    paths = [os.path.relpath(path, folder) for path in files_under(folder)]
     config = find_config(folder, setting, paths, Path(folder, CARD) if CARD in paths else None, source.config)
     splits = choose_splits(folder, setting, config.splits, source.split)
     urls = [f"{folder}/{path}" for split in splits for path in data_paths(folder, split, config.splits[split])]
