@@ -2,29 +2,38 @@
 
 import operator
 import os
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from train_io.errors import DatasetError
+from train_io.fields import Fields
 from train_io.format.checksums import FileHasher
 from train_io.format.manifest import read_manifest
 from train_io.reading.blocks import ShardFile, read_index
 from train_io.reading.codecs import codec_for
-from train_io.reading.columns import Recycler
+from train_io.reading.columns import Columns, Recycler, take_rows
 from train_io.storage import Store
+
+KEPT_INDEXES = 64
 
 
 class Dataset:
-    """Random access to verified rows. It suits a look at a few of them; `Loader` is the way to read many.
+    """Random access to verified rows. It suits a look at a few, or a small dataset; `Loader` is the way to read many.
 
-    >>> Dataset("s3://corpora/web").row(7)["input_ids"]
+    >>> Dataset("s3://corpora/web").row(7)["input_ids"]  # As it is stored.
+    >>> Dataset("s3://corpora/web", fields=["input_ids", "labels"])[7]  # As a model takes it.
     """
 
     def __init__(
-        self, url: str | os.PathLike[str], split: str = "train", storage_options: Mapping[str, Any] | None = None
+        self,
+        url: str | os.PathLike[str],
+        split: str = "train",
+        storage_options: Mapping[str, Any] | None = None,
+        *,
+        fields: Iterable[str] | None = None,
     ) -> None:
         self.store = Store(url, storage_options)
         self.split = split
@@ -35,10 +44,28 @@ class Dataset:
         self.shards = self.manifest.shards(split)
         self.shard_rows = np.array([shard.rows for shard in self.shards], np.int64)
         self._starts = np.append(0, np.cumsum(self.shard_rows))
-        self._last_file: ShardFile | None = None
+        self._files: dict[int, ShardFile] = {}
+        self._fields = Fields(self.codec, fields, str(self.store))
+        if fields is None and len(self._fields.names) > 1:
+            self._fields.names.remove("valid")  # A single row is never filler.
 
     def __len__(self) -> int:
         return int(self._starts[-1])
+
+    def __getitem__(self, number: int) -> dict[str, Any]:
+        """A row's `fields`, as a Loader gives them, but as NumPy arrays, and with no padding on a `ragged` row."""
+        number = operator.index(number)
+        if -len(self) <= number < 0:
+            number += len(self)
+        columns = self._read(number, self._fields.columns) | {"__index__": np.array([number])}
+        [row] = self._fields.rows(columns, np.ones(1, bool))
+        # Collators know NumPy's numbers, but not its arrays without axes.
+        return {name: value[()] if isinstance(value, np.ndarray) else value for name, value in row.items()}
+
+    @property
+    def fields(self) -> list[str]:
+        """The names in `dataset[number]`."""
+        return list(self._fields.names)
 
     @cached_property
     def size(self) -> int:
@@ -55,17 +82,24 @@ class Dataset:
 
     def row(self, number: int) -> dict[str, Any]:
         """A row's stored fields: arrays and texts. For another tool's shards: arrays, bytes and `__key__`."""
-        number = operator.index(number)
+        return self.codec.stored_row(self._read(operator.index(number), self.codec.stored), 0)
+
+    def _read(self, number: int, wanted: Mapping[str, str]) -> Columns:
+        """Columns that hold the one row."""
         if not 0 <= number < len(self):
             raise IndexError(f"the split {self.split!r} of {self.store} has {len(self):,} rows, and no row {number:,}")
         shard = int(np.searchsorted(self._starts, number, "right")) - 1
-        file = self._last_file
-        if file is None or file.shard is not self.shards[shard]:
-            index = read_index(self.store, self.shards[shard])
-            file = self._last_file = ShardFile(self.store, self.shards[shard], index)
-        number -= int(self._starts[shard])
-        block = int(np.searchsorted(file.index.rows, number, "right")) - 1
+        file, in_shard = self._file(shard), number - int(self._starts[shard])
+        block = int(np.searchsorted(file.index.rows, in_shard, "right")) - 1
         first, stop = file.index.rows[block : block + 2].tolist()
-        data = file.read(block, block + 1, Recycler())
-        columns = self.codec.decode(data, stop - first, self.codec.stored, file.place)
-        return self.codec.stored_row(columns, number - first)
+        columns = self.codec.decode(file.read(block, block + 1, Recycler()), stop - first, wanted, file.place)
+        return take_rows(columns, np.array([in_shard - first]))
+
+    def _file(self, shard: int) -> ShardFile:
+        file = self._files.get(shard)
+        if file is None:
+            if len(self._files) >= KEPT_INDEXES:
+                self._files = {}
+            index = read_index(self.store, self.shards[shard])
+            file = self._files[shard] = ShardFile(self.store, self.shards[shard], index)
+        return file

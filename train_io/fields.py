@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from train_io.reading.codecs import Codec
-from train_io.reading.columns import Columns
+from train_io.reading.columns import Columns, take_rows
 from train_io.tokens import DERIVED_FIELDS, TOKEN_FIELDS, Tokens, columns_for_tokens, default_token_fields
 
 
@@ -56,6 +56,14 @@ class Fields:
         values = {name: ready[name] if name in ready else self._codec.values(name, columns) for name in self.names}
         return values | tokens  # With the lengths of a flattened batch, which nobody names.
 
+    def rows(self, columns: Columns, valid: np.ndarray) -> list[dict[str, Any]]:
+        """Each row as in a batch of its own, so a `ragged` row has no padding."""
+        if not self.depend_on_batch:
+            values = self.values(columns, valid)
+            return [_row(values, row) for row in range(len(valid))]
+        cuts = [slice(row, row + 1) for row in range(len(valid))]
+        return [_row(self.values(take_rows(columns, cut), valid[cut]), 0) for cut in cuts]
+
     def _token_values(self, columns: Columns, valid: np.ndarray) -> dict[str, Any]:
         if self.sequence is None or not (self._token_names or self._flatten):
             return {}
@@ -63,3 +71,7 @@ class Fields:
         if self._flatten:
             return tokens.flattened(self._token_names)
         return {name: tokens.field(name) for name in self._token_names}
+
+
+def _row(batch: dict[str, Any], row: int) -> dict[str, Any]:
+    return {name: values[row] if isinstance(values, list) else values[row, ...] for name, values in batch.items()}

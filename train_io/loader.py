@@ -1,27 +1,49 @@
 """The loader: it runs the stages, and counts what its consumer has received."""
 
 import contextlib
+import functools
 import os
-from collections.abc import Callable, Iterable, Iterator, Mapping
-from typing import Any
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
 
 import msgspec
 import torch
-from webdataset import DataPipeline
+from torch.utils.data import IterableDataset
 
-from train_io.batches import to_device
+from train_io.arithmetic import ceil_div
+from train_io.batches import collate, to_device
+from train_io.corpus import Corpus
 from train_io.errors import whole_number
 from train_io.fields import Fields
-from train_io.mix import Corpus, Mix
+from train_io.iterator import Batches, LoaderIterator
+from train_io.mix import Mix, require_same_models
+from train_io.progress import Cursor, Progress
+from train_io.ranks import find_rank, warn_of_unjoined_tasks
 from train_io.reading.cache import DEFAULT_CACHE_BYTES, Cache
+from train_io.reading.columns import Rows
 from train_io.reading.reader import Reader
-from train_io.schedule import Schedule, find_rank
-from train_io.stages import Batch, Read, Shuffle, SplitByNode, SplitByWorker, Windows
+from train_io.schedule import Schedule
+from train_io.stages import (
+    CHUNK_BYTES,
+    Batch,
+    FluidPipeline,
+    Read,
+    Shuffle,
+    SplitByNode,
+    SplitByWorker,
+    SplitRows,
+    Windows,
+)
 from train_io.state import State, parse_state
-from train_io.workers import InWorkers
+from train_io.transforming import TransformSamples, stack_samples
+from train_io.workers import InWorkers, Workers
+from train_io.wrappers import refuse_harmful_wrappers
+
+TRANSFORMED_ROWS = 16  # In a chunk. Few, since a row may come out of sample_transform a hundred times as large.
 
 
-class Loader:
+class Loader(IterableDataset[Any]):
     """One rank's batches. docs/loader.md describes the keywords.
 
     An epoch delivers every row once, verified, and in `len(loader)` batches on every rank. The rows of a global step
@@ -47,6 +69,7 @@ class Loader:
         global_batch_size: int | None = None,
         drop_last: bool = False,
         num_workers: int = 0,
+        sample_transform: Callable[[dict[str, Any]], Mapping[str, Any]] | None = None,
         transform: Callable[[dict[str, Any]], Any] | None = None,
         device: torch.device | str | int | None = None,
         rank: int | None = None,
@@ -55,100 +78,143 @@ class Loader:
         cache_size: int = DEFAULT_CACHE_BYTES,
         storage_options: Mapping[str, Any] | None = None,
     ) -> None:
+        if rank is None:
+            warn_of_unjoined_tasks()
         self.rank, self.world_size = find_rank(rank, world_size)
         self._rank_was_given = rank is not None
-        self._workers = whole_number("num_workers", num_workers, 0)
+        workers = whole_number("num_workers", num_workers, 0)
+        if flatten and sample_transform is not None:
+            raise ValueError("flatten=True joins a batch's rows, so sample_transform would have none. Use transform.")
         self._transform = transform
         self._device = None if device is None else torch.device(device)
         corpus = Corpus(url, split, storage_options)
         self.manifest = corpus.manifest
-        self._schedule = Schedule(
-            corpus, batch_size, self.world_size, global_batch_size, shuffle, seed, shuffle_buffer, drop_last
+        self._schedule = schedule = Schedule(
+            corpus, batch_size, self.world_size, global_batch_size, shuffle, seed, shuffle_buffer, drop_last, workers
         )
-        self.batch_size = self._schedule.batch_size
-        self.micro_batches = self._schedule.micro_batches
-        self._fields = Fields(corpus.codec, fields, str(corpus), flatten)
+        self.batch_size, self.micro_batches = schedule.batch_size, schedule.micro_batches
+        chosen = Fields(corpus.codec, fields, str(corpus), flatten)
+        require_same_models(corpus.datasets, chosen.names)
         cache = None if cache_dir is None else Cache(cache_dir, whole_number("cache_size", cache_size, 1))
-        self._reader = Reader(corpus.datasets, self._fields.columns, cache)
-        # Where the latest iterator began, and the batches that it has delivered.
-        self._progress = self._schedule.start_of(0), 0
-        self._loaded: State | None = None
-        self._stay_in_loaded_epoch = False
+        reader = Reader(corpus.datasets, chosen.columns, cache)
+        if sample_transform is None:
+            self._row_stages = _RowStages(schedule, self.rank, reader, None)
+            self._batch_stage = Batch(functools.partial(collate, chosen))
+        else:
+            transforming = TransformSamples(sample_transform, chosen, schedule.first.seed)
+            self._row_stages = _RowStages(schedule, self.rank, reader, transforming)
+            self._batch_stage = Batch(functools.partial(stack_samples, chosen.sequence))
+        self._workers = Workers(self._row_stages.in_worker, workers) if workers else None
+        self._progress = Progress(schedule)
+        # Small windows cost more requests, so only the first epoch starts with them.
+        self._has_read_an_epoch = False
 
     def __len__(self) -> int:
         """The batches of a whole epoch, which are as many on every rank."""
         return self._schedule.steps * self.micro_batches
 
     @property
+    def epoch_rows(self) -> int:
+        """The rows of a whole epoch, over all ranks and without filler."""
+        return min(self._schedule.corpus.size, self._schedule.steps * self._schedule.step_rows)
+
+    @property
     def epoch(self) -> int:
         """The epoch under way or, once its last batch has been delivered, the next."""
-        state = self._state()
-        return state.epoch + (not self._schedule.steps_left(state))
+        return self._progress.epoch
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of `epoch`; or stay, if a state from that epoch was just loaded."""
-        epoch = whole_number("epoch", epoch, 0)
-        self._stay_in_loaded_epoch = self._loaded is not None and self._loaded.epoch == epoch
-        if not self._stay_in_loaded_epoch:
-            self._progress, self._loaded = (self._schedule.start_of(epoch), 0), None
+        """Go to the start of `epoch`; or stay, if the next iterator would go on from a place in that epoch."""
+        refuse_harmful_wrappers(self)
+        self._progress.set_epoch(whole_number("epoch", epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:
         """The place after the last whole step received: small, JSON-safe and equal on all ranks."""
-        return msgspec.structs.asdict(self._state())
+        return msgspec.structs.asdict(self._progress.state)
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Make the next iteration go on from `state`, whatever ranks, workers and batch sizes saved it."""
+        """Go on from `state`, whatever ranks, workers and batch sizes saved it. Open iterators follow."""
         corpus = self._schedule.corpus
         saved = dict(state) if isinstance(state, Mapping) else state
-        loaded = parse_state(saved, self._schedule.start_of(0), corpus.size, str(corpus))
-        self._loaded = loaded if loaded.rows else self._schedule.start_of(loaded.epoch)
-        self._progress, self._stay_in_loaded_epoch = (self._loaded, 0), False
+        loaded = parse_state(saved, self._schedule.first, corpus.size, str(corpus))
+        self._progress.load(loaded if loaded.rows else self._schedule.start_of(loaded.epoch, loaded.version))
 
-    def __iter__(self) -> Iterator[Any]:
-        return self._start(forever=False)
+    def __iter__(self) -> LoaderIterator:
+        """The current epoch from its start; or, after a load or a DatasetError, from that place."""
+        return self._iterator(self._progress.start_epoch())
 
-    def forever(self) -> Iterator[Any]:
-        """Epoch after epoch, with no pause between them."""
-        return self._start(forever=True)
+    def forever(self) -> LoaderIterator:
+        """From the last batch received, epoch after epoch, with no pause between them."""
+        return self._iterator(self._progress.go_on())
 
-    def pipeline(self) -> DataPipeline:
+    def pipeline(self) -> FluidPipeline:
         """The stages that give the rest of this epoch's batches, before `transform`. Running it moves no state."""
-        return self._pipeline(self._state(), forever=False)
+        return self._pipeline(self._progress.state, forever=False)
 
-    def _state(self) -> State:
-        start, batches = self._progress
-        return self._schedule.advance(start, batches // self.micro_batches)
+    def evaluation_batches(self, in_stored_order: bool) -> Generator[tuple[Any, bool], None, None]:
+        """For LoaderMixin: the batches of the first epoch, each with whether it is filler. It moves no state."""
+        first = self._schedule.first
+        sizes = self._schedule.last_step_sizes(self.rank)
+        filler = {len(self) - len(sizes) + number for number, size in enumerate(sizes) if not size}
+        start = msgspec.structs.replace(first, shuffle=False) if in_stored_order else first
+        with contextlib.closing(self._batches(start, forever=False)) as batches:
+            for number, batch in enumerate(batches):
+                yield batch, number in filler
 
-    def _start(self, forever: bool) -> Iterator[Any]:
+    def _iterator(self, cursor: Cursor) -> LoaderIterator:
+        refuse_harmful_wrappers(self)
         if not self._rank_was_given and (now := find_rank()) != (self.rank, self.world_size):
             raise RuntimeError(
                 f"the Loader was built as rank {self.rank} of {self.world_size}, and this process is now rank {now[0]} "
                 f"of {now[1]}. Build it after init_process_group, or give rank and world_size."
             )
-        start = self._loaded
-        if start is None or not (self._schedule.steps_left(start) or self._stay_in_loaded_epoch):
-            start = self._schedule.start_of(self.epoch)
-        self._progress = start, 0
-        return self._deliver(start, forever)
+        read = functools.partial(self._batches, forever=cursor.is_endless)
+        return LoaderIterator(self._progress, cursor, read, self.micro_batches)
 
-    def _deliver(self, start: State, forever: bool) -> Iterator[Any]:
-        self._loaded = None  # Only now: trainers make iterators that they never use.
+    def _batches(self, start: State, forever: bool) -> Batches:
         with contextlib.closing(iter(self._pipeline(start, forever))) as batches:
-            for count, batch in enumerate(batches, 1):
+            for batch in batches:
                 if self._transform is not None:
                     batch = self._transform(batch)
-                if self._device is not None:
-                    batch = to_device(batch, self._device)
-                self._progress = start, count
-                yield batch
+                yield batch if self._device is None else to_device(batch, self._device)
+        self._has_read_an_epoch = True
 
-    def _pipeline(self, start: State, forever: bool) -> DataPipeline:
-        reading = [
-            Windows(self._schedule, start, forever),
-            SplitByNode(self._schedule, self.rank),
-            SplitByWorker(),
-            Read(self._reader, ahead=not self._workers),
-        ]
-        if self._workers:
-            reading = [InWorkers(DataPipeline(reading), self._workers)]
-        return DataPipeline(reading, Shuffle(), Batch(self._fields))
+    def _pipeline(self, start: State, forever: bool) -> FluidPipeline:
+        job = _Job(start, forever, quick_start=not self._has_read_an_epoch)
+        if self._workers is None:
+            return FluidPipeline(self._row_stages.of(job, SplitByWorker()), self._batch_stage)
+        return FluidPipeline(InWorkers(self._workers, job), self._batch_stage)
+
+
+class _Job(NamedTuple):
+    start: State
+    forever: bool
+    quick_start: bool
+
+
+@dataclass(frozen=True)
+class _RowStages:
+    """The stages before Batch. A worker gets these, and nothing else of the loader."""
+
+    schedule: Schedule
+    rank: int
+    reader: Reader
+    transforming: TransformSamples | None
+
+    def of(self, job: _Job, split: SplitByWorker | SplitRows) -> list[Any]:
+        source = Windows(self.schedule, job.start, job.forever, job.quick_start)
+        stages = [source, SplitByNode(self.schedule, self.rank), split, Read(self.reader), Shuffle(self._chunk_batches)]
+        return [*stages, self.transforming] if self.transforming else stages
+
+    def in_worker(self, job: _Job, worker: int) -> Iterator[Rows]:
+        return iter(FluidPipeline(self.of(job, SplitRows(self.schedule, worker))))
+
+    @property
+    def _chunk_batches(self) -> int | None:
+        """Workers must all cut the same chunks, so they cannot go by the rows that they have read."""
+        workers, batch_size = self.schedule.workers, self.schedule.batch_size
+        if self.transforming:
+            return ceil_div(TRANSFORMED_ROWS, batch_size)
+        if workers:
+            return ceil_div(workers * CHUNK_BYTES, batch_size * self.schedule.corpus.row_bytes)
+        return None

@@ -52,12 +52,12 @@ def interleave(quotas: Sequence[int], start: int, count: int) -> tuple[np.ndarra
     return datasets, left_before + right_before
 
 
-def _dealt(start: int, stop: int, size: int, lanes: int) -> np.ndarray:
+def _dealt(start: int, stop: int, size: int, lanes: int, picks: np.ndarray) -> np.ndarray:
     """The places that turns `start` up to `stop` of a pass take from its sequence of `size` rows, lane by lane.
 
-    Turn t takes the next row of lane t % lanes. Here the lanes are the places 0 to 4, and 5 to 9:
+    Turn t takes the next row of lane t % lanes. `picks` chooses from that list. With the lanes 0 to 4 and 5 to 9:
 
-    >>> _dealt(2, 6, size=10, lanes=2)
+    >>> _dealt(2, 6, size=10, lanes=2, picks=np.arange(4))
     array([1, 2, 6, 7])
     """
 
@@ -66,9 +66,9 @@ def _dealt(start: int, stop: int, size: int, lanes: int) -> np.ndarray:
 
     lane_starts = offsets_of(taken_before(size))[:-1]
     first_places = lane_starts + taken_before(start)
-    counts = taken_before(stop) - taken_before(start)
-    shifts = first_places - offsets_of(counts)[:-1]  # From a lane's part of the result to its part of the sequence.
-    return np.arange(stop - start) + np.repeat(shifts, counts)
+    list_edges = offsets_of(taken_before(stop) - taken_before(start))
+    lane = np.searchsorted(list_edges, picks, "right") - 1
+    return first_places[lane] + picks - list_edges[lane]
 
 
 @dataclass(frozen=True)
@@ -102,7 +102,7 @@ class MixOrder:
             pass_number, turn = divmod(self.epoch * self.quotas[dataset] + before[dataset], dataset_rows)
             while len(unfilled):
                 in_pass, unfilled = unfilled[: dataset_rows - turn], unfilled[dataset_rows - turn :]
-                owed = self._pass(dataset, pass_number, turn, turn + len(in_pass))
+                owed = self._pass(dataset, pass_number, turn, turn + len(in_pass), np.arange(len(in_pass)))
                 rows[in_pass[np.argsort(priorities[in_pass])]] = first_row + owed
                 pass_number, turn = pass_number + 1, 0
             first_row += dataset_rows
@@ -114,11 +114,12 @@ class MixOrder:
         keys = scramble(make_key(self.seed, self.epoch, _BUFFERS, buffer), slots)
         return (slots[:, None] * steps + permutations(keys, steps)).T.ravel()[:count]
 
-    def _pass(self, dataset: int, number: int, start: int, stop: int) -> np.ndarray:
+    def _pass(self, dataset: int, number: int, start: int, stop: int, picks: np.ndarray) -> np.ndarray:
+        """Of the rows that a pass owes for its turns `start` up to `stop`, listed lane by lane, those at `picks`."""
         if not self.shuffle:
-            return np.arange(start, stop)
+            return start + picks
         shard_rows = self.shard_rows[dataset]
         if dataset not in self._passes or self._passes[dataset][0] != number:
             self._passes[dataset] = number, ShardSequence(shard_rows, make_key(self.seed, number, _PASSES, dataset))
         lanes = max(1, MIX_LANES * self.quotas[dataset] // sum(self.quotas))
-        return self._passes[dataset][1].rows(_dealt(start, stop, int(shard_rows.sum()), lanes))
+        return self._passes[dataset][1].rows(_dealt(start, stop, int(shard_rows.sum()), lanes, picks))

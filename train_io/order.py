@@ -7,6 +7,9 @@ An epoch is a flat list, in which position p is slot p % G of step p // G, for a
    fills its own few slots of every step. So a batch draws on distant places, and each lane streams forwards.
 3. A *buffer* is a stretch of steps. In each buffer, every slot takes the next contiguous rows of its lane, permuted.
    So a rank, which owns contiguous slots, needs only its own stretches of the shards.
+
+With thousands of slots, 256 lanes would give a rank neighbouring rows, epoch after epoch. So from state version 2 on,
+a step of more than 256 rows is *wide*: it has up to 8,192 lanes, which are dealt to the slots anew in each epoch.
 """
 
 from dataclasses import dataclass
@@ -15,12 +18,16 @@ from typing import Protocol
 
 import numpy as np
 
-from train_io.arithmetic import mix_bits
+from train_io.arithmetic import ceil_div, mix_bits
+from train_io.ragged import offsets_of
 
 MAX_LANES = 256
 LANE_BYTES = 1 << 20
+MAX_WIDE_LANES = 8192
+FEW_STEPS, FEW_STEPS_WIDTH = 64, 4
+WIDE_BUFFER_STEPS, WIDE_SLOT_BYTES = 16, 256 << 10
 MIN_ROW_BYTES = 512  # A row in a buffer also costs a few integers, however small it is.
-_SHARDS, _ROTATION, _BUFFERS = range(3)
+_SHARDS, _ROTATION, _BUFFERS, _LANES = 0, 1, 2, 5
 
 
 class Order(Protocol):
@@ -56,6 +63,45 @@ def lane_rows(row_bytes: int) -> int:
     return max(1, LANE_BYTES // max(row_bytes, MIN_ROW_BYTES))
 
 
+def wide_buffer_steps(row_bytes: int) -> int:
+    """The fewest steps in a default buffer of wide steps. Two rows of a lane share a step once in so many buffers."""
+    return max(1, min(WIDE_BUFFER_STEPS, WIDE_SLOT_BYTES // row_bytes))
+
+
+def wide_lane_width(global_batch: int, steps: int) -> int:
+    """A power of two, as a rank's rows in a step usually are a multiple of that. It then owns whole lanes."""
+    width = 1 << (ceil_div(global_batch, MAX_WIDE_LANES) - 1).bit_length()
+    # Over few steps, a narrow lane would be hardly longer than the blocks that are read for it.
+    return max(width, FEW_STEPS_WIDTH) if steps < FEW_STEPS else width
+
+
+@dataclass(frozen=True)
+class Lanes:
+    """Lane i fills the slots edges[i]:edges[i + 1]. The lanes before it in the sequence have slots_before[i] slots."""
+
+    edges: np.ndarray
+    slots_before: np.ndarray
+
+    @classmethod
+    def in_order(cls, global_batch: int) -> "Lanes":
+        count = min(global_batch, MAX_LANES)
+        edges = np.arange(count + 1) * global_batch // count
+        return cls(edges, edges[:-1])
+
+    @classmethod
+    def wide(cls, global_batch: int, steps: int, key: np.ndarray) -> "Lanes":
+        edges = np.append(np.arange(0, global_batch, wide_lane_width(global_batch, steps)), global_batch)
+        in_sequence = permutations(key, len(edges) - 1)[0]
+        slots_before = np.empty_like(in_sequence)
+        slots_before[in_sequence] = offsets_of(np.diff(edges)[in_sequence])[:-1]
+        return cls(edges, slots_before)
+
+    def of(self, slots: np.ndarray) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """For the lane of each slot: its `slots_before`, its first slot, and its width."""
+        lanes = np.searchsorted(self.edges, slots, "right") - 1
+        return self.slots_before[lanes], self.edges[lanes], self.edges[lanes + 1] - self.edges[lanes]
+
+
 class ShardSequence:
     """A dataset's rows with the shards permuted and the start rotated."""
 
@@ -83,6 +129,14 @@ class ShuffledOrder:
     epoch: int
     global_batch: int
     buffer_steps: int
+    wide: bool = False
+
+    @cached_property
+    def _lanes(self) -> Lanes:
+        if self.wide:
+            steps = int(self.shard_rows.sum()) // self.global_batch
+            return Lanes.wide(self.global_batch, steps, make_key(self.seed, self.epoch, _LANES))
+        return Lanes.in_order(self.global_batch)
 
     @cached_property
     def _sequence(self) -> ShardSequence:
@@ -110,11 +164,8 @@ class ShuffledOrder:
 
     def _table(self, buffers: np.ndarray, length: int, slots: np.ndarray, steps: int) -> np.ndarray:
         """The places in the sequence, by step and slot, for consecutive buffers of `length` steps."""
-        lanes = min(self.global_batch, MAX_LANES)
-        edges = np.arange(lanes + 1) * self.global_batch // lanes
-        lane = np.searchsorted(edges, slots, "right") - 1
-        lane_slot, lane_width = edges[lane], np.diff(edges)[lane]
+        slots_before, first_slot, width = self._lanes.of(slots)
         buffers = buffers[:, None]
-        starts = lane_slot * steps + buffers * self.buffer_steps * lane_width + (slots - lane_slot) * length
+        starts = slots_before * steps + buffers * self.buffer_steps * width + (slots - first_slot) * length
         keys = scramble(scramble(make_key(self.seed, self.epoch, _BUFFERS), buffers), slots)
         return (starts[..., None] + permutations(keys, length)).transpose(0, 2, 1).reshape(-1, len(slots))

@@ -11,16 +11,18 @@ import torch
 import webdataset
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
+from train_io.corpus import Corpus
 from train_io.errors import DatasetError, whole_number
-from train_io.mix import Corpus, Mix
+from train_io.mix import Mix, require_same_models
 from train_io.order import make_key, permutations
 from train_io.patterns import Pattern, expand
+from train_io.ranks import find_rank, warn_of_unjoined_tasks
 from train_io.reading.cache import DEFAULT_CACHE_BYTES, Cache
 from train_io.reading.codecs import Codec
 from train_io.reading.columns import Rows
 from train_io.reading.reader import Reader
-from train_io.schedule import Schedule, Window, find_rank
-from train_io.stages import Read, Shuffle, SplitByNode, SplitByWorker
+from train_io.schedule import Schedule, Window
+from train_io.stages import FluidPipeline, Read, Shuffle, SplitByNode, SplitByWorker
 from train_io.storage import S3_SCHEMES, filesystem, retrying
 
 Sample = dict[str, Any]
@@ -28,8 +30,8 @@ PLAIN_SHUFFLE_BUFFER = 1000
 PLAIN_READ_BYTES = 8 << 20
 
 
-class Pipeline(webdataset.DataPipeline, webdataset.FluidInterface):
-    """A DataPipeline with the fluid methods, whose order follows an epoch."""
+class Pipeline(FluidPipeline):
+    """A pipeline whose order follows an epoch."""
 
     def __init__(self, epoch: torch.Tensor, *stages: Any) -> None:
         super().__init__(*stages)
@@ -62,6 +64,8 @@ def pipeline(
 
     >>> pipeline("s3://corpora/web", batch_size=32).decode().to_tuple("input_ids.npy").batched(32)
     """
+    if rank is None:
+        warn_of_unjoined_tasks()
     rank, world_size = find_rank(rank, world_size)
     epoch = torch.zeros((), dtype=torch.int64).share_memory_()
     if not isinstance(url, Mix) and _is_pattern(url):
@@ -81,6 +85,7 @@ def pipeline(
             _ShuffleSamples(shuffle_buffer or PLAIN_SHUFFLE_BUFFER, epoch, seed, rank) if shuffle else None,
         )
     corpus = Corpus(url, split, storage_options)  # type: ignore[arg-type]
+    require_same_models(corpus.datasets, corpus.codec.stored)
     schedule = Schedule(corpus, batch_size, world_size, None, shuffle, seed, shuffle_buffer, drop_last)
     cache = None if cache_dir is None else Cache(cache_dir, whole_number("cache_size", cache_size, 1))
     return Pipeline(
@@ -102,7 +107,8 @@ def _is_pattern(url: Pattern) -> bool:
 
 
 def _windows(schedule: Schedule, epoch: torch.Tensor) -> Iterator[Window]:
-    return schedule.windows(schedule.start_of(int(epoch)))
+    number = int(epoch)
+    return schedule.windows(schedule.start_of(number, schedule.first.version), quick_start=number == 0)
 
 
 @dataclass

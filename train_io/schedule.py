@@ -1,6 +1,5 @@
 """How an epoch's list is cut into steps, windows and each rank's batches."""
 
-import os
 from collections.abc import Iterator
 from dataclasses import dataclass
 from itertools import pairwise
@@ -9,36 +8,17 @@ import numpy as np
 from msgspec.structs import replace
 
 from train_io.arithmetic import ceil_div
+from train_io.corpus import Corpus
 from train_io.errors import whole_number
-from train_io.mix import Corpus
-from train_io.order import LANE_BYTES, MIN_ROW_BYTES, Order
+from train_io.format.index import BLOCK_BYTES
+from train_io.order import LANE_BYTES, MAX_LANES, MIN_ROW_BYTES, Order
 from train_io.state import MAX_GLOBAL_BATCH, STATE_VERSION, State
 
 REMOTE_LANE_BYTES = 8 << 20  # A request costs about as much as fetching 1 MiB more.
 WINDOW_BYTES = 256 << 20  # For one rank. Only a larger shuffle buffer makes a larger window.
-
-
-def find_rank(rank: int | None = None, world_size: int | None = None) -> tuple[int, int]:
-    """What was given; else torch.distributed's; else the environment's; else 0 of 1."""
-    import torch.distributed as dist
-
-    if (rank is None) != (world_size is None):
-        raise ValueError("rank and world_size go together: give both, or neither.")
-    if rank is None and dist.is_available() and dist.is_initialized():
-        rank, world_size = dist.get_rank(), dist.get_world_size()
-    elif rank is None:
-        try:
-            world_size = int(os.environ.get("WORLD_SIZE", 1))
-            rank = int(os.environ["RANK"]) if world_size > 1 else 0
-        except (KeyError, ValueError):
-            raise ValueError(
-                f"the environment has WORLD_SIZE={os.environ['WORLD_SIZE']} and RANK={os.environ.get('RANK')}. "
-                "Build the loader after init_process_group, or give rank and world_size."
-            ) from None
-    rank, world_size = whole_number("rank", rank, 0), whole_number("world_size", world_size, 1)
-    if rank >= world_size:
-        raise ValueError(f"rank is {rank}, but with world_size {world_size} it must be 0 to {world_size - 1}.")
-    return rank, world_size
+FIRST_WINDOW_BYTES = 16 << 20  # For one rank, in a quick start. It is at least one buffer.
+FIRST_WAIT_BYTES = 36 * 10**6  # If even one buffer is more, a quick start reads its first step alone.
+STRIPE_BYTES = 1 << 20
 
 
 @dataclass(frozen=True)
@@ -46,6 +26,7 @@ class Window:
     """Positions `start` up to `stop` of an epoch's list: whole steps, read at once. Only an epoch's last is short."""
 
     order: Order
+    epoch: int
     start: int
     stop: int
 
@@ -55,8 +36,10 @@ class Share:
     """One rank's part of a window."""
 
     order: Order
+    epoch: int
     positions: np.ndarray
     sizes: np.ndarray  # The rows of each batch. One of 0 has a position all the same, for its filler row.
+    places: np.ndarray | None = None  # For one worker's part: which of the batches' rows `positions` holds.
 
 
 class Schedule:
@@ -70,8 +53,9 @@ class Schedule:
         seed: int = 0,
         shuffle_buffer: int | None = None,
         drop_last: bool = False,
+        workers: int = 0,
     ) -> None:
-        self.corpus, self.world_size, self.drop_last = corpus, world_size, drop_last
+        self.corpus, self.world_size, self.drop_last, self.workers = corpus, world_size, drop_last, workers
         self.batch_size = whole_number("batch_size", batch_size, 1)
         least = self.batch_size * world_size
         self.step_rows = whole_number("global_batch_size", least if global_batch_size is None else global_batch_size, 1)
@@ -83,25 +67,31 @@ class Schedule:
             )
         if shuffle_buffer is not None:
             shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer, 1)
-        self._first = State(
-            version=STATE_VERSION,
-            data=corpus.fingerprint,
-            shuffle=bool(shuffle),
-            seed=whole_number("seed", seed, 0),
-            epoch=0,
-            rows=0,
-            global_batch_size=self.step_rows,
-            buffer_steps=corpus.buffer_steps(self.step_rows, shuffle_buffer),
-        )
-        self.steps = self.steps_left(self._first)
+        self._shuffle, self._seed, self._shuffle_buffer = bool(shuffle), whole_number("seed", seed, 0), shuffle_buffer
+        # A run that does not need the order for large batches keeps states that the first release reads.
+        self.first = self.start_of(0, STATE_VERSION if shuffle and self.step_rows > MAX_LANES else 1)
+        self.steps = self.steps_left(self.first)
         if not self.steps:
             raise ValueError(
                 f"an epoch of {corpus} has no steps: its {corpus.size:,} rows are fewer than the global batch of "
                 f"{self.step_rows:,}, and drop_last is set. Unset it, or use a smaller batch."
             )
 
-    def start_of(self, epoch: int) -> State:
-        return replace(self._first, epoch=epoch)
+    def start_of(self, epoch: int, version: int) -> State:
+        """The start of an epoch, for a run whose states have `version`."""
+        state = State(
+            version=version,
+            data=self.corpus.fingerprint,
+            shuffle=self._shuffle,
+            seed=self._seed,
+            epoch=epoch,
+            rows=0,
+            global_batch_size=self.step_rows,
+            buffer_steps=1,
+        )
+        return replace(
+            state, buffer_steps=self.corpus.buffer_steps(self.step_rows, self._shuffle_buffer, state.is_wide)
+        )
 
     def steps_left(self, state: State) -> int:
         rows = self.corpus.size - state.rows
@@ -112,30 +102,42 @@ class Schedule:
         left = self.steps_left(state)
         if steps > left:
             epochs, before = divmod(steps - left - 1, self.steps)
-            return self.advance(self.start_of(state.epoch + 1 + epochs), before + 1)
+            return self.advance(self.start_of(state.epoch + 1 + epochs, state.version), before + 1)
         return replace(state, rows=self.corpus.size if steps == left else state.rows + steps * self.step_rows)
 
-    def windows(self, state: State) -> Iterator[Window]:
-        """The rest of the epoch."""
-        order = self.corpus.order(state.shuffle, state.seed, state.epoch, state.global_batch_size, state.buffer_steps)
+    def windows(self, state: State, quick_start: bool = False) -> Iterator[Window]:
+        """The rest of the epoch. With `quick_start` the first window is small, and each next one twice as large."""
+        order = self.corpus.order(state)
         start, end = state.rows, min(self.corpus.size, state.rows + self.steps_left(state) * self.step_rows)
         buffer = state.buffer_steps * state.global_batch_size if state.shuffle else self.step_rows
-        size = max(1, self._window_rows() // buffer) * buffer
+        buffers = most_buffers = max(1, self._window_rows(state) // buffer)
+        if quick_start:
+            first_rows = FIRST_WINDOW_BYTES * self.world_size // self.corpus.row_bytes
+            buffers = min(most_buffers, max(1, first_rows // buffer))
+            if end - start > self.step_rows and self._is_first_step_worth_a_window(buffer):
+                yield Window(order, state.epoch, start, start + self.step_rows)
+                start += self.step_rows
         while start < end:
-            # Ending with a buffer keeps each lane's rows contiguous.
-            steps = ceil_div(start // buffer * buffer + size - start, self.step_rows)
-            stop = start + steps * self.step_rows
+            buffers_end = (start // buffer + buffers) * buffer  # Ending with a buffer keeps a lane's rows contiguous.
+            stop = start + ceil_div(buffers_end - start, self.step_rows) * self.step_rows
             if end - stop < self.step_rows:
                 stop = end
-            yield Window(order, start, stop)
-            start = stop
+            yield Window(order, state.epoch, start, stop)
+            start, buffers = stop, min(most_buffers, 2 * buffers)
 
-    def _window_rows(self) -> int:
+    def _is_first_step_worth_a_window(self, buffer: int) -> bool:
+        """Each row of a step costs a whole block, which the rest of its buffer reads again."""
+        block_bytes = max(BLOCK_BYTES, self.corpus.group * self.corpus.row_bytes)
+        step_bytes = self.step_rows // self.world_size * block_bytes
+        buffer_bytes = buffer // self.world_size * self.corpus.row_bytes + step_bytes
+        return buffer_bytes > max(FIRST_WAIT_BYTES, 4 * step_bytes)
+
+    def _window_rows(self, state: State) -> int:
         """Enough rows that reads are long, and that few of their blocks are shared with the next window."""
-        datasets, row_bytes = self.corpus.datasets, max(self.corpus.row_bytes, MIN_ROW_BYTES)
-        lane_bytes = LANE_BYTES if all(dataset.store.local for dataset in datasets) else REMOTE_LANE_BYTES
-        lane_rows = max(lane_bytes // row_bytes, 8 * max(dataset.manifest.group for dataset in datasets))
-        places = max(self.corpus.lanes(self.step_rows), self.world_size)
+        row_bytes = max(self.corpus.row_bytes, MIN_ROW_BYTES)
+        lane_bytes = LANE_BYTES if self.corpus.is_local else REMOTE_LANE_BYTES
+        lane_rows = max(lane_bytes // row_bytes, 8 * self.corpus.group)
+        places = max(self.corpus.lanes(self.step_rows, state.is_wide), self.world_size * max(1, self.workers))
         return min(lane_rows * places, WINDOW_BYTES // row_bytes * self.world_size)
 
     def share(self, window: Window, rank: int) -> Share:
@@ -145,10 +147,32 @@ class Schedule:
         positions += np.arange(steps)[:, None] * (self.step_rows - width)
         sizes = np.full(steps * self.micro_batches, self.batch_size)
         if not odd_rows:
-            return Share(window.order, positions.ravel(), sizes)
-        tail, parts = window.stop - odd_rows, self.micro_batches * self.world_size
-        # Rounding up puts real rows first, so that rank 0's first batch always has one.
-        edges = tail + ceil_div(odd_rows * (rank * self.micro_batches + np.arange(self.micro_batches + 1)), parts)
+            return Share(window.order, window.epoch, positions.ravel(), sizes)
+        edges = window.stop - odd_rows + self._short_step_edges(odd_rows, rank)
         # An empty batch borrows the nearest row as filler.
         batches = [np.arange(start, stop) if stop > start else [start - 1] for start, stop in pairwise(edges)]
-        return Share(window.order, np.concatenate([positions.ravel(), *batches]), np.append(sizes, np.diff(edges)))
+        positions = np.concatenate([positions.ravel(), *batches])
+        return Share(window.order, window.epoch, positions, np.append(sizes, np.diff(edges)))
+
+    def last_step_sizes(self, rank: int) -> list[int]:
+        """The real rows in each of a rank's batches, in the last step of a whole epoch."""
+        rows = min(self.step_rows, self.corpus.size - (self.steps - 1) * self.step_rows)
+        return np.diff(self._short_step_edges(rows, rank)).tolist()
+
+    def _short_step_edges(self, rows: int, rank: int) -> np.ndarray:
+        """Where a rank's batches start and end among the `rows` of a step."""
+        batches_before = rank * self.micro_batches + np.arange(self.micro_batches + 1)
+        # Rounding up puts real rows first, so that rank 0's first batch always has one.
+        return ceil_div(rows * batches_before, self.micro_batches * self.world_size)
+
+    def worker_part(self, share: Share, worker: int) -> Share:
+        """One worker's rows of a share: some of every batch where that keeps its reads long."""
+        places, slots = np.arange(len(share.positions)), self.step_rows // self.world_size
+        if self._shuffle and slots >= self.workers:  # Each worker takes the same neighbouring slots of every step.
+            owners = places % slots * min(self.workers, self.batch_size) // self.batch_size
+        else:  # Workers take stripes of stored rows in turn.
+            owners = np.empty_like(places)
+            stripe_rows = max(1, STRIPE_BYTES // self.corpus.row_bytes, self.corpus.group)
+            owners[np.argsort(share.order.rows(share.positions), kind="stable")] = places // stripe_rows
+        own = places[owners % self.workers == worker]
+        return Share(share.order, share.epoch, share.positions[own], share.sizes, own)

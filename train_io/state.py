@@ -9,15 +9,16 @@ from msgspec import Meta, Struct
 from train_io.arithmetic import ceil_div
 from train_io.errors import DatasetError
 from train_io.format.manifest import Checksum, Count, Positive
+from train_io.order import MAX_LANES
 
-STATE_VERSION = 1
+STATE_VERSION = 2
 MAX_GLOBAL_BATCH = 1 << 31
 
 
 class State(Struct, frozen=True, kw_only=True):
     """It names no rank, worker, URL or option, so it is the same everywhere and holds no secret."""
 
-    version: int
+    version: int  # It names the order, and holds for the whole run: only from 2 on can steps be wide.
     data: Checksum
     shuffle: bool
     seed: int
@@ -26,6 +27,11 @@ class State(Struct, frozen=True, kw_only=True):
     # These two built the list, and hold until the epoch ends even if the job comes back with others.
     global_batch_size: Annotated[int, Meta(ge=1, le=MAX_GLOBAL_BATCH)]
     buffer_steps: Positive
+
+    @property
+    def is_wide(self) -> bool:
+        """Whether its epoch has the order for large batches."""
+        return self.version >= 2 and self.shuffle and self.global_batch_size > MAX_LANES
 
 
 def parse_state(saved: Any, fresh: State, epoch_rows: int, place: str) -> State:

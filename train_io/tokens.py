@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from train_io.format.manifest import Sequence
-from train_io.ragged import Ragged, length_mask
+from train_io.ragged import Ragged, length_mask, offsets_of
 from train_io.reading.columns import Columns
 
 IGNORED = -100
@@ -34,6 +34,17 @@ def sequence_traits(sequence: Sequence) -> dict[str, Any]:
     if _is_packed(sequence):
         return {"mode": "pack or fit", **sizes}
     return {"mode": sequence.mode, **sizes, "padding_side": sequence.padding_side}
+
+
+def padded_rows(name: str, rows: list[np.ndarray], sequence: Sequence) -> np.ndarray:
+    """Rows of the token field `name` that differ in length, padded as they are in a batch of `ragged` rows."""
+    ragged = Ragged(np.concatenate(rows), offsets_of([len(row) for row in rows]))
+    real = length_mask(ragged.lengths, int(ragged.lengths.max()), sequence.padding_side)
+    pad_value = {"input_ids": sequence.pad_id or 0, "labels": IGNORED, "targets": IGNORED}.get(name, 0)
+    padded = ragged.padded(real, pad_value, np.int64)
+    if name == "position_ids":  # Padding repeats the last position.
+        return np.where(real, padded, np.maximum.accumulate(padded, axis=1))
+    return padded
 
 
 def _is_packed(sequence: Sequence) -> bool:

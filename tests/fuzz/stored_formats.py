@@ -196,7 +196,11 @@ def tar_target(datasets):
 
 
 def state_target(datasets):
-    loaders = [Loader(datasets[0], 4), Loader(Mix({datasets[0]: 1}, 25), 2, rank=1, world_size=2, drop_last=True)]
+    loaders = [
+        Loader(datasets[0], 4),
+        Loader(Mix({datasets[0]: 1}, 25), 2, rank=1, world_size=2, drop_last=True),
+        Loader(Mix({datasets[0]: 1}, 1000), 3, rank=1, world_size=100),  # Wide steps, and so version 2.
+    ]
 
     def run(data):
         try:

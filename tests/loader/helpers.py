@@ -1,4 +1,5 @@
 import importlib.util
+import itertools
 import json
 import os
 import subprocess
@@ -10,6 +11,7 @@ from train_io import Loader
 
 ROOT = Path(__file__).parents[2]
 LOOPBACK = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo", "CUDA_VISIBLE_DEVICES": ""}
+OFFLINE = {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_TELEMETRY": "1"}  # TRL reports each trainer to the Hub.
 
 
 def load_example(name):
@@ -18,6 +20,10 @@ def load_example(name):
     module = sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     return module
+
+
+def take(batches, count):
+    return [row for batch in itertools.islice(batches, count) for row in real_ids(batch)]
 
 
 def real_ids(batch):
@@ -71,7 +77,12 @@ def check_resuming_at_every_step(make_job, make_resumed):
 def torchrun_command(processes, *arguments):
     address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(processes), *address]
-    return {"args": [*launcher, *map(str, arguments)], "cwd": ROOT, "env": os.environ | LOOPBACK, "text": True}
+    return {
+        "args": [*launcher, *map(str, arguments)],
+        "cwd": ROOT,
+        "env": os.environ | LOOPBACK | OFFLINE,
+        "text": True,
+    }
 
 
 def torchrun(processes, *arguments):

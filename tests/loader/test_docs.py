@@ -20,7 +20,8 @@ def corpora(tmp_path_factory):
     (folder / "out/photos").mkdir()
     with webdataset.ShardWriter(f"{folder}/out/photos/train-%03d.tar", maxcount=5, verbose=0) as sink:
         for row in range(10):
-            sink.write({"__key__": str(row), "jpg": b"\xff\xd8", "txt": f"photo {row}", "clip.npy": np.ones(4)})
+            photo = np.zeros((224, 256, 3), np.uint8)
+            sink.write({"__key__": str(row), "jpg": photo, "txt": f"photo {row}", "clip.npy": np.ones(4)})
     return folder
 
 
@@ -29,6 +30,8 @@ def test_the_python_examples_run(page, corpora, s3, bucket, monkeypatch):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     s3.put(f"{corpora}/out/", bucket, recursive=True)
+    if page == "loader.md":  # from-webdataset.md does this itself.
+        wdsprep.index(f"{bucket}/photos/*.tar", f"{bucket}/photos")
     monkeypatch.chdir(corpora)
     config = LlamaConfig(vocab_size=50, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
     names = {"model": LlamaForCausalLM(config), "checkpoint": None}

@@ -5,7 +5,7 @@ import pytest
 
 from tests.loader.helpers import Job, epoch_ids
 from tests.support.shards import write_counting, write_dataset
-from train_io import DatasetError, Loader, Mix
+from train_io import DatasetError, Loader, Mix, pipeline
 from train_io.format.manifest import Sequence
 
 
@@ -76,6 +76,29 @@ def test_another_tokenizer_or_shape_or_an_unfinished_dataset_is_refused(tmp_path
     for message, other in others.items():
         with pytest.raises(DatasetError, match=message):
             Loader(Mix({first: 1, other: 1}, 10), 2)
+
+
+CLIP = {"model": "/models/clip", "fingerprint": "abc", "pooling": "eos", "normalize": True, "dtype": "float16"}
+
+
+def mix_of_embeddings(folder, change):
+    columns = {"input_ids": np.ones((2, 2), np.uint16), "clip": np.ones((2, 3), np.float16)}
+    models = {"a": CLIP, "b": CLIP | change}
+    return Mix({write_dataset(folder / name, columns, models={"clip": model}): 1 for name, model in models.items()}, 4)
+
+
+@pytest.mark.parametrize("change", [{"fingerprint": "other"}, {"normalize": False}, {"pooling": "mean"}])
+def test_embeddings_of_other_weights_or_settings_are_refused_where_they_are_read(tmp_path, change):
+    mix, [(setting, value)] = mix_of_embeddings(tmp_path, change), change.items()
+    for read in (Loader, pipeline):
+        with pytest.raises(DatasetError, match=f"the model of clip has the {setting} .*{value}.*leave clip out"):
+            read(mix, 4)
+    assert len(list(Loader(mix, 4, fields=["input_ids"]))) == 1
+
+
+def test_the_same_model_at_another_path_mixes(tmp_path):
+    [batch] = Loader(mix_of_embeddings(tmp_path, {"model": "/scratch/copy", "truncated_texts": 7}), 4)
+    assert batch["clip"].shape == (4, 3)
 
 
 @pytest.mark.parametrize("weight", [0, -1, float("nan"), float("inf"), "1", 1e-9])

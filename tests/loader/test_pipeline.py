@@ -57,6 +57,13 @@ def test_the_stages_compose_into_the_loaders_batches(uneven):
     assert [batch["input_ids"].tolist() for batch in pipe] == [batch["input_ids"].tolist() for batch in loader]
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_loaders_pipeline_has_the_fluid_methods(uneven, workers):
+    loader = Loader(uneven, 100, fields=["__index__"], shuffle=False, num_workers=workers)
+    firsts = loader.pipeline().map(lambda batch: {"first": int(batch["__index__"][0])}).to_tuple("first").slice(3)
+    assert list(firsts) == [(0,), (100,), (200,)]
+
+
 def test_a_pattern_on_s3_is_split_by_whole_shards_and_reshuffled_each_epoch(tmp_path, upload):
     write_counting(tmp_path, [5] * 6)
     (tmp_path / "manifest.json").unlink()

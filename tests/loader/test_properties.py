@@ -1,20 +1,20 @@
 """The five guarantees, over random shards and layouts, for one dataset and for a Mix."""
 
+import itertools
 import tempfile
 from collections import Counter
 from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest.mock import patch
 
-import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from tests.loader.helpers import Job, check_resuming_at_every_step
 from tests.support.shards import write_counting
-from train_io import Mix, schedule
+from train_io import Mix, schedule, wide_mix_order
 
-FIRST_ID = 1000  # Dataset d of a Mix counts from d x FIRST_ID.
+FIRST_ID = 10_000  # Dataset d of a Mix counts from d x FIRST_ID.
 
 
 def examples(count):
@@ -91,7 +91,6 @@ def test_every_layout_gives_each_row_once_in_the_same_global_batches(data, globa
         assert [row for step in expected for row in step] == [*range(data.size)] * 2
 
 
-@pytest.mark.filterwarnings("ignore:This DataLoader will create")
 @examples(12)
 @given(datasets(), st.sampled_from([2, 6]), orders, st.integers(1, 3), st.integers(0, 9))
 def test_workers_change_no_batch_before_or_after_a_resume(data, global_batch, order, workers, stop):
@@ -111,6 +110,19 @@ def test_a_state_from_any_step_resumes_on_any_layout(data, global_batch, order, 
         check_resuming_at_every_step(
             lambda: Job(url, *before, **order), lambda state: Job(url, *after, state=state, **order)
         )
+
+
+@examples(15)
+@given(datasets(largest=1500), st.sampled_from([264, 300]), orders, st.sampled_from([1, 3, 4096]), st.data())
+def test_wide_steps_are_exact_and_resume_on_any_layout(data, global_batch, order, round_steps, draw):
+    data.window_rows *= 20
+    order |= {"shuffle": True, "shuffle_buffer": draw.draw(st.none() | st.integers(1, 2000))}
+    with data.written() as url, patch.object(wide_mix_order, "ROUND_STEPS", round_steps):
+        expected = Job(url, global_batch, **order).until(2)
+        job = Job(url, *draw.draw(layouts(global_batch)), **order)
+        head = list(itertools.islice(job.steps(), draw.draw(st.integers(0, 5))))
+        assert head + Job(url, *draw.draw(layouts(global_batch)), state=job.state(), **order).until(2) == expected
+    check_exact(data, expected, epochs=2)
 
 
 @examples(80)

@@ -1,16 +1,11 @@
-import itertools
 import json
 import shutil
 
 import pytest
 
-from tests.loader.helpers import Job, epoch_ids, real_ids
+from tests.loader.helpers import Job, epoch_ids, real_ids, take
 from tests.support.shards import write_counting
 from train_io import DatasetError, Loader
-
-
-def take(batches, count):
-    return [row for batch in itertools.islice(batches, count) for row in real_ids(batch)]
 
 
 def state_after(url, batches, **settings):
@@ -31,6 +26,7 @@ def test_a_new_iterator_restarts_the_epoch_unless_a_state_was_just_loaded(uneven
     loader.load_state_dict(loader.state_dict())
     iter(loader)  # Never used, as trainers do.
     assert take(loader, 1) == epochs[0][200:300]
+    assert take(loader, 2) == epochs[0][200:400]  # One batch was only a peek.
     assert epoch_ids(loader) == epochs[0]
 
 
@@ -110,7 +106,7 @@ def test_a_state_from_other_data_is_refused(uneven, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 2}, "version 2, newer than the 1 .* Upgrade"),
+        ({"version": 3}, "version 3, newer than the 2 .* Upgrade"),
         ({"version": True}, "no valid version"),
         ({"seed": 4}, "seed=4, and this loader has seed=0"),
         ({"shuffle": False}, "shuffle=False, and this loader has shuffle=True"),

@@ -5,11 +5,14 @@ import multiprocessing
 import os
 import shutil
 import signal
+import threading
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
 from tests.loader.helpers import epoch_ids
+from tests.support.planning import remote_stores, write_manifest
 from tests.support.processes import wait_until
 from tests.support.proxy import Proxy
 from tests.support.shards import write_counting
@@ -76,6 +79,52 @@ def test_from_s3_a_rank_fetches_its_share_in_few_requests_and_a_resume_seeks(lar
 def test_the_first_batch_waits_for_one_window_and_reads_at_most_two(large, fetched):
     next(iter(Loader(large, 4)))
     assert sum(fetched) < 2.2 * 4 * schedule.LANE_BYTES
+
+
+def test_from_s3_the_first_window_is_small_and_later_ones_grow(tmp_path):
+    def megabytes(batch_size):
+        with remote_stores():
+            windows = Loader(write_manifest(tmp_path, 10**6), batch_size).pipeline().pipeline[0]()
+        return [round((window.stop - window.start) * ROW_BYTES / 1e6) for window in itertools.islice(windows, 5)]
+
+    assert megabytes(32) == [33, 67, 134, 267, 267]
+    assert megabytes(128) == [1, 133, 267, 267, 267]  # Where even a buffer is large, the first step comes alone.
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_quick_start_changes_no_batch(large, monkeypatch, workers):
+    expected = epoch_ids(Loader(large, 4))
+    monkeypatch.setattr(schedule, "FIRST_WINDOW_BYTES", 1)
+    monkeypatch.setattr(schedule, "FIRST_WAIT_BYTES", 1)
+    monkeypatch.setattr(schedule, "LANE_BYTES", 4 << 20)
+    assert epoch_ids(Loader(large, 4, num_workers=workers)) == expected
+
+
+def test_a_mix_opens_its_datasets_at_once_with_one_request_each(tmp_path, upload, s3_server):
+    for number in range(9):
+        write_counting(tmp_path / str(number), [1], first=number)
+    url, all_asked = upload(tmp_path), threading.Barrier(8, timeout=30)
+
+    def hold_until_all_have_asked(request):
+        if not request.path.endswith("/0/manifest.json"):
+            all_asked.wait()
+
+    with Proxy(s3_server, hold_until_all_have_asked) as proxy:
+        Loader(Mix({f"{url}/{number}": 1 for number in range(9)}, 9), 3, storage_options=proxy.storage_options)
+        assert len(proxy.log) == 9
+
+
+@pytest.mark.parametrize(("batch_size", "shuffle"), [(8, True), (1, True), (8, False)])
+def test_workers_share_the_reading_evenly_and_read_little_twice(large, upload, s3_server, batch_size, shuffle):
+    def with_pid(row):
+        return {"pid": os.getpid()}
+
+    with Proxy(s3_server) as proxy:
+        settings = {"shuffle": shuffle, "sample_transform": with_pid, "storage_options": proxy.storage_options}
+        loader = Loader(upload(large), batch_size, num_workers=2, **settings)
+        rows = Counter(pid for batch in loader for pid in batch["pid"].tolist())
+        assert len(rows) == 2 and min(rows.values()) > 0.45 * ROWS
+        assert 0.99 <= proxy.bytes_down() / (ROWS * ROW_BYTES) <= 1.15
 
 
 def test_one_cache_serves_every_rank_epoch_and_copy_of_a_dataset(uneven, upload, s3_server, tmp_path):

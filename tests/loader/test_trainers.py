@@ -1,13 +1,20 @@
 import json
 
+import numpy as np
 import pytest
+import torch
 
-from tests.loader.helpers import torchrun
-from tests.support.shards import write_counting
+from tests.loader.helpers import Job, real_ids, torchrun
+from tests.loader.jobs import mixin_trainers
+from tests.support.shards import write_counting, write_dataset
 from train_io import Loader
+from train_io.dataset import Dataset
+from train_io.format.manifest import Sequence
 
 TRAINERS = {"accelerate": 1, "hf_trainer": 2, "lightning": 1}  # And their micro-batches a step.
 RESUMED_STEPS = [2, 4, 6]  # Within the first epoch, on its last step, and within the second.
+# In batches of 3 on two ranks, the last step has one row and one filler.
+HELD_OUT = [np.arange(row, row + 2 + row % 5, dtype=np.uint16) for row in range(1, 14)]
 
 
 @pytest.fixture(scope="module")
@@ -15,6 +22,7 @@ def fed(tmp_path_factory):
     """The dataset, and for each rank and run the batches that the model saw. One job, as the imports are slow."""
     output = tmp_path_factory.mktemp("trainers")
     url = write_counting(output / "data", [20, 5])  # Three steps of 8, and one of a single row.
+    write_dataset(output / "held-out", {"input_ids": HELD_OUT}, sequence=Sequence("ragged", 8, pad_id=0))
     torchrun(2, "-m", "tests.loader.jobs.trainers", url, output, *RESUMED_STEPS)
     return url, [json.loads((output / f"{rank}.json").read_text()) for rank in range(2)]
 
@@ -38,3 +46,121 @@ def test_two_processes_see_each_row_once_an_epoch(fed, trainer):
 def test_a_run_resumed_from_the_trainers_own_checkpoint_gets_the_same_batches(fed, trainer, step):
     for runs in fed[1]:
         assert runs[f"{trainer} {step}"] == runs[f"{trainer} 0"][step * TRAINERS[trainer] :]
+
+
+@pytest.mark.parametrize("kind", mixin_trainers.KINDS)
+def test_a_trainer_with_the_mixin_trains_on_the_loaders_batches_and_resumes_to_the_same_weights(fed, kind):
+    url, ranks = fed
+    for loader, runs in zip(Job(url, 2, 2, 2).loaders, ranks, strict=True):
+        whole = runs[f"{kind} 0"]
+        assert whole["fed"] == [batch["input_ids"][:, 0].tolist() for batch in [*loader, *loader]]
+        for step in RESUMED_STEPS:
+            assert runs[f"{kind} {step}"]["fed"] == whole["fed"][2 * step :]
+            assert runs[f"{kind} {step}"]["weights"] == pytest.approx(whole["weights"], abs=1e-6)
+            assert runs[f"{kind} {step}"]["eval_loss"] == pytest.approx(whole["eval_loss"])
+
+
+@pytest.mark.parametrize("kind", mixin_trainers.KINDS)
+def test_evaluation_counts_each_row_once_and_no_filler(fed, kind):
+    url, ranks = fed
+    model = type(mixin_trainers.new_model(kind)).from_pretrained(url.parent / kind / "0" / "checkpoint-8").eval()
+    rows = [torch.tensor(row.tolist())[None] for row in HELD_OUT]
+    labels = [row.shape[1] - (0 if kind == "Seq2SeqTrainer" else 1) for row in rows]
+    with torch.no_grad():
+        loss = np.average([model(input_ids=row, labels=row).loss for row in rows], weights=labels)
+    expected = [row.tolist() for row in HELD_OUT]
+    for runs in ranks:
+        whole = runs[f"{kind} 0"]
+        assert whole["eval_loss"] == pytest.approx(loss, rel=1e-5)
+        assert [sorted(labels) for labels in whole["evaluated"]] == [expected] * 2
+        assert whole["predicted"] == expected
+
+
+@pytest.mark.parametrize("wrapper", ["DataLoader", "StatefulDataLoader"])
+def test_a_data_loader_without_a_batch_size_passes_the_batches_on_and_resumes(fed, wrapper):
+    url, ranks = fed
+    for loader, runs in zip(Job(url, 4, 2).loaders, ranks, strict=True):
+        batches = [real_ids(batch) for batch in [*loader, *loader]]
+        assert runs[wrapper] == [batches[done:] for done in range(len(batches))]
+
+
+def test_accelerates_prepare_is_refused_on_every_rank_in_both_its_modes(fed):
+    for runs in fed[1]:
+        assert len(runs["prepared"]) == 2
+        assert all("Leave the loader out of `prepare`" in message for message in runs["prepared"])
+
+
+def test_a_data_loader_that_would_batch_or_copy_again_names_the_fix(uneven):
+    from torchdata.stateful_dataloader import StatefulDataLoader
+
+    for wrapper in (torch.utils.data.DataLoader, StatefulDataLoader):
+        with pytest.raises(ValueError, match="give the DataLoader batch_size=None"):
+            next(iter(wrapper(Loader(uneven, 4))))
+    batches = iter(torch.utils.data.DataLoader(Loader(uneven, 4), batch_size=None, num_workers=1))
+    with pytest.raises(ValueError, match="Give num_workers to the Loader"):
+        next(batches)
+    batches._shutdown_workers()
+
+
+def test_a_users_own_dataset_may_still_take_batches_apart_for_a_data_loader(uneven):
+    class Rows(torch.utils.data.IterableDataset):
+        def __iter__(self):
+            return (row for batch in Loader(uneven, 4, shuffle=False) for row in real_ids(batch))
+
+    assert next(iter(torch.utils.data.DataLoader(Rows(), batch_size=6))).tolist() == list(range(6))
+
+
+@pytest.fixture
+def small(tmp_path):
+    return write_counting(tmp_path / "data", [9])
+
+
+def test_the_stock_trainer_names_the_mixin_for_a_loader_and_takes_a_dataset(small, tmp_path):
+    from transformers import Trainer
+
+    model, arguments = mixin_trainers.new_model("Trainer"), mixin_trainers.arguments_for("Trainer", tmp_path)
+    with pytest.raises(ValueError, match="LoaderMixin"):
+        Trainer(model, arguments, train_dataset=Loader(small, 2)).train()
+    fed = mixin_trainers.watch(model)
+    Trainer(model, arguments, train_dataset=Dataset(small, fields=["input_ids", "labels", "__index__"])).train()
+    assert sorted(row for batch in fed for row in batch) == sorted([*range(9)] * 2)
+
+
+@pytest.mark.parametrize(
+    ("kind", "loader", "settings", "message"),
+    [
+        ("Trainer", {"rank": 0, "world_size": 2}, {}, "split over 2 ranks, and the trainer has 1"),
+        ("Trainer", {"global_batch_size": 6}, {}, "Give the Loader global_batch_size=4"),
+        ("SFTTrainer", {}, {"packing": True}, "the mode pack or fit"),
+    ],
+)
+def test_settings_that_contradict_the_loader_are_refused(small, tmp_path, kind, loader, settings, message):
+    with pytest.raises(ValueError, match=message):
+        mixin_trainers.new_trainer(kind, tmp_path, Loader(small, 2, **loader), **settings).train()
+
+
+def test_a_resume_that_would_lose_or_repeat_rows_is_refused(small, tmp_path):
+    def train(dataset, checkpoint=None):
+        mixin_trainers.new_trainer("Trainer", tmp_path, dataset).train(checkpoint and str(tmp_path / checkpoint))
+
+    fields = ["input_ids", "labels"]
+    train(Loader(small, 2, fields=fields))
+    with pytest.raises(ValueError, match="saved with 4 rows a step, and this run has 6"):
+        train(Loader(small, 3, fields=fields), "checkpoint-2")
+    train(Dataset(small, fields=fields))
+    with pytest.raises(ValueError, match="has no Loader's place"):
+        train(Loader(small, 2, fields=fields), "checkpoint-2")
+
+
+def test_evaluating_the_training_loader_batch_by_batch_leaves_its_place_alone(small, tmp_path):
+    loader, rows = Loader(small, 2, fields=["input_ids", "labels", "valid"]), []
+
+    def count_rows(prediction, compute_result):
+        rows.extend(prediction.label_ids[:, 0].tolist())
+        return {"rows": len(rows)} if compute_result else None
+
+    trainer = mixin_trainers.new_trainer("Trainer", tmp_path, loader, None, count_rows, batch_eval_metrics=True)
+    next(iter(loader))
+    before = loader.state_dict()
+    assert trainer.evaluate({"own": loader})["eval_own_rows"] == 9
+    assert (sorted(rows), loader.state_dict()) == (list(range(9)), before)

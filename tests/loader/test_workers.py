@@ -1,3 +1,4 @@
+import errno
 import gc
 import multiprocessing
 import os
@@ -5,16 +6,19 @@ import signal
 import subprocess
 import sys
 import threading
+import time
+from subprocess import PIPE
 
 import psutil
 import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tests.loader.helpers import ROOT, epoch_ids
+from tests.loader.helpers import ROOT, epoch_ids, take
 from tests.support.processes import wait_until
+from tests.support.proxy import Proxy
 from tests.support.shards import write_counting
-from train_io import DatasetError, Loader, pipeline, storage
+from train_io import DatasetError, Loader, handover, pipeline, storage
 
 pytestmark = pytest.mark.usefixtures("small_windows")
 
@@ -49,6 +53,49 @@ def test_a_dead_worker_is_an_error(uneven):
             pass
     batches.close()
     assert set(multiprocessing.active_children()) == others
+
+
+def test_workers_last_across_epochs_and_end_with_their_loader(uneven):
+    others, loader, plain = (
+        set(multiprocessing.active_children()),
+        Loader(uneven, 64, num_workers=2),
+        Loader(uneven, 64),
+    )
+    assert epoch_ids(loader) == epoch_ids(plain)
+    workers = set(multiprocessing.active_children()) - others
+    assert take(loader, len(loader)) == epoch_ids(plain)  # As trainers do, with no call after the last batch.
+    assert len(workers) == 2 and set(multiprocessing.active_children()) - others == workers
+    killed = workers.pop()
+    killed.kill()
+    killed.join()
+    assert epoch_ids(loader) == epoch_ids(plain)
+    del loader
+    assert set(multiprocessing.active_children()) == others
+
+
+def test_with_no_room_in_shared_memory_workers_say_so_and_go_on(tmp_path, monkeypatch):
+    def no_room(*_):
+        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
+
+    url = write_counting(tmp_path, [40], length=5000)
+    monkeypatch.setattr(os, "pwrite", no_room)
+    with pytest.warns(UserWarning, match=f"no room .* {handover.SHARED_FOLDER} .*No space left.*--shm-size"):
+        assert epoch_ids(Loader(url, 8, num_workers=2)) == epoch_ids(Loader(url, 8))
+
+
+def test_closing_and_exiting_do_not_wait_for_a_stalled_store(uneven, upload, s3_server):
+    def stall_the_last_shard(request):
+        return "stall" if request.path.endswith("train-000004.tar") else None
+
+    with Proxy(s3_server, stall_the_last_shard) as proxy:
+        command = [sys.executable, "-m", "tests.loader.jobs.stalled", upload(uneven), proxy.url]
+        with subprocess.Popen(command, cwd=ROOT, text=True, stdin=PIPE, stdout=PIPE, stderr=PIPE) as job:
+            assert job.stdout.readline() == "reading\n"
+            wait_until(lambda: len(proxy.requests("GET", "train-000004.tar")) >= 4, "all four iterators to stall")
+            workers, start = psutil.Process(job.pid).children(), time.monotonic()
+            assert job.communicate("\n", timeout=120) == ("", "") and job.returncode == 0
+            assert time.monotonic() - start < 30  # A stalled request would hold it for its timeout of 100 s.
+    assert len(workers) == 2 and not any(worker.is_running() for worker in workers)
 
 
 def test_damage_that_a_worker_finds_arrives_as_a_plain_message(tmp_path):

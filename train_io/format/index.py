@@ -11,6 +11,7 @@ from train_io.format.manifest import PRIVATE_FOLDER, Shard
 
 INDEX_VERSION = 1
 INDEX_FOLDER = f"{PRIVATE_FOLDER}/index"
+BLOCK_BYTES = 64 << 10
 MAX_INDEX_BYTES = 256 << 20
 MAX_BLOCK_BYTES = 2 << 30  # And so of one sample.
 _MAGIC = b"WDSI"
@@ -23,7 +24,7 @@ def index_name(checksum: str) -> str:
 
 def block_bytes(shard_bytes: int) -> int:
     """The size to aim at for blocks. Small shards get small ones, so that a rank reads little beyond its share."""
-    return min(64 << 10, shard_bytes // 64 + 1)
+    return min(BLOCK_BYTES, shard_bytes // 64 + 1)
 
 
 def index_bytes(blocks: int) -> int:

@@ -196,16 +196,27 @@ def _fault_in_shards(manifest: Manifest) -> str | None:
 
 def read_manifest(store: Store) -> Manifest:
     place = store.url_of(MANIFEST_NAME)
+    if not store.local:
+        with contextlib.suppress(DamagedError):  # Perhaps only on its way here.
+            return parse_manifest(_manifest_bytes(store), place)
+    return parse_manifest(_manifest_bytes(store), place)
+
+
+def _manifest_bytes(store: Store) -> bytes:
+    """In one request: asking for a range bounds memory, and spares asking for the size."""
+    too_large = DatasetError(
+        f"{store.url_of(MANIFEST_NAME)} has more than the {MAX_MANIFEST_BYTES:,} bytes that a manifest may have."
+    )
     try:
-        size = store.size(MANIFEST_NAME)
+        size = store.size(MANIFEST_NAME) if store.local else MAX_MANIFEST_BYTES
+        if size > MAX_MANIFEST_BYTES:
+            raise too_large
+        data = store.read(MANIFEST_NAME, None, size + 1)
     except NotFoundError as error:
         raise NotFoundError(
             f"{store} has no {MANIFEST_NAME}, so it is not a finished dataset. Check the URL, run `wdsprep write` "
             "again if it was interrupted, or run `wdsprep index` on tars from another tool."
         ) from error
-    if size > MAX_MANIFEST_BYTES:
-        raise DatasetError(f"{place} has {size:,} bytes, and a manifest may have {MAX_MANIFEST_BYTES:,}.")
-    if not store.local:
-        with contextlib.suppress(DamagedError):  # Perhaps only on its way here.
-            return parse_manifest(store.read(MANIFEST_NAME), place)
-    return parse_manifest(store.read(MANIFEST_NAME), place)
+    if len(data) > MAX_MANIFEST_BYTES:
+        raise too_large
+    return data

@@ -114,7 +114,7 @@ class OwnCodec(Codec):
         return column.tolist() if column.dtype == object else widened(column)
 
     def stored_row(self, columns: Columns, row: int) -> dict[str, Any]:
-        return {name: copy.copy(value_at(columns[name], row)) for name in self.stored}
+        return {name: value_at(columns[name], row) for name in self.stored}
 
     def sample(self, columns: Columns, row: int) -> dict[str, Any]:
         sample: dict[str, Any] = {"__key__": row_key(self.split, int(columns["__index__"][row]))}

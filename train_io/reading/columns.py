@@ -17,10 +17,12 @@ Columns = dict[str, Any]
 
 @dataclass(frozen=True)
 class Rows:
-    """The rows of some whole batches."""
+    """The rows of some whole batches, or one worker's part of them. A part without rows has no columns."""
 
     columns: Columns
+    epoch: int
     sizes: np.ndarray  # The real rows in each batch. One of 0 has a single filler row.
+    places: np.ndarray | None = None  # For a worker's part: which of the batches' rows it holds.
     picks: np.ndarray | None = None  # While the columns are in stored order: the row that each place takes.
 
     @property
@@ -31,7 +33,8 @@ class Rows:
     @property
     def valid(self) -> np.ndarray:
         """For each row, false if it is filler."""
-        return np.repeat(self.sizes > 0, np.maximum(self.sizes, 1))
+        valid = np.repeat(self.sizes > 0, np.maximum(self.sizes, 1))
+        return valid if self.places is None else valid[self.places]
 
 
 def objects(items: Sequence[Any]) -> np.ndarray:

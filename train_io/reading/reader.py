@@ -1,10 +1,10 @@
 """Any set of rows, read in long forward ranges with each block fetched once."""
 
+import functools
 import threading
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import CancelledError, ThreadPoolExecutor
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -14,8 +14,8 @@ from train_io.reading.blocks import ShardFile, consecutive, read_index
 from train_io.reading.cache import Cache
 from train_io.reading.columns import Columns, Recycler, concatenate, take_rows
 from train_io.storage import CONNECTIONS
+from train_io.threads import map_in_threads
 
-T = TypeVar("T")
 LOCAL_RANGE_BYTES = 2 << 20  # Small enough to stay in the processor's cache from reading to copying.
 REMOTE_RANGE_BYTES = 8 << 20
 REMOTE_BYTES_IN_FLIGHT = 32 << 20
@@ -38,7 +38,10 @@ class _Range(NamedTuple):
 
 
 class Reader:
-    """Rows are numbered through `datasets`. `wanted` comes from `Codec.columns_for`. It adds the column `__index__`."""
+    """Rows are numbered through `datasets`. `wanted` comes from `Codec.columns_for`.
+
+    It adds two columns: `__row__` has those numbers, and `__index__` each row's number in its own dataset.
+    """
 
     def __init__(self, datasets: Sequence[Dataset], wanted: Mapping[str, str], cache: Cache | None = None) -> None:
         self._datasets, self._wanted, self._cache = datasets, wanted, cache
@@ -67,8 +70,10 @@ class Reader:
             name: self._memory[name].empty((len(rows), *shape), self._wanted[name])
             for name, shape in self._fixed_shapes.items()
         }
-        parts = _each(lambda each: self._read_range(each, fixed, cancelled), ranges, self._threads(ranges), cancelled)
+        read_range = functools.partial(self._read_range, fixed=fixed, cancelled=cancelled)
+        parts = map_in_threads(read_range, ranges, self._threads(ranges), cancelled)
         columns = fixed | {name: concatenate([part[name] for part in parts]) for name in parts[0]}
+        columns["__row__"] = rows
         columns["__index__"] = rows - self._first_rows[np.searchsorted(self._first_rows, rows, "right") - 1]
         return columns
 
@@ -88,7 +93,8 @@ class Reader:
 
         known = self._files
         new = [number for number in shards if number not in known]
-        known = known | dict(zip(new, _each(open_file, new, 1 if self._local else CONNECTIONS, cancelled), strict=True))
+        opened = map_in_threads(open_file, new, 1 if self._local else CONNECTIONS, cancelled)
+        known = known | dict(zip(new, opened, strict=True))
         files = {number: known[number] for number in shards}
         self._files = known if len(known) <= len(files) + SPARE_INDEXES else files
         return files
@@ -132,26 +138,3 @@ def _as_slice(rows: np.ndarray) -> slice | np.ndarray:
 def _addresses(dataset: Dataset, cache: Cache) -> list[int]:
     sizes = np.array([shard.filesize for shard in dataset.shards])
     return (cache.place(dataset.fingerprint, dataset.size) % cache.size + np.cumsum(sizes) - sizes).tolist()
-
-
-def _each(task: Callable[[T], Any], items: Iterable[T], threads: int, cancelled: threading.Event) -> list[Any]:
-    """The results of `task`, in order. The first failure stops the others, and is the one that is raised."""
-    failures: list[BaseException] = []
-
-    def attempt(item: T) -> Any:
-        try:
-            if cancelled.is_set():
-                raise CancelledError
-            return task(item)
-        except BaseException as error:
-            failures.append(error)
-            cancelled.set()
-
-    if threads == 1:
-        results = [attempt(item) for item in items]
-    else:
-        with ThreadPoolExecutor(threads, "train_io-fetch") as pool:
-            results = list(pool.map(attempt, items))
-    if failures:
-        raise failures[0]
-    return results

@@ -15,7 +15,8 @@ if __name__ == "__main__":
     multiprocessing.set_forkserver_preload(["train_io.loader", "train_io.samples", "s3fs"])
     for method in ("fork", "spawn", "forkserver"):
         multiprocessing.set_start_method(method, force=True)
-        assert epoch_ids(Loader(url, 8, num_workers=1, transform=lambda batch: batch)) == expected[0]
+        loader = Loader(url, 8, num_workers=1, sample_transform=dict, transform=lambda batch: batch)
+        assert [epoch_ids(loader), epoch_ids(loader)] == expected
         samples = pipeline(url, 8).decode().to_tuple("input_ids.npy").batched(8)
         batches = DataLoader(samples, batch_size=None, num_workers=1, persistent_workers=True)
         for epoch in range(2):

@@ -1,4 +1,4 @@
-"""Under torchrun: each trainer example, whole and then from checkpoints. Each rank records what its model was fed."""
+"""Under torchrun: each trainer, whole and then from checkpoints. Each rank records what its model was fed."""
 
 import json
 import os
@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from tests.loader.helpers import load_example
+from tests.loader.jobs import data_loaders, mixin_trainers
 
 if __name__ == "__main__":
     url, output, *resumed_steps = sys.argv[1:]
@@ -21,7 +22,7 @@ if __name__ == "__main__":
     def keep_finite(module, inputs, result):
         assert all(parameter.isfinite().all() for parameter in module.parameters(recurse=False))
 
-    torch.nn.modules.module.register_module_forward_pre_hook(record)
+    recording = torch.nn.modules.module.register_module_forward_pre_hook(record)
     torch.nn.modules.module.register_module_forward_hook(keep_finite)
     for name in ("accelerate", "hf_trainer", "lightning"):
         train = load_example(f"train_{name}").train
@@ -31,5 +32,7 @@ if __name__ == "__main__":
             fed = runs[f"{name} {step}"] = []
             train(url, f"{output}/{name}/{step}", checkpoint, vocabulary=64)
             dist.barrier()
+    recording.remove()
+    runs |= mixin_trainers.run_all(url, output, resumed_steps) | data_loaders.run_all(url)
     Path(output, f"{os.environ['RANK']}.json").write_text(json.dumps(runs))
     dist.destroy_process_group()

@@ -1,0 +1,108 @@
+"""`sample_transform`: run it on each row with that row's own random numbers, and stack what it returns."""
+
+import contextlib
+import numbers
+import random
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, replace
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+import torch
+
+from train_io.batches import with_tensors
+from train_io.fields import Fields
+from train_io.format.manifest import Sequence
+from train_io.order import make_key, scramble
+from train_io.reading.columns import Rows, objects
+from train_io.reading.values import is_numeric
+from train_io.tokens import TOKEN_FIELDS, padded_rows
+
+_SAMPLES = 8  # Keeps these keys apart from those of the orders.
+
+
+@dataclass
+class TransformSamples:
+    """A stage after Shuffle. Its rows have the one column `samples`, which holds what `function` returned."""
+
+    function: Callable[[dict[str, Any]], Mapping[str, Any]]
+    fields: Fields
+    seed: int
+
+    def __call__(self, chunks: Iterable[Rows]) -> Iterator[Rows]:
+        for chunk in chunks:
+            yield replace(chunk, columns={"samples": objects(self._transform(chunk))}) if chunk.columns else chunk
+
+    def _transform(self, chunk: Rows) -> list[dict[str, Any]]:
+        keys = scramble(make_key(self.seed, chunk.epoch, _SAMPLES), chunk.columns["__row__"])
+        seeds = scramble(keys[:, None], np.arange(3)).tolist()
+        rows, row_numbers = self.fields.rows(chunk.columns, chunk.valid), chunk.columns["__index__"].tolist()
+        samples = []
+        with _random_state_kept():
+            for row, number, row_seeds in zip(rows, row_numbers, seeds, strict=True):
+                _seed(*row_seeds)
+                samples.append(self._apply(with_tensors(row), number))
+        return samples
+
+    def _apply(self, row: dict[str, Any], number: int) -> dict[str, Any]:
+        try:
+            sample = self.function(row)
+        except Exception as error:
+            error.add_note(f"sample_transform raised this on the row whose __index__ is {number}.")
+            raise
+        if not isinstance(sample, Mapping):
+            raise TypeError(f"sample_transform returned {type(sample).__name__} for row {number}. Return a dict.")
+        return dict(sample)
+
+
+def _seed(for_python: int, for_numpy: int, for_torch: int) -> None:
+    """All three are Mersenne Twisters, so one seed could give them the same numbers."""
+    random.seed(for_python)
+    np.random.seed(for_numpy >> 32)
+    torch.default_generator.manual_seed(for_torch)  # torch.manual_seed would also reseed the GPUs.
+
+
+@contextlib.contextmanager
+def _random_state_kept() -> Iterator[None]:
+    python_state, numpy_state, torch_state = random.getstate(), np.random.get_state(), torch.get_rng_state()
+    try:
+        yield
+    finally:
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
+        torch.set_rng_state(torch_state)
+
+
+def stack_samples(sequence: Sequence | None, rows: Rows) -> list[dict[str, Any]]:
+    """The batches of rows that `TransformSamples` gave."""
+    batches = []
+    for start, stop in pairwise(rows.edges.tolist()):
+        samples = rows.columns["samples"][start:stop]
+        names = samples[0].keys()
+        for sample in samples:
+            if sample.keys() != names:
+                raise ValueError(
+                    f"sample_transform returned the keys {list(names)} for one row and {list(sample)} for another. "
+                    "Return the same keys for every row."
+                )
+        batches.append({name: _stack(name, [sample[name] for sample in samples], sequence) for name in names})
+    return batches
+
+
+def _stack(name: str, values: list[Any], sequence: Sequence | None) -> torch.Tensor | list[Any]:
+    """One tensor for numbers, for arrays of one shape and type, and for token fields; otherwise a list."""
+    if all(type(value) in (bool, int, float) for value in values):
+        return torch.tensor(values)
+    values = [np.asarray(value) if isinstance(value, numbers.Number | np.bool_) else value for value in values]
+    if all(map(is_numeric, values)):
+        if len({(value.shape, value.dtype) for value in values}) == 1:
+            return torch.from_numpy(np.stack(values))
+        values = [torch.from_numpy(value.copy()) for value in values]  # torch takes no read-only or reversed array.
+    if not all(isinstance(value, torch.Tensor) for value in values):
+        return values
+    if len({(value.shape, value.dtype) for value in values}) == 1:
+        return torch.stack(values)
+    if sequence is not None and name in TOKEN_FIELDS and all(value.ndim == 1 for value in values):
+        return torch.from_numpy(padded_rows(name, [value.numpy() for value in values], sequence))
+    return values
