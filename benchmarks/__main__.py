@@ -10,7 +10,7 @@ from pathlib import Path
 
 import click
 
-from benchmarks import corpus, embed, reading, writing
+from benchmarks import corpus, embed, loader_images, reading, writing
 from benchmarks.bench import PACKED, PADDED, Bench
 from benchmarks.environments import REQUIREMENTS, python_of
 from benchmarks.measure import ROOT
@@ -55,6 +55,7 @@ PARTS: dict[str, Callable[[Bench, int, Results], None]] = {
     "read-padded": reading.padded,
     "loader-s3": loader_s3,
     "loader-scale": loader_scale,
+    "loader-images": loader_images.images,
     "embed": embed.embed,
     "write-large": writing.large,
     "cores": writing.cores,

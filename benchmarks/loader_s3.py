@@ -1,4 +1,4 @@
-"""The loader on a local MinIO: its rate against bare s3fs, and a training loop's waits under added latency.
+"""The loader on a local MinIO: its rate against bare s3fs, and its start and a loop's waits under added latency.
 
     python -m benchmarks.loader_s3 [DATASET]
 
@@ -7,6 +7,7 @@ is a single window, and a larger one.
 """
 
 import contextlib
+import functools
 import multiprocessing
 import os
 import shutil
@@ -22,14 +23,16 @@ from typing import Any
 
 import s3fs
 
-from benchmarks.loader_scale import random_dataset
+from benchmarks.loader_scale import random_dataset, repeat_shards
 from tests.support.processes import free_port, wait_for_port
 from tests.support.proxy import Proxy
-from train_io import Loader
+from tests.support.shards import write_counting
+from train_io import Loader, Mix
 
 URL = "s3://benchmark/data"
 KEYS = {"key": "dummy-access-key", "secret": "dummy-secret-key"}
 REPEATS = 7
+MIXED_DATASETS = 200
 RANGE_BYTES = 8 << 20
 LATENCY_SECONDS, STEP_SECONDS, STEPS = 0.03, 0.02, 2000
 
@@ -86,24 +89,68 @@ def compare_with_s3fs(port: int) -> None:
 def serve_with_latency(port: int, parent: Connection) -> None:
     with Proxy(port, latency=LATENCY_SECONDS) as proxy:
         parent.send(proxy.server_port)
-        parent.recv()
-        parent.send(len(proxy.log))
+        while parent.recv():
+            parent.send((len(proxy.log), proxy.bytes_down()))
 
 
-def measure_waits(port: int) -> None:
+@contextlib.contextmanager
+def latency(port: int) -> Iterator[tuple[dict[str, Any], Callable[[], tuple[int, int]]]]:
+    """The options for a slow way to the server, and a function that gives the requests and bytes so far."""
     ours, theirs = multiprocessing.Pipe()
     # In a process of its own, so that it does not compete for the interpreter with the loop.
     multiprocessing.get_context("spawn").Process(target=serve_with_latency, args=(port, theirs), daemon=True).start()
-    batches = Loader(URL, 32, storage_options=options_for(ours.recv())).forever()
+
+    def traffic() -> tuple[int, int]:
+        ours.send(True)
+        return ours.recv()
+
+    yield options_for(ours.recv()), traffic
+    ours.send(False)
+
+
+def measure_first_batch(port: int, folder: Path) -> None:
+    """On 40 shards of the default size, so that every lane needs an index of its own."""
+    (folder / "long").mkdir()
+    repeat_shards(random_dataset(folder, 100_000_000, shard_size="256MB"), folder / "long", 10**10)
+    fs = s3fs.S3FileSystem(**options_for(port))
+    fs.put(f"{folder}/random/", f"{URL}-long", recursive=True)
+    fs.put(f"{folder}/long/manifest.json", f"{URL}-long/manifest.json")
+    for name, url in {"one dataset": f"{URL}-long", "a Mix": Mix({f"{URL}-long": 3, URL: 1}, 10**6)}.items():
+        with latency(port) as (options, traffic):
+            batches = iter(Loader(url, 32, storage_options=options))
+            wait, (_, size) = seconds(batches.__next__), traffic()
+            batches.close()
+        print(
+            f"with 30 ms on each request, {name}: the first batch of 32 comes after {wait:.2f} s and "
+            f"{size / 1e6:.1f} MB (at most 40)"
+        )
+
+
+def measure_opening(port: int, folder: Path) -> None:
+    for number in range(MIXED_DATASETS):
+        write_counting(folder / "mix" / str(number), [8], first=8 * number)
+    s3fs.S3FileSystem(**options_for(port)).put(f"{folder}/mix/", f"{URL}-mix", recursive=True)
+    mix, times = Mix({f"{URL}-mix/{number}": 1 for number in range(MIXED_DATASETS)}, 10**6), []
+    for _ in range(3):
+        with latency(port) as (options, traffic):  # A new port, and so a new client.
+            times.append(seconds(functools.partial(Loader, mix, 32, storage_options=options)))
+            requests, _ = traffic()
+    print(
+        f"with 30 ms on each of {requests} requests, a Mix of {MIXED_DATASETS} opens in "
+        f"{statistics.median(times):.2f} s ({min(times):.2f} to {max(times):.2f}; at most 3)"
+    )
+
+
+def measure_waits(options: dict[str, Any], traffic: Callable[[], tuple[int, int]]) -> None:
+    batches = Loader(URL, 32, storage_options=options).forever()
     first, waits, start = seconds(batches.__next__), [], time.perf_counter()
     for _ in range(STEPS):
         time.sleep(STEP_SECONDS)
         waits.append(seconds(batches.__next__))
     share = sum(waits) / (time.perf_counter() - start)
     del batches
-    ours.send("stop")
     print(
-        f"with 30 ms on each of {ours.recv()} requests, {STEPS} steps of 20 ms wait {share:.2%} of the time "
+        f"with 30 ms on each of {traffic()[0]} requests, {STEPS} steps of 20 ms wait {share:.2%} of the time "
         f"(at most 1%); longest wait {max(waits) * 1000:.1f} ms; first batch {first:.2f} s"
     )
 
@@ -122,7 +169,10 @@ def main(dataset: str | None = None) -> None:
         for local in [Path(dataset)] if dataset else random_datasets():
             fs.put(f"{local}/", URL, recursive=True)
             compare_with_s3fs(port)
-        measure_waits(port)
+        with latency(port) as (options, traffic):
+            measure_waits(options, traffic)
+        measure_first_batch(port, Path(folder))
+        measure_opening(port, Path(folder))
 
 
 if __name__ == "__main__":

@@ -22,6 +22,7 @@ from train_io.arithmetic import ceil_div
 SHARED_FOLDER = "/dev/shm" if os.path.isdir("/dev/shm") else tempfile.gettempdir()
 SMALL_BYTES = 32 << 10  # A pipe takes this much without waiting for its reader.
 _ALIGNMENT = 64
+_MAP_FLAGS = mmap.MAP_SHARED | getattr(mmap, "MAP_POPULATE", 0)  # One call is cheaper than a fault for each page.
 
 
 def send(connection: Connection, item: Any, folder: str) -> None:
@@ -49,7 +50,7 @@ def receive(connection: Connection) -> Any:
         )
     if way == "file":
         with open(recv_handle(connection), "r+b", buffering=0) as file:
-            memory = memoryview(mmap.mmap(file.fileno(), 0))
+            memory = memoryview(mmap.mmap(file.fileno(), 0, _MAP_FLAGS))
         parts = [memory[start:stop] for start, stop in parts]
     return pickle.loads(parts[0], buffers=parts[1:])
 
