@@ -44,6 +44,7 @@ class Corpus:
         require_alike(self.datasets)
         self.codec = self.datasets[0].codec.mixed_with([dataset.codec for dataset in self.datasets[1:]])
         pairs = list(zip(self.datasets, self.quotas, strict=True))
+        # The order depends on it, so it can never change.
         self.row_bytes = sum(dataset.size * quota // len(dataset) for dataset, quota in pairs) // self.size
         contents = [(dataset.fingerprint, quota) for dataset, quota in pairs]
         self.fingerprint = json_checksum(contents) if self.is_mix else self.datasets[0].fingerprint
@@ -54,7 +55,7 @@ class Corpus:
     def lanes(self, global_batch: int, wide: bool) -> int:
         """About how many places an epoch reads from at once."""
         if wide:
-            return ceil_div(global_batch, wide_lane_width(global_batch, self.size // global_batch))
+            return ceil_div(global_batch, self._lane_width(global_batch))
         return max(min(global_batch, MAX_LANES), MIX_LANES if self.is_mix else 1)
 
     def buffer_steps(self, global_batch: int, shuffle_buffer: int | None, wide: bool) -> int:
@@ -66,9 +67,17 @@ class Corpus:
         """The order of the state's epoch."""
         shard_rows = [dataset.shard_rows for dataset in self.datasets]
         settings = state.seed, state.epoch, state.global_batch_size, state.buffer_steps
+        if not state.is_wide:
+            if self.is_mix:
+                return MixOrder(shard_rows, self.quotas, state.shuffle, *settings)
+            return ShuffledOrder(shard_rows[0], *settings) if state.shuffle else StoredOrder()
+        width = self._lane_width(state.global_batch_size)
         if self.is_mix:
-            return (WideMixOrder if state.is_wide else MixOrder)(shard_rows, self.quotas, state.shuffle, *settings)
-        return ShuffledOrder(shard_rows[0], *settings, state.is_wide) if state.shuffle else StoredOrder()
+            return WideMixOrder(shard_rows, self.quotas, True, *settings, width)
+        return ShuffledOrder(shard_rows[0], *settings, width)
+
+    def _lane_width(self, global_batch: int) -> int:
+        return wide_lane_width(global_batch, self.size // global_batch, self.row_bytes)
 
 
 def _open_all(urls: Sequence[Any], open_one: Callable[[Any], Dataset]) -> list[Dataset]:

@@ -82,7 +82,7 @@ class MixOrder:
     epoch: int
     global_batch: int
     buffer_steps: int
-    _passes: dict[int, tuple[int, ShardSequence]] = field(default_factory=dict)  # Each dataset's latest.
+    _passes: dict[int, tuple[int, ShardSequence]] = field(default_factory=dict, init=False)  # Each dataset's latest.
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
         size = self.buffer_steps * self.global_batch

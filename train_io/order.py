@@ -24,7 +24,7 @@ from train_io.ragged import offsets_of
 MAX_LANES = 256
 LANE_BYTES = 1 << 20
 MAX_WIDE_LANES = 8192
-FEW_STEPS, FEW_STEPS_WIDTH = 64, 4
+FEW_STEPS, SHORT_ROW_BYTES = 64, 2048
 WIDE_BUFFER_STEPS, WIDE_SLOT_BYTES = 16, 256 << 10
 MIN_ROW_BYTES = 512  # A row in a buffer also costs a few integers, however small it is.
 _SHARDS, _ROTATION, _BUFFERS, _LANES = 0, 1, 2, 5
@@ -68,11 +68,16 @@ def wide_buffer_steps(row_bytes: int) -> int:
     return max(1, min(WIDE_BUFFER_STEPS, WIDE_SLOT_BYTES // row_bytes))
 
 
-def wide_lane_width(global_batch: int, steps: int) -> int:
-    """A power of two, as a rank's rows in a step usually are a multiple of that. It then owns whole lanes."""
+def wide_lane_width(global_batch: int, steps: int, row_bytes: int) -> int:
+    """The slots of a lane, in an epoch of `steps` wide steps.
+
+    It is a power of two, as a rank's rows in a step usually are a multiple of that, and it then owns whole lanes. Over
+    few steps, or with short rows, a lane of one slot would give stretches hardly longer than the blocks that hold them.
+    """
     width = 1 << (ceil_div(global_batch, MAX_WIDE_LANES) - 1).bit_length()
-    # Over few steps, a narrow lane would be hardly longer than the blocks that are read for it.
-    return max(width, FEW_STEPS_WIDTH) if steps < FEW_STEPS else width
+    if steps < FEW_STEPS or (row_bytes <= SHORT_ROW_BYTES and global_batch >= 4 * MAX_LANES):
+        return max(width, 4)
+    return width
 
 
 @dataclass(frozen=True)
@@ -89,8 +94,8 @@ class Lanes:
         return cls(edges, edges[:-1])
 
     @classmethod
-    def wide(cls, global_batch: int, steps: int, key: np.ndarray) -> "Lanes":
-        edges = np.append(np.arange(0, global_batch, wide_lane_width(global_batch, steps)), global_batch)
+    def wide(cls, global_batch: int, width: int, key: np.ndarray) -> "Lanes":
+        edges = np.append(np.arange(0, global_batch, width), global_batch)
         in_sequence = permutations(key, len(edges) - 1)[0]
         slots_before = np.empty_like(in_sequence)
         slots_before[in_sequence] = offsets_of(np.diff(edges)[in_sequence])[:-1]
@@ -129,13 +134,12 @@ class ShuffledOrder:
     epoch: int
     global_batch: int
     buffer_steps: int
-    wide: bool = False
+    lane_width: int | None = None  # For wide steps.
 
     @cached_property
     def _lanes(self) -> Lanes:
-        if self.wide:
-            steps = int(self.shard_rows.sum()) // self.global_batch
-            return Lanes.wide(self.global_batch, steps, make_key(self.seed, self.epoch, _LANES))
+        if self.lane_width:
+            return Lanes.wide(self.global_batch, self.lane_width, make_key(self.seed, self.epoch, _LANES))
         return Lanes.in_order(self.global_batch)
 
     @cached_property

@@ -28,12 +28,12 @@ _LANES, _BUFFERS = 6, 7
 class _Round:
     """Which dataset has each cell. Lanes are numbered here as they lie end to end, and not by their slots."""
 
-    def __init__(self, order: MixOrder, number: int, first_step: int, steps: int) -> None:
+    def __init__(self, order: "WideMixOrder", number: int, first_step: int, steps: int) -> None:
         self.number, self.steps = number, steps
         self.rows_before = interleave(order.quotas, first_step * order.global_batch, 0)[1]
         rows_after = interleave(order.quotas, (first_step + steps) * order.global_batch, 0)[1]
         self.quota_edges = offsets_of(np.subtract(rows_after, self.rows_before))
-        self.lanes = Lanes.wide(order.global_batch, steps, make_key(order.seed, order.epoch, _LANES, number))
+        self.lanes = Lanes.wide(order.global_batch, order.lane_width, make_key(order.seed, order.epoch, _LANES, number))
         self.slots_before = np.append(np.sort(self.lanes.slots_before), order.global_batch)
         self.widths = np.diff(self.slots_before)
         self.lane_edges = self.slots_before * steps
@@ -87,6 +87,8 @@ class _Holding:
 
 @dataclass(frozen=True)
 class WideMixOrder(MixOrder):
+    lane_width: int
+
     def rows(self, positions: np.ndarray) -> np.ndarray:
         steps, slots = np.divmod(positions, self.global_batch)
         whole_steps = sum(self.quotas) // self.global_batch

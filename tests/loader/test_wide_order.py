@@ -11,7 +11,7 @@ from tests.support.planning import batch_mates_met_again, planned_requests, writ
 from tests.support.shards import write_counting
 from train_io import Loader, Mix, wide_mix_order
 from train_io.mix_order import MixOrder
-from train_io.order import ShuffledOrder
+from train_io.order import ShuffledOrder, wide_lane_width
 from train_io.wide_mix_order import WideMixOrder
 
 SMALL = [np.array([3]), np.array([9, 11])]
@@ -20,34 +20,39 @@ LARGE = np.full(50, 60_000)
 
 # Saved states rely on these: a change here would make resumed runs lose and repeat rows.
 def test_the_wide_orders_never_change():
+    widths = {(8192, 64, 2049): 1, (8193, 64, 2049): 2, (40_000, 64, 2049): 8, (300, 63, 2049): 4}
+    widths |= {(1023, 64, 2048): 1, (1024, 64, 2048): 4}
+    assert {settings: wide_lane_width(*settings) for settings in widths} == widths
     some = np.arange(0, 3_000_000, 1009)
     assert [
-        digest(ShuffledOrder(SHARDS, 7, 3, 300, 4, wide=True).rows(np.arange(10_000))),
-        digest(ShuffledOrder(LARGE, 7, 3, 20_001, 16, wide=True).rows(some)),
-        digest(WideMixOrder([SHARDS, *SMALL], [7000, 11, 300], True, 7, 3, 300, 4).rows(np.arange(7311))),
-        digest(WideMixOrder([LARGE, SHARDS], [2_900_000, 100_000], True, 7, 3, 500, 16).rows(some)),
+        digest(ShuffledOrder(SHARDS, 7, 3, 300, 4, 4).rows(np.arange(10_000))),
+        digest(ShuffledOrder(LARGE, 7, 3, 20_001, 16, 4).rows(some)),
+        digest(WideMixOrder([SHARDS, *SMALL], [7000, 11, 300], True, 7, 3, 300, 4, 4).rows(np.arange(7311))),
+        digest(WideMixOrder([LARGE, SHARDS], [2_900_000, 100_000], True, 7, 3, 500, 16, 1).rows(some)),
     ] == ["775afaa815d5405c", "71c2ef7b4465664c", "3bf913e4bd284dc7", "b3b263e76222c19c"]
 
 
-@pytest.mark.parametrize(("global_batch", "buffer_steps"), [(257, 3), (1000, 16), (8193, 2), (20_001, 16)])
-def test_each_row_comes_once_however_the_rows_are_asked_for(global_batch, buffer_steps):
-    order = ShuffledOrder(SHARDS * 60, 0, 0, global_batch, buffer_steps, wide=True)
+@pytest.mark.parametrize(("global_batch", "buffer_steps", "width"), [(257, 3, 1), (8193, 2, 2), (20_001, 16, 4)])
+def test_each_row_comes_once_however_the_rows_are_asked_for(global_batch, buffer_steps, width):
+    order = ShuffledOrder(SHARDS * 60, 0, 0, global_batch, buffer_steps, width)
     rows = order.rows(np.arange(600_000))
     assert (np.sort(rows) == np.arange(600_000)).all()
     some = np.flatnonzero(np.random.default_rng(0).random(600_000) < 0.01)
     assert (order.rows(some) == rows[some]).all()
 
 
-@pytest.mark.parametrize(("global_batch", "round_steps"), [(300, 4096), (300, 100), (8200, 10), (20_001, 4096)])
-def test_a_mix_holds_its_weights_and_passes_at_every_step(monkeypatch, global_batch, round_steps):
+@pytest.mark.parametrize(
+    ("global_batch", "width", "round_steps"), [(300, 1, 4096), (300, 4, 100), (8200, 2, 10), (20_001, 4, 4096)]
+)
+def test_a_mix_holds_its_weights_and_passes_at_every_step(monkeypatch, global_batch, width, round_steps):
     monkeypatch.setattr(wide_mix_order, "ROUND_STEPS", round_steps)
     sizes, quotas = [500_000, 17, 40_000, 900, 5], np.array([150_000, 700, 130_000, 19_290, 10])
     settings = [np.array([size]) for size in sizes], quotas.tolist(), True, 0, 1, global_batch, 4
-    rows = WideMixOrder(*settings).rows(np.arange(300_000))
+    rows = WideMixOrder(*settings, width).rows(np.arange(300_000))
     # The same rows as in the first order, so a run can change its batch size between epochs.
     assert (np.sort(rows) == np.sort(MixOrder(*settings).rows(np.arange(300_000)))).all()
     some = np.flatnonzero(np.random.default_rng(0).random(300_000) < 0.01)
-    assert (WideMixOrder(*settings).rows(some) == rows[some]).all()
+    assert (WideMixOrder(*settings, width).rows(some) == rows[some]).all()
 
     earlier = MixOrder(*settings[:4], 0, global_batch, 4).rows(np.arange(300_000))
     counts, edges, surplus = np.bincount(earlier, minlength=sum(sizes)), np.cumsum([0, *sizes]), [np.zeros(5)]
