@@ -46,8 +46,8 @@ class Dataset:
         self._starts = np.append(0, np.cumsum(self.shard_rows))
         self._files: dict[int, ShardFile] = {}
         self._fields = Fields(self.codec, fields, str(self.store))
-        if fields is None and len(self._fields.names) > 1:
-            self._fields.names.remove("valid")  # A single row is never filler.
+        # A single row is never filler, so it has no `valid` by default.
+        self.fields = [name for name in self._fields.names if name != "valid" or fields is not None]
 
     def __len__(self) -> int:
         return int(self._starts[-1])
@@ -60,12 +60,7 @@ class Dataset:
         columns = self._read(number, self._fields.columns) | {"__index__": np.array([number])}
         [row] = self._fields.rows(columns, np.ones(1, bool))
         # Collators know NumPy's numbers, but not its arrays without axes.
-        return {name: value[()] if isinstance(value, np.ndarray) else value for name, value in row.items()}
-
-    @property
-    def fields(self) -> list[str]:
-        """The names in `dataset[number]`."""
-        return list(self._fields.names)
+        return {name: row[name][()] if isinstance(row[name], np.ndarray) else row[name] for name in self.fields}
 
     @cached_property
     def size(self) -> int:

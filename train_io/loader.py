@@ -216,5 +216,6 @@ class _RowStages:
         if self.transforming:
             return ceil_div(TRANSFORMED_ROWS, batch_size)
         if workers:
-            return ceil_div(workers * CHUNK_BYTES, batch_size * self.schedule.corpus.row_bytes)
+            row_bytes = self.reader.row_bytes or self.schedule.corpus.row_bytes
+            return ceil_div(workers * CHUNK_BYTES, batch_size * row_bytes)
         return None

@@ -33,6 +33,8 @@ class Cursor:
 
 
 class Progress:
+    """One for each loader. Its iterators report to it, each with a cursor of its own."""
+
     def __init__(self, schedule: Schedule) -> None:
         self._schedule = schedule
         self.loads = 0
@@ -109,7 +111,8 @@ class Progress:
 
     def exhausted(self, cursor: Cursor) -> None:
         """The consumer asked for a batch after the epoch's last, so it was not peeking."""
-        if cursor.batches <= 1:
+        was_taken_for_a_peek = cursor.batches == 1 and self._owner not in (None, cursor)
+        if was_taken_for_a_peek or cursor.batches == 0:
             self._latest = self._settled = self._owner = cursor
             self._bookmark = None
 

@@ -105,4 +105,4 @@ def _stack(name: str, values: list[Any], sequence: Sequence | None) -> torch.Ten
         return torch.stack(values)
     if sequence is not None and name in TOKEN_FIELDS and all(value.ndim == 1 for value in values):
         return torch.from_numpy(padded_rows(name, [value.numpy() for value in values], sequence))
-    return values
+    return [value.clone() for value in values]  # A kept view would hold all of a worker's message, and a descriptor.

@@ -106,6 +106,16 @@ def test_an_iterator_follows_a_rollback(uneven, rows, workers):
     assert epoch_ids(batches) == rows[100:1003]
 
 
+def test_an_epoch_of_one_batch_advances_beside_an_open_iterator_and_obeys_set_epoch(uneven):
+    loader = Loader(uneven, 2000)
+    training = loader.forever()
+    next(training)
+    assert (len(list(loader)), loader.epoch) == (1, 2)
+    for _ in loader:
+        loader.set_epoch(7)
+    assert loader.epoch == 7
+
+
 def test_a_loader_pickles_in_mid_epoch(uneven, rows):
     loader = Loader(uneven, 50, num_workers=1)
     epoch_ids(loader)

@@ -1,6 +1,7 @@
 """Any set of rows, read in long forward ranges with each block fetched once."""
 
 import functools
+import math
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
@@ -57,6 +58,15 @@ class Reader:
         self._ragged_names = {field.name for field in arrays if not field.is_fixed}
         self._memory = {name: Recycler() for name in self._fixed_shapes}
         self._scratch = Recycler()
+
+    @property
+    def row_bytes(self) -> int | None:
+        """What a row takes in memory, if only arrays of one shape are wanted."""
+        if not self._wanted or self._wanted.keys() != self._fixed_shapes.keys():
+            return None
+        return sum(
+            math.prod(shape) * np.dtype(self._wanted[name]).itemsize for name, shape in self._fixed_shapes.items()
+        )
 
     def read(self, rows: np.ndarray, cancelled: threading.Event) -> Columns:
         """The columns of the sorted `rows`. Setting `cancelled` ends it early, and a failure sets it."""
