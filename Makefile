@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(CURDIR)/.tools/minio/bin:$(PATH)
 
-.PHONY: demo test test-minio lint test-cluster test-kills test-install test-lowest bench
+.PHONY: demo test test-minio lint test-cluster test-kills test-outages test-install test-lowest bench
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo_text.py out/demo.jsonl
@@ -31,6 +31,9 @@ test-cluster: .venv/.installed-dev
 
 test-kills: .venv/.installed-dev
 	WDSPREP_KILLS=100 $(BIN)/pytest --numprocesses 2 tests/writer/test_kills.py -k seeded
+
+test-outages: .venv/.installed-dev
+	WDSPREP_OUTAGE_SECONDS=120 $(BIN)/pytest --s3-server minio tests/outages/test_jobs.py
 
 test-install:
 	PYTHON=$(PYTHON) tests/install.sh

@@ -8,12 +8,12 @@ from typing import Any
 from train_io.arithmetic import ceil_div
 from train_io.dataset import Dataset
 from train_io.errors import DatasetError
+from train_io.filesystems import CONNECTIONS
 from train_io.format.checksums import json_checksum
 from train_io.mix import Mix, require_alike
 from train_io.mix_order import MIX_LANES, MixOrder, apportion
 from train_io.order import MAX_LANES, Order, ShuffledOrder, StoredOrder, lane_rows, wide_buffer_steps, wide_lane_width
 from train_io.state import State
-from train_io.storage import CONNECTIONS
 from train_io.threads import map_in_threads
 from train_io.wide_mix_order import WideMixOrder
 
@@ -21,9 +21,11 @@ from train_io.wide_mix_order import WideMixOrder
 class Corpus:
     """One dataset, or those of a Mix. Rows are numbered through them, one after another."""
 
-    def __init__(self, url: str | os.PathLike[str] | Mix, split: str, options: Mapping[str, Any] | None) -> None:
+    def __init__(
+        self, url: str | os.PathLike[str] | Mix, split: str, options: Mapping[str, Any] | None, patience: float
+    ) -> None:
         weights = url.weights if isinstance(url, Mix) else {url: 1.0}
-        datasets = _open_all(list(weights), lambda each: Dataset(each, split, options))
+        datasets = _open_all(list(weights), lambda each: Dataset(each, split, options, patience=patience))
         # Neither URLs nor their order may matter.
         opened = sorted(zip(datasets, weights.values(), strict=True), key=lambda pair: (pair[0].fingerprint, pair[1]))
         self.datasets = [dataset for dataset, _ in opened]

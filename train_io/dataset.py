@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from train_io.client import DEFAULT_PATIENCE
 from train_io.errors import DatasetError
 from train_io.fields import Fields
 from train_io.format.checksums import FileHasher
@@ -34,8 +35,9 @@ class Dataset:
         storage_options: Mapping[str, Any] | None = None,
         *,
         fields: Iterable[str] | None = None,
+        patience: float = DEFAULT_PATIENCE,
     ) -> None:
-        self.store = Store(url, storage_options)
+        self.store = Store(url, storage_options, patience)
         self.split = split
         self.manifest = read_manifest(self.store)
         if split not in self.manifest.splits:

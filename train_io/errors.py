@@ -23,6 +23,18 @@ class DamagedError(DatasetError):
     """A file does not hold what was written."""
 
 
+class UnreachableError(DatasetError):
+    """A store kept failing for as long as we would wait. That says nothing about its files."""
+
+
+class ChangedError(DatasetError):
+    """A file was replaced while it was being read."""
+
+    @classmethod
+    def of(cls, url: str) -> "ChangedError":
+        return cls(f"{url} has changed since this run began. Run the command again when it is complete")
+
+
 def redact(text: str) -> str:
     """Remove the passwords and query strings, where signatures live, from every URL in `text`."""
 

@@ -6,13 +6,21 @@ share. The parent's next requests would stall until they time out. So the child 
 
 import os
 import sys
+import weakref
 from typing import Any
 
 _inherited: list[Any] = []
 _forking: list[Any] = []
+_uncached: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By id: equal ones must all stay.
+
+
+def guard(fs: Any) -> None:
+    """For a file system that is to leave fsspec's cache. Until it is collected, a child would inherit it too."""
+    _uncached[id(fs)] = fs
 
 
 def _hold() -> None:
+    _forking.extend(reference() for reference in _uncached.valuerefs())
     spec = sys.modules.get("fsspec.spec")
     classes = [spec.AbstractFileSystem] if spec else []
     while classes:

@@ -13,6 +13,7 @@ from torch.utils.data import IterableDataset
 
 from train_io.arithmetic import ceil_div
 from train_io.batches import collate, to_device
+from train_io.client import DEFAULT_PATIENCE
 from train_io.corpus import Corpus
 from train_io.errors import whole_number
 from train_io.fields import Fields
@@ -77,6 +78,7 @@ class Loader(IterableDataset[Any]):
         cache_dir: str | os.PathLike[str] | None = None,
         cache_size: int = DEFAULT_CACHE_BYTES,
         storage_options: Mapping[str, Any] | None = None,
+        patience: float = DEFAULT_PATIENCE,
     ) -> None:
         if rank is None:
             warn_of_unjoined_tasks()
@@ -87,7 +89,7 @@ class Loader(IterableDataset[Any]):
             raise ValueError("flatten=True joins a batch's rows, so sample_transform would have none. Use transform.")
         self._transform = transform
         self._device = None if device is None else torch.device(device)
-        corpus = Corpus(url, split, storage_options)
+        corpus = Corpus(url, split, storage_options, patience)
         self.manifest = corpus.manifest
         self._schedule = schedule = Schedule(
             corpus, batch_size, self.world_size, global_batch_size, shuffle, seed, shuffle_buffer, drop_last, workers

@@ -12,15 +12,16 @@ from typing import Any
 
 from braceexpand import braceexpand
 
+from train_io.client import Client
 from train_io.errors import DatasetError, NotFoundError
-from train_io.storage import filesystem, is_local, is_web, local_path, retrying
+from train_io.filesystems import is_local, is_web, local_path
 
 Pattern = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 WILDCARD = re.compile(r"[*?\[]")
 _RANGE = re.compile(r"\{-?(\d{1,99})\.\.-?(\d{1,99})")
 
 
-def expand(pattern: Pattern, options: Mapping[str, Any] | None = None) -> list[str]:
+def expand(pattern: Pattern, options: Mapping[str, Any] | None = None, patience: float | None = None) -> list[str]:
     """The URLs that braces and globs stand for, each once. Local ones are absolute paths."""
     patterns = [os.fspath(each) for each in ([pattern] if isinstance(pattern, str | os.PathLike) else pattern)]
     try:
@@ -29,7 +30,7 @@ def expand(pattern: Pattern, options: Mapping[str, Any] | None = None) -> list[s
         raise DatasetError(f"{error}. Write a range of shards as in shard-{{000..127}}.tar.") from error
     if not names:
         raise NotFoundError("the list of shards is empty.")
-    return list(dict.fromkeys(url for name in names for url in _matching_urls(name, options)))
+    return list(dict.fromkeys(url for name in names for url in _matching_urls(Client(name, options, patience), name)))
 
 
 def expand_braces(pattern: str, *, most_names: int | None = None, literal: bool = False) -> list[str]:
@@ -59,22 +60,25 @@ def _brace_names(pattern: str, most_names: int | None, literal: bool) -> list[st
     raise ValueError(f"{pattern} makes over {most_names:,} names")
 
 
-def _matching_urls(name: str, options: Mapping[str, Any] | None) -> list[str]:
+def _matching_urls(client: Client, name: str) -> list[str]:
     if not WILDCARD.search(name) or is_web(name) or os.path.exists(name):
         return [name]
     if is_local(name):
         urls = local_matches(*existing_start(name), like_a_shell=False)
     else:
-        urls = list(retrying(lambda: remote_matches(name, options), f"list {name}"))
+        urls = list(remote_matches(client, name))
     if not urls:
         raise NotFoundError(f"no file matches {name}.")
     return sorted(urls)
 
 
-def remote_matches(pattern: str, options: Mapping[str, Any] | None) -> dict[str, dict[str, Any]]:
+def remote_matches(client: Client, pattern: str) -> dict[str, dict[str, Any]]:
     """What fsspec knows of each match, by its URL."""
-    fs, path = filesystem(pattern, options)
-    return {fs.unstrip_protocol(name): info for name, info in fs.glob(path, detail=True).items()}
+
+    def search(fs: Any, path: str) -> dict[str, dict[str, Any]]:
+        return {fs.unstrip_protocol(name): info for name, info in fs.glob(path, detail=True).items()}
+
+    return client.request(pattern, search, "list")
 
 
 def existing_start(path: str) -> tuple[str, str]:

@@ -1,5 +1,6 @@
 """Single samples, for people who compose their own WebDataset pipelines."""
 
+import contextlib
 import functools
 import os
 import random
@@ -11,8 +12,10 @@ import torch
 import webdataset
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
+from train_io.client import DEFAULT_PATIENCE, Client
 from train_io.corpus import Corpus
-from train_io.errors import DatasetError, whole_number
+from train_io.errors import DatasetError, NotFoundError, whole_number
+from train_io.filesystems import is_local
 from train_io.mix import Mix, require_same_models
 from train_io.order import make_key, permutations
 from train_io.patterns import Pattern, expand
@@ -21,13 +24,13 @@ from train_io.reading.cache import DEFAULT_CACHE_BYTES, Cache
 from train_io.reading.codecs import Codec
 from train_io.reading.columns import Rows
 from train_io.reading.reader import Reader
+from train_io.remote_file import open_file
 from train_io.schedule import Schedule, Window
 from train_io.stages import FluidPipeline, Read, Shuffle, SplitByNode, SplitByWorker
-from train_io.storage import S3_SCHEMES, filesystem, retrying
+from train_io.storage import read_range
 
 Sample = dict[str, Any]
 PLAIN_SHUFFLE_BUFFER = 1000
-PLAIN_READ_BYTES = 8 << 20
 
 
 class Pipeline(FluidPipeline):
@@ -56,6 +59,7 @@ def pipeline(
     cache_dir: str | os.PathLike[str] | None = None,
     cache_size: int = DEFAULT_CACHE_BYTES,
     storage_options: Mapping[str, Any] | None = None,
+    patience: float = DEFAULT_PATIENCE,
 ) -> Pipeline:
     """One rank's samples, undecoded as in stock webdataset. `url` is a dataset, a Mix, or a pattern of any tars.
 
@@ -71,7 +75,7 @@ def pipeline(
     if not isinstance(url, Mix) and _is_pattern(url):
         if cache_dir is not None or drop_last:
             raise ValueError("cache_dir and drop_last need a manifest. Run `wdsprep index` on the tars.")
-        urls = expand(url, storage_options)
+        urls = expand(url, storage_options, patience)
         if len(urls) < world_size:
             raise DatasetError(
                 f"{len(urls)} shards cannot feed {world_size} ranks. Run `wdsprep index`, so that ranks can share them."
@@ -81,10 +85,10 @@ def pipeline(
             epoch,
             _Shards(urls, epoch, seed if shuffle else None, rank, world_size),
             SplitByWorker(),
-            functools.partial(_read_tars, options=storage_options),
+            _ReadTars(urls, storage_options, patience),
             _ShuffleSamples(shuffle_buffer or PLAIN_SHUFFLE_BUFFER, epoch, seed, rank) if shuffle else None,
         )
-    corpus = Corpus(url, split, storage_options)  # type: ignore[arg-type]
+    corpus = Corpus(url, split, storage_options, patience)  # type: ignore[arg-type]
     require_same_models(corpus.datasets, corpus.codec.stored)
     schedule = Schedule(corpus, batch_size, world_size, None, shuffle, seed, shuffle_buffer, drop_last)
     cache = None if cache_dir is None else Cache(cache_dir, whole_number("cache_size", cache_size, 1))
@@ -141,29 +145,33 @@ class _Shards:
         return iter(urls[self.rank :: self.world_size])
 
 
-@dataclass
-class _RetriedReads:
-    """An S3 file reads by ranges, so a failed read has consumed nothing."""
+class _ReadTars:
+    def __init__(self, urls: list[str], options: Mapping[str, Any] | None, patience: float) -> None:
+        self._clients: dict[str, Client] = {}
+        for url in urls:
+            store = self._store_of(url)
+            if store not in self._clients:
+                self._clients[store] = Client(url, options, patience)
+                # Workers start anew with each epoch. Once the store has answered here, they too wait out an outage.
+                with contextlib.suppress(NotFoundError):
+                    if store:
+                        read_range(self._clients[store], url, None, 1)
 
-    file: Any
-    url: str
+    @staticmethod
+    def _store_of(url: str) -> str:
+        """The bucket or host, or nothing for a disk."""
+        return "" if is_local(url) else "/".join(url.split("/")[:3])
 
-    def read(self, size: int = -1) -> bytes:
-        return retrying(lambda: self.file.read(size), f"read {self.url}")
-
-
-def _read_tars(urls: Iterable[str], options: Mapping[str, Any] | None) -> Iterator[Sample]:
-    def open_tar(url: str) -> Any:
-        fs, path = filesystem(url, options)
-        return fs.open(path, block_size=PLAIN_READ_BYTES)
-
-    for url in urls:
-        with retrying(functools.partial(open_tar, url), f"read {url}") as file:
-            stream = _RetriedReads(file, url) if url.startswith(S3_SCHEMES) else file
-            try:
-                yield from group_by_keys(tar_file_expander([{"url": url, "stream": stream}]))
-            except Exception as error:
-                raise DatasetError(f"cannot read {url}: {error}") from error
+    def __call__(self, urls: Iterable[str]) -> Iterator[Sample]:
+        for url in urls:
+            with open_file(self._clients[self._store_of(url)], url) as stream:
+                try:
+                    yield from group_by_keys(tar_file_expander([{"url": url, "stream": stream}]))
+                except DatasetError as error:
+                    error.args = error.args[:1]  # webdataset has added the stream's repr.
+                    raise
+                except Exception as error:
+                    raise DatasetError(f"cannot read {url}: {error}") from error
 
 
 @dataclass

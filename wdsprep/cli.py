@@ -13,6 +13,7 @@ from typing import Any
 import click
 
 import wdsprep
+from train_io.client import DEFAULT_PATIENCE
 from train_io.errors import DatasetError, printable, redact
 from wdsprep.errors import RecipeError, WdsprepError
 
@@ -73,6 +74,9 @@ def _echo_summary(manifest: Any) -> None:
 @click.option("--device", metavar="D", help="For embeddings: cpu, mps, cuda or cuda:0,cuda:1.  [default: the best]")
 @click.option("--scratch", metavar="URL", help="Where unfinished work is kept.")
 @click.option("--engine", type=click.Choice(["local", "ray"]), default="local", show_default=True)
+@click.option(
+    "--patience", default=DEFAULT_PATIENCE, metavar="S", show_default=True, help="Seconds to wait for a failing store."
+)
 def write(
     inputs: tuple[str, ...],
     tokenizer: str | None,

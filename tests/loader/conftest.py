@@ -1,12 +1,12 @@
 import pytest
 
 from tests.support.shards import write_counting
-from train_io import schedule, storage
+from train_io import client, schedule
 
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):
-    monkeypatch.setattr(storage, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.001)
 
 
 @pytest.fixture

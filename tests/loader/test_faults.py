@@ -4,6 +4,7 @@ import errno
 import itertools
 import os
 import pickle
+import re
 import shutil
 import traceback
 from collections import Counter
@@ -13,10 +14,11 @@ import pytest
 from tests.loader.helpers import epoch_ids, real_ids
 from tests.support.proxy import Proxy
 from tests.support.shards import write_counting
-from train_io import DatasetError, Loader, storage
+from train_io import DatasetError, Loader
+from train_io.client import Client
 from train_io.format.index import index_name
 from train_io.format.manifest import read_manifest
-from train_io.storage import Store, retrying
+from train_io.storage import Store
 
 SHARD = "train-000002.tar"
 
@@ -42,25 +44,29 @@ def test_a_passing_fault_on_every_file_leaves_the_epoch_exact(uneven, upload, s3
 @pytest.mark.parametrize(
     ("fault", "requests", "message"),
     [
-        ("cut", 3, "tried 3 times"),
-        (500, 3, "tried 3 times"),
-        (503, 3, "tried 3 times"),
-        ("ignore_range", 3, "must support Range"),
         ("flip", 3, "do not match their checksum"),
         (403, 1, "injected"),
         (400, 1, "injected"),
         (404, 1, "does not exist"),
     ],
 )
-def test_a_lasting_fault_names_the_shard_after_few_requests(
-    uneven, upload, s3_server, monkeypatch, fault, requests, message
-):
-    monkeypatch.setattr(storage, "ATTEMPTS", 3)
+def test_a_lasting_fault_names_the_shard_after_few_requests(uneven, upload, s3_server, fault, requests, message):
     url = upload(uneven)
     with Proxy(s3_server, lambda r: fault if r.method == "GET" and r.path.endswith(SHARD) else None) as proxy:
         with pytest.raises(DatasetError, match=f"{url}/{SHARD}.*{message}"):
             list(through(proxy, url, shuffle=False))
         assert len(proxy.requests("GET", SHARD)) == requests
+
+
+@pytest.mark.parametrize(("fault", "message"), [("cut", ""), (500, ""), (503, ""), ("ignore_range", "support Range")])
+def test_a_fault_that_outlasts_the_patience_names_the_shard_and_each_try_is_one_request(
+    uneven, upload, s3_server, fault, message
+):
+    url = upload(uneven)
+    with Proxy(s3_server, lambda r: fault if r.method == "GET" and r.path.endswith(SHARD) else None) as proxy:
+        with pytest.raises(DatasetError, match=f"{url}/{SHARD}.*{message}") as caught:
+            list(through(proxy, url, shuffle=False, patience=0.3))
+        assert len(proxy.requests("GET", SHARD)) == int(re.search(r"tried (\d+) times", str(caught.value))[1])
 
 
 def flip(path, offset):
@@ -127,16 +133,16 @@ def test_a_missing_bucket_or_unknown_scheme_is_one_clear_error(s3_server):
 
 
 @pytest.mark.parametrize(
-    ("error", "tries"),
+    ("error", "passes"),
     [
-        (OSError(errno.ENOSPC, "No space left"), 1),
-        (PermissionError("denied"), 1),
-        (TypeError("unexpected keyword"), 1),
-        (ConnectionResetError(), storage.ATTEMPTS),
-        (TimeoutError(), storage.ATTEMPTS),
+        (OSError(errno.ENOSPC, "No space left"), False),
+        (PermissionError("denied"), False),
+        (TypeError("unexpected keyword"), False),
+        (ConnectionResetError(), True),
+        (TimeoutError(), True),
     ],
 )
-def test_only_passing_errors_are_tried_again(error, tries):
+def test_only_passing_errors_are_tried_again(error, passes):
     calls = []
 
     def fail():
@@ -144,8 +150,8 @@ def test_only_passing_errors_are_tried_again(error, tries):
         raise error
 
     with pytest.raises(DatasetError, match=r"cannot write x: \S"):
-        retrying(fail, "write x")
-    assert len(calls) == tries
+        Client("x", patience=0.05).retrying(fail, "write x")
+    assert (len(calls) > 1) == passes
 
 
 def test_no_secret_reaches_an_error_or_its_traceback():
@@ -155,6 +161,6 @@ def test_no_secret_reaches_an_error_or_its_traceback():
         raise PermissionError(f"refused {url}")
 
     with pytest.raises(DatasetError) as caught:
-        retrying(fail, f"read {url}")
+        Client(url).retrying(fail, f"read {url}")
     assert "hunter2" not in "".join(traceback.format_exception(caught.value))
     assert str(pickle.loads(pickle.dumps(caught.value))) == str(caught.value)

@@ -18,7 +18,7 @@ from tests.loader.helpers import ROOT, epoch_ids, take
 from tests.support.processes import wait_until
 from tests.support.proxy import Proxy
 from tests.support.shards import write_counting
-from train_io import DatasetError, Loader, handover, pipeline, storage
+from train_io import DatasetError, Loader, handover, pipeline
 
 pytestmark = pytest.mark.usefixtures("small_windows")
 
@@ -121,9 +121,8 @@ def collect_garbage(sample):
     return sample
 
 
-def test_a_forked_worker_leaves_the_parents_connections_working(tmp_path, upload, monkeypatch):
-    monkeypatch.setattr(storage, "ATTEMPTS", 1)
+def test_a_forked_worker_leaves_the_parents_connections_working(tmp_path, upload):
     url, options = upload(write_counting(tmp_path, [2])), {"config_kwargs": {"read_timeout": 10}}
     samples = pipeline(url, storage_options=options).map(collect_garbage)
     assert len(list(DataLoader(samples, batch_size=None, num_workers=1, multiprocessing_context="fork"))) == 2
-    assert sorted(epoch_ids(Loader(url, 2, storage_options=options))) == [0, 1]
+    assert sorted(epoch_ids(Loader(url, 2, storage_options=options, patience=0))) == [0, 1]

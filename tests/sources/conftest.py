@@ -1,6 +1,7 @@
 import pytest
 
 from tests.support.fake_hub import FakeHub
+from train_io import client
 from wdsprep.sources.find import web
 
 
@@ -27,6 +28,7 @@ def point_at(hub, tmp_path, monkeypatch):
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # It would ask the real Hub.
     monkeypatch.setattr(web, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.001)
 
 
 @pytest.fixture

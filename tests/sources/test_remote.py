@@ -78,8 +78,9 @@ def test_a_web_file_that_changes_stops_a_run(hub):
         list(read_documents(recipe, "s", part))
 
 
-@pytest.mark.parametrize("faults", [[403], [500] * 5, []])
-def test_no_signature_or_password_is_ever_shown(hub, capsys, faults):
+@pytest.mark.parametrize("faults", [[403], [500], []])
+def test_no_signature_or_password_is_ever_shown(hub, capsys, monkeypatch, faults):
+    monkeypatch.setattr("train_io.client.BRIEF_SECONDS", 0)
     secret = "s3" + "cret"
     hub.files["a.jsonl"], hub.faults["a.jsonl"] = b'{"text": "a"}\nbroken', list(faults)
     url = f"{hub.url}/files/a.jsonl?X-Amz-Signature={secret}".replace("://", f"://user:{secret}@")

@@ -5,6 +5,7 @@
 
 The hook sees each `Request`, from many threads, and returns None to pass it on, an HTTP status to answer with, or:
 
+    (status, code)  answer with that status and S3 error code
     "cut"           send half of the body, and close
     "stall"         send nothing until the client gives up or the proxy closes
     "drop"          close without passing the request on
@@ -15,6 +16,7 @@ The hook sees each `Request`, from many threads, and returns None to pass it on,
 
 import contextlib
 import http.client
+import re
 import socket
 import threading
 import time
@@ -33,8 +35,9 @@ class Request:
     range: str | None
     bytes_up: int
     headers: list[str]
+    access_key: str | None
     bytes_down: int = 0
-    fault: int | str | None = None
+    fault: int | str | tuple | None = None
 
 
 class Proxy(ThreadingHTTPServer):
@@ -59,6 +62,16 @@ class Proxy(ThreadingHTTPServer):
                 connection.shutdown(socket.SHUT_RDWR)
         self.server_close()
 
+    @contextlib.contextmanager
+    def refusing(self):
+        """Meanwhile nothing listens on its port."""
+        self.__exit__()
+        self.socket = socket.socket()
+        self.server_bind()  # So that no one else takes the port.
+        yield
+        self.server_activate()
+        self.__enter__()
+
     def requests(self, method="GET", suffix=""):
         return [request for request in self.log if request.method == method and request.path.endswith(suffix)]
 
@@ -81,16 +94,20 @@ class _Handler(BaseHTTPRequestHandler):
         length = int(self.headers.get("Content-Length", 0))
         body = self.rfile.read(length)
         path, _, query = self.path.partition("?")
-        request = Request(self.command, unquote(path), query, self.headers.get("Range"), len(body), list(self.headers))
+        key = re.search("Credential=([^/]+)", self.headers.get("Authorization", ""))
+        request = Request(
+            self.command, unquote(path), query, self.headers["Range"], len(body), list(self.headers), key and key[1]
+        )
         self.server.log.append(request)
         fault = request.fault = self.server.hook(request) if self.server.hook else None
         time.sleep(self.server.latency)
         self.close_connection = fault in ("cut", "stall", "drop", "lose_reply") or len(body) < length
         if fault == "stall":
             self.connection.recv(1)
-        elif isinstance(fault, int):
-            error = f"<Error><Code>{S3_CODES.get(fault, 'Injected')}</Code><Message>injected</Message></Error>"
-            self.answer(fault, [("Content-Length", len(error))], error.encode())
+        elif isinstance(fault, int | tuple):
+            status, code = fault if isinstance(fault, tuple) else (fault, S3_CODES.get(fault, "Injected"))
+            error = f"<Error><Code>{code}</Code><Message>injected</Message></Error>"
+            self.answer(status, [("Content-Length", len(error))], error.encode())
         elif fault != "drop" and len(body) == length:
             self.relay(request, body)
 

@@ -7,6 +7,7 @@ import wdsprep
 from tests.support.processes import run_cli
 from tests.support.proxy import Proxy
 from tests.writer.support import column, files_of, ids_of, recipe_for, sentences
+from train_io import DatasetError
 from wdsprep.storage.folder import Folder
 
 TEXTS = sentences(150)
@@ -71,13 +72,42 @@ def test_a_store_that_rejects_the_newer_checksum_headers_works(recipe, bucket, s
     assert column(bucket) == ids_of(TEXTS[:3])
 
 
-def test_an_upload_in_parts_is_confirmed_without_reading_it_back(bucket, s3, s3_server, monkeypatch):
-    monkeypatch.setattr("wdsprep.storage.folder.UPLOAD_PART_BYTES", 5 << 20)
-    data = os.urandom(11 << 20)
+@pytest.fixture
+def three_parts(monkeypatch):
+    monkeypatch.setattr("wdsprep.storage.s3_uploads.PART_BYTES", 5 << 20)
+    return os.urandom(11 << 20)
+
+
+def test_an_upload_in_parts_is_confirmed_without_reading_it_back(bucket, s3, s3_server, three_parts):
     with Proxy(s3_server) as proxy:
-        Folder(bucket, proxy.storage_options).publish("big", [data])
+        Folder(bucket, proxy.storage_options).publish("big", [three_parts])
     assert (len(proxy.requests("PUT", "big")), proxy.requests("GET", "big")) == (3, [])
-    assert s3.cat_file(f"{bucket}/big") == data
+    assert s3.cat_file(f"{bucket}/big") == three_parts
+
+
+@pytest.mark.parametrize("store", [lambda f, data: f.publish("big", [data]), lambda f, data: f.write("big", data)])
+def test_only_the_part_that_failed_is_sent_again(bucket, s3, s3_server, three_parts, store):
+    faults = {"partNumber=3": [503, "drop"], "uploadId": ["lose_reply"]}
+
+    def hook(request):
+        step = "partNumber=3" if "partNumber=3" in request.query else request.method == "POST" and request.query[:8]
+        return faults[step].pop() if faults.get(step) else None
+
+    with Proxy(s3_server, hook) as proxy:
+        store(Folder(bucket, proxy.storage_options), three_parts)
+    assert not any(faults.values())
+    assert sum(request.bytes_up for request in proxy.requests("PUT")) == (5 + 5 + 3 * 1) << 20
+    assert s3.cat_file(f"{bucket}/big") == three_parts
+
+
+@pytest.mark.parametrize("fault", [403, 503])
+def test_an_upload_whose_part_fails_for_good_is_aborted(bucket, s3, s3_server, three_parts, fault):
+    with Proxy(s3_server, lambda request: fault if "partNumber=3" in request.query else None) as proxy:
+        with pytest.raises(DatasetError, match=r"cannot write .*big: injected"):
+            Folder(bucket, proxy.storage_options, patience=0.2).publish("big", [three_parts])
+        assert len(proxy.requests("DELETE", "big")) == 1
+    assert not s3.call_s3("list_multipart_uploads", Bucket=bucket.removeprefix("s3://"), Prefix="big").get("Uploads")
+    assert not s3.exists(f"{bucket}/big")
 
 
 def test_a_public_bucket_is_read_without_keys(tmp_path, recipe, bucket, s3, s3_server, make_public):

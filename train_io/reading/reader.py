@@ -10,11 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from train_io.dataset import Dataset
+from train_io.filesystems import CONNECTIONS
 from train_io.ragged import Ragged
 from train_io.reading.blocks import ShardFile, consecutive, read_index
 from train_io.reading.cache import Cache
 from train_io.reading.columns import Columns, Recycler, concatenate, take_rows
-from train_io.storage import CONNECTIONS
 from train_io.threads import map_in_threads
 
 LOCAL_RANGE_BYTES = 2 << 20  # Small enough to stay in the processor's cache from reading to copying.

@@ -1,19 +1,20 @@
 """`wdsprep index`: a manifest for tars that another tool wrote."""
 
 import os
+import threading
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
 from tqdm import tqdm
 
-from train_io.errors import DatasetError, NotFoundError
+from train_io.client import DEFAULT_PATIENCE, concurrently
+from train_io.errors import DatasetError, NotFoundError, UnreachableError
 from train_io.format.checksums import file_checksum, json_checksum
 from train_io.format.index import index_name
 from train_io.format.manifest import MANIFEST_NAME, Manifest, Shard, Split, parse_manifest, read_manifest
 from train_io.format.scan import scan_tar
 from train_io.patterns import Pattern, expand
-from train_io.storage import retrying
+from train_io.remote_file import open_file
 from wdsprep import __version__
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.storage.folder import PARTIAL_FOLDER, Folder
@@ -35,8 +36,8 @@ def index(
     """
     if not (split.isascii() and split.replace("_", "a").isalnum()):
         raise RecipeError(f"the split is named {split!r}. Use only letters, digits and _.")
-    store = Folder(output, storage_options)
-    names = [_name_in(store, url) for url in expand(pattern, storage_options)]
+    store = Folder(output, storage_options, DEFAULT_PATIENCE)
+    names = [_name_in(store, url) for url in expand(pattern, storage_options, DEFAULT_PATIENCE)]
     earlier = _earlier_manifest(store, split, overwrite)
     kept = [shard for shard in earlier.all_shards if shard.split != split]
     wanted = set(names)
@@ -46,9 +47,13 @@ def index(
                 f"{store.url_of(shard.url)} is in the split {shard.split!r} already. Narrow the pattern."
             )
 
-    with ThreadPoolExecutor(1 if store.local else REMOTE_THREADS) as pool:
-        scans = pool.map(lambda name: _index_shard(store, name, split), names)
-        results = list(tqdm(scans, "indexing", len(names), unit="shard", disable=None))
+    def index_shard(name: str, cancelled: threading.Event) -> tuple[Shard, list[str]]:
+        result = _index_shard(store.until(cancelled), name, split)
+        bar.update()
+        return result
+
+    with tqdm(desc="indexing", total=len(names), unit="shard", disable=None) as bar:
+        results = concurrently(index_shard, names, 1 if store.local else REMOTE_THREADS)
     rows = sum(shard.rows for shard, _ in results)
     if not rows:
         raise WdsprepError(f"the tars in {store} hold no samples. A sample's files are named KEY.SUFFIX, as in 7.jpg.")
@@ -86,6 +91,8 @@ def _earlier_manifest(store: Folder, split: str, overwrite: bool) -> Manifest:
         earlier = read_manifest(store)
     except NotFoundError:
         return Manifest(splits={}, shardlist=[])
+    except UnreachableError:
+        raise
     except DatasetError as error:  # It may be another tool's file, which is not ours to replace.
         raise WdsprepError(f"{error} To index the folder afresh, move that file away.") from error
     if not earlier.foreign:
@@ -97,13 +104,8 @@ def _earlier_manifest(store: Folder, split: str, overwrite: bool) -> Manifest:
 
 def _index_shard(store: Folder, name: str, split: str) -> tuple[Shard, list[str]]:
     place, size = store.url_of(name), store.size(name)
-
-    def read() -> Any:
-        fs, path = store.locate(name)
-        with fs.open(path, "rb", cache_type="none") as stream:
-            return scan_tar(stream, size, place)
-
-    scan = retrying(read, f"read {place}")
+    with open_file(store.client, place) as stream:
+        scan = scan_tar(stream, size, place)
     data, rows = scan.index.to_bytes(), int(scan.index.rows[-1])
     store.publish(index_name(file_checksum(data)), [data])
     return Shard(name, rows, size, split, rows, scan.checksum, file_checksum(data)), scan.suffixes

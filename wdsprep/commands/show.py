@@ -65,7 +65,7 @@ def show(
         sizes = ", ".join(f"{name} has {split.samples:,} rows" for name, split in manifest.splits.items())
         hint = "a row's number" if manifest.foreign else f"a row's number, or a key such as {row_key('train', 0)}"
         raise (RecipeError if number is None else WdsprepError)(f"{store} has no row {key}: {sizes}. Give {hint}.")
-    dataset = Dataset(url, split, storage_options)
+    dataset = Dataset(url, split, storage_options, patience=store.client.patience)
     printer = RowPrinter(manifest.sequence, manifest.source_names, manifest.recipe, _stored_tokenizer(store, manifest))
     numbers = range(min(count, rows)) if number is None else [number]
     return [printer.describe(dataset.row(number), row_key(split, number)) for number in numbers]

@@ -1,11 +1,12 @@
 """`wdsprep verify`: every byte against the manifest."""
 
 import os
+import threading
 from collections.abc import Mapping
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
-from train_io.errors import DatasetError
+from train_io.client import DEFAULT_PATIENCE, concurrently
+from train_io.errors import DatasetError, UnreachableError
 from train_io.format.checksums import FileHasher
 from train_io.format.manifest import Manifest, Shard, read_manifest
 from train_io.reading.blocks import read_index
@@ -19,28 +20,30 @@ _PROBLEMS_SHOWN = 20
 
 def verify(url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> Manifest:
     """Return the manifest if all shards and indexes match it, and otherwise raise an error that names the others."""
-    store = Store(url, storage_options)
+    store = Store(url, storage_options, DEFAULT_PATIENCE)
     manifest = read_manifest(store)
 
-    def problem(shard: Shard) -> str | None:
+    def problem(shard: Shard, cancelled: threading.Event) -> str | None:
         try:
             if (size := store.size(shard.url)) != shard.filesize:
                 return f"{store.url_of(shard.url)} has {size:,} bytes, and should have {shard.filesize:,}"
             hasher = FileHasher()
             for start in range(0, size, _READ_BYTES):
-                data = store.read(shard.url, start, min(size, start + _READ_BYTES))
+                data = store.read(shard.url, start, min(size, start + _READ_BYTES), cancelled)
                 hasher.update(data)
                 bar.update(len(data))
             if hasher.hexdigest() != shard.checksum:
                 return f"{store.url_of(shard.url)} does not match its checksum"
-            read_index(store, shard)
+            read_index(store, shard, cancelled)
+        except UnreachableError as error:
+            raise WdsprepError(str(error)) from error
         except DatasetError as error:
             return str(error)
         return None
 
     shards = manifest.all_shards
-    with progress("verify", sum(shard.filesize for shard in shards), "B") as bar, ThreadPoolExecutor(8) as threads:
-        problems = list(filter(None, threads.map(problem, shards)))
+    with progress("verify", sum(shard.filesize for shard in shards), "B") as bar:
+        problems = list(filter(None, concurrently(problem, shards, 8)))
     if problems:
         heading = (
             f"{len(problems):,} of {len(shards):,} shards are damaged. Copy them again, or write with --overwrite."

@@ -6,7 +6,9 @@ import os
 from collections.abc import Callable, Mapping
 from typing import Any, Literal
 
+from train_io.client import DEFAULT_PATIENCE
 from train_io.errors import DatasetError
+from train_io.filesystems import is_hub_repository
 from train_io.format.manifest import Manifest
 from wdsprep.console import note, warn
 from wdsprep.errors import RecipeError, WdsprepError
@@ -39,6 +41,7 @@ def write(
     device: str | None = None,
     scratch: str | os.PathLike[str] | None = None,
     engine: Literal["local", "ray"] = "local",
+    patience: float = DEFAULT_PATIENCE,
 ) -> Manifest:
     """Write the dataset of a recipe, given as a path or a dict. Calling it again resumes, or finds nothing to do.
 
@@ -46,13 +49,19 @@ def write(
     """
     if engine not in ENGINES or (workers is not None and workers < 1):
         raise RecipeError(f"engine must be local or ray, and workers at least 1, not {engine!r} and {workers}.")
+    if not patience >= 0:
+        raise RecipeError(f"patience is {patience}. Give a number of seconds, at least 0.")
     loaded = load_recipe(recipe, overrides, limit)
+    for source in loaded.sources.values():
+        source.set_patience(patience)
     url = output or loaded.output.url
     if not url:
         raise RecipeError("there is no output. Give -o FOLDER, or add output: to the recipe.")
     if loaded.output.shard_size < 4096:
         warn(f"output.shard_size is {loaded.output.shard_size} bytes, a row or two. Add a unit, as in 256MB.")
-    folder = Folder(url, loaded.output.storage_options)
+    folder = Folder(url, loaded.output.storage_options, patience)
+    if is_hub_repository(folder.url) or is_hub_repository(str(scratch)):
+        raise RecipeError("a Hub repository would get a commit every 2 s. Write to a folder, and then use `hf upload`.")
     if folder.local and os.path.isfile(folder.url):
         raise RecipeError(f"the output {folder} is a file. Give a folder.")
     start_engine = functools.partial(ENGINES[engine], workers=workers, device=device)
@@ -63,7 +72,8 @@ def write(
         while True:
             backend = _load_backend(spec, space)
             name = backend.name if backend else "none"
-            job = Job(spec, identity, backend, folder, space.folder(name), Lease(folder))
+            lease = Lease(folder)
+            job = Job(spec, identity, backend, lease.output(), space.folder(name), lease)
             try:
                 return _write_alone(job, inputs, space, start_engine, overwrite)
             except BackendError as error:

@@ -46,6 +46,8 @@ R = TypeVar("R", bound=Result)
 
 
 def _run(function: Callable[..., Result], task: Task, job: Job, *device: str) -> bytes:
+    for folder in (job.output, job.scratch):
+        folder.client.note_answer()  # It has answered the driver, after this process got its copy of the job.
     result = msgspec.msgpack.encode(function(job, task, *device))
     job.scratch.write(task.name + _DONE, file_checksum(result).encode(), result)
     return result

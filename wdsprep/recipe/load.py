@@ -10,7 +10,7 @@ from typing import Any
 from pydantic import ValidationError
 
 from train_io.errors import redact
-from train_io.storage import is_local
+from train_io.filesystems import is_local
 from wdsprep.errors import RecipeError
 from wdsprep.fields import KEPT_KINDS
 from wdsprep.recipe.messages import explain

@@ -7,6 +7,8 @@ from typing import Annotated, Any, Literal, Self
 import pydantic
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ByteSize, ConfigDict, Field, model_validator
 
+from train_io.client import Client
+
 TRAIN, VALIDATION = "train", "validation"
 RESERVED_FIELDS = {
     *("input_ids", "attention_mask", "loss_mask", "document_starts", "prompt_token_len", "target_token_len"),
@@ -107,6 +109,14 @@ class Source(Section):
     max_chars: Positive | None = None
     on_error: Literal["fail", "skip"] = "fail"
     into: SplitName = TRAIN
+
+    _patience: float | None = None  # The run's, and no key: it does not change the data.
+
+    def set_patience(self, seconds: float) -> None:
+        self._patience = seconds
+
+    def client(self, url: str) -> Client:
+        return Client(url, self.storage_options, self._patience)
 
     @property
     def templates(self) -> dict[str, str]:

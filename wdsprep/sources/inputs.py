@@ -2,7 +2,7 @@
 
 import xxhash
 
-from train_io.storage import is_local
+from train_io.filesystems import is_local
 from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.sources import limits
 from wdsprep.sources.find.access import open_stored

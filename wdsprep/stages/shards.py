@@ -7,6 +7,7 @@ from itertools import cycle, pairwise
 import numpy as np
 
 from train_io.arithmetic import ceil_div
+from train_io.filesystems import Stamp
 from train_io.format.checksums import block_checksum, file_checksum
 from train_io.format.index import ShardIndex, block_bytes, index_name
 from train_io.format.layout import TAR_END, fixed_layout
@@ -18,7 +19,6 @@ from wdsprep.execution.tasks import Result, Runner, Task
 from wdsprep.recipe.schema import TRAIN
 from wdsprep.records import Columns, Records
 from wdsprep.stages.arrange import Segment
-from wdsprep.storage.folder import Stamp
 from wdsprep.storage.output import OutputFolder
 from wdsprep.storage.spill import Range, read_columns
 from wdsprep.storage.tar import TarEncoder

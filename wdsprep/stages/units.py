@@ -3,7 +3,7 @@
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 
-from train_io.storage import is_local
+from train_io.filesystems import is_local
 from wdsprep.execution.tasks import Runner
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import InputFile, Inputs, Part, cut_into_parts

@@ -1,36 +1,30 @@
 """A folder that we write to, local or remote. No reader ever sees part of a file."""
 
 import contextlib
+import copy
 import errno
-import hashlib
 import os
 import shutil
 import tempfile
+import threading
 import uuid
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
-from typing import IO, Any, NamedTuple
+from typing import IO, Any
 
+from train_io.client import concurrently
 from train_io.errors import DatasetError, NotFoundError
+from train_io.filesystems import Stamp, is_s3, stamp_of
 from train_io.format.checksums import FileHasher
 from train_io.format.manifest import PRIVATE_FOLDER
-from train_io.storage import Store, retrying
+from train_io.storage import Store, read_stamp
 from wdsprep.errors import WdsprepError
+from wdsprep.storage import s3_uploads
 
 PARTIAL_FOLDER = f"{PRIVATE_FOLDER}/partial"
-UPLOAD_PART_BYTES = 32 << 20
-_PARALLEL_PARTS = 4
+_READ_BACK_BYTES = 32 << 20
 _UPLOAD_ATTEMPTS = 3
-
-
-class Stamp(NamedTuple):
-    size: int
-    version: str  # Changes when the file is written again.
-
-
-def _stamp(info: dict[str, Any]) -> Stamp:
-    version = info.get("ETag") or info.get("etag") or info.get("generation") or info.get("mtime") or ""
-    return Stamp(info["size"], str(version).strip('"'))
+_THREADS = 16
 
 
 @contextlib.contextmanager
@@ -46,27 +40,33 @@ def _explaining(place: str) -> Iterator[None]:
 
 
 class Folder(Store):
+    # Called before a change to a remote folder is tried again. It raises an error if that is no longer safe.
+    before_retry: Callable[[], None] | None = None
+
     def sub(self, name: str) -> "Folder":
-        return Folder(self.url_of(name), self.options)
+        return Folder(self.url_of(name), self.options, self.client.patience)
+
+    def until(self, cancelled: threading.Event) -> "Folder":
+        """A copy that stops waiting for the store when `cancelled` is set."""
+        folder = copy.copy(self)
+        folder.client = self.client.until(cancelled)
+        return folder
 
     def listing(self, name: str = "") -> dict[str, Stamp]:
         """The files directly in a subfolder, or none if there is no such folder."""
 
-        def entries() -> list[dict[str, Any]]:
-            fs, path = self.locate(name)
+        def entries(fs: Any, path: str) -> list[dict[str, Any]]:
             return fs.ls(path, detail=True) if not self.local else _local_entries(path)
 
         try:
-            found = retrying(entries, f"list {self.url_of(name)}")
+            found = self.client.request(self.url_of(name), entries, "list")
         except NotFoundError:
             return {}
-        return {info["name"].rpartition("/")[2]: _stamp(info) for info in found if info["type"] != "directory"}
+        return {info["name"].rpartition("/")[2]: stamp_of(info) for info in found if info["type"] != "directory"}
 
     def read_many(self, requests: Iterable[tuple[str, int | None, int | None]]) -> list[bytes]:
-        if self.local:
-            return [self.read(*request) for request in requests]
-        with ThreadPoolExecutor(16) as threads:
-            return list(threads.map(lambda request: self.read(*request), requests))
+        threads = 1 if self.local else _THREADS
+        return concurrently(lambda request, cancelled: self.read(*request, cancelled), requests, threads)
 
     def write(self, name: str, *chunks: Any) -> None:
         """For files whose readers check them."""
@@ -75,9 +75,8 @@ class Folder(Store):
                 file.writelines(chunks)
                 self._rename(file, name)
             return
-        fs, path = self.locate(name)
         data = b"".join(chunks)
-        self._upload(name, lambda: fs.pipe_file(path, data))
+        self._upload(name, lambda start, end: data[start:end], len(data), lambda fs, path: fs.pipe_file(path, data))
 
     def publish(self, name: str, chunks: Iterable[Any]) -> tuple[Stamp, str]:
         """Store a file durably, and confirm what the store holds. Returns its stamp and its checksum.
@@ -103,7 +102,7 @@ class Folder(Store):
             if self.local:
                 os.fsync(file.fileno())
                 self._rename(file, name)
-                return _stamp(_local_entry(self.url_of(name))), hasher.hexdigest()
+                return stamp_of(_local_entry(self.url_of(name))), hasher.hexdigest()
             return self._upload_confirmed(file, name, size, hasher.hexdigest()), hasher.hexdigest()
 
     def remove(self, names: Iterable[str]) -> None:
@@ -111,19 +110,22 @@ class Folder(Store):
             for name in names:
                 with _explaining(self.url_of(name)), contextlib.suppress(FileNotFoundError):
                     os.unlink(self.url_of(name))
-        elif paths := [self.locate(name)[1] for name in names]:
-            fs = self.locate("")[0]
-            with contextlib.suppress(NotFoundError), ThreadPoolExecutor(16) as threads:
-                # One request each: a bulk delete needs a checksum header that some stores reject.
-                list(threads.map(lambda path: retrying(lambda: fs.rm_file(path), f"delete in {self.url}"), paths))
+        else:  # One request each: a bulk delete needs a checksum header that some stores reject.
+            concurrently(lambda name, cancelled: self.until(cancelled)._remove_remote(name), names, _THREADS)
+
+    def _remove_remote(self, name: str) -> None:
+        with contextlib.suppress(NotFoundError):
+            self.client.request(self.url_of(name), lambda fs, path: fs.rm_file(path), "delete", self.before_retry)
 
     def remove_tree(self, name: str) -> None:
         if self.local:
             shutil.rmtree(self.url_of(name), ignore_errors=True)
             return
-        fs, path = self.locate(name)
-        found = retrying(lambda: fs.find(path), f"list {self.url_of(name)}")
-        self.remove(name + file.removeprefix(path) for file in found)
+
+        def names(fs: Any, path: str) -> list[str]:
+            return [name + file.removeprefix(path) for file in fs.find(path)]
+
+        self.remove(self.client.request(self.url_of(name), names, "list"))
 
     def remove_if_empty(self, *names: str) -> None:
         for name in names if self.local else ():
@@ -141,18 +143,8 @@ class Folder(Store):
                     os.close(descriptor)
 
     def abort_uploads(self, names: set[str]) -> None:
-        """A killed writer leaves the parts of large uploads behind, unseen and still billed."""
-        fs, path = self.locate("")
-        bucket, _, prefix = path.rstrip("/").partition("/")
-
-        def abort() -> None:
-            for upload in fs.call_s3("list_multipart_uploads", Bucket=bucket, Prefix=prefix).get("Uploads", []):
-                if upload["Key"].removeprefix(prefix).lstrip("/") in names:
-                    fs.call_s3("abort_multipart_upload", Bucket=bucket, Key=upload["Key"], UploadId=upload["UploadId"])
-
-        if hasattr(fs, "call_s3"):
-            with contextlib.suppress(DatasetError):  # It takes a permission that writers do not always have.
-                retrying(abort, f"abort uploads in {self.url}")
+        if is_s3(self.url):
+            s3_uploads.abort_uploads(self.client, self.url, names)
 
     @contextlib.contextmanager
     def _local_file(self, name: str) -> Iterator[IO[bytes]]:
@@ -176,28 +168,35 @@ class Folder(Store):
         os.makedirs(os.path.dirname(self.url_of(name)), exist_ok=True)
         os.replace(file.name, self.url_of(name))
 
-    def _upload(self, name: str, action: Any) -> None:
+    def _upload(
+        self, name: str, read: Callable[[int, int], bytes], size: int, send_whole: Callable[[Any, str], None]
+    ) -> None:
+        """S3 gets the ranges that `read` gives. Other stores get `send_whole`, called with the file system and path."""
         try:
-            retrying(action, f"write {self.url_of(name)}")
+            if is_s3(self.url):
+                s3_uploads.upload(self.client, self.url_of(name), read, size, self.before_retry)
+            else:
+                self.client.request(self.url_of(name), send_whole, "write", self.before_retry)
         except NotFoundError as error:
             raise WdsprepError(
                 f"cannot write {self}: its bucket does not exist. Create it, or check the URL."
             ) from error
 
     def _upload_confirmed(self, file: IO[bytes], name: str, size: int, checksum: str) -> Stamp:
-        fs, path = self.locate(name)
-        options = {"chunksize": UPLOAD_PART_BYTES, "max_concurrency": _PARALLEL_PARTS} if hasattr(fs, "call_s3") else {}
+        def read(start: int, end: int) -> bytes:
+            return os.pread(file.fileno(), end - start, start)
 
-        def send() -> None:
+        def send_whole(fs: Any, path: str) -> None:
             file.seek(0)
-            fs.put_file(f"/dev/fd/{file.fileno()}", path, **options)
+            fs.put_file(f"/dev/fd/{file.fileno()}", path)
 
+        etag = s3_uploads.etag(read, size) if is_s3(self.url) else None
         for _ in range(_UPLOAD_ATTEMPTS):
-            self._upload(name, send)
+            self._upload(name, read, size, send_whole)
             with contextlib.suppress(NotFoundError):
-                stamp = _stamp(retrying(lambda: fs.info(path), f"confirm {self.url_of(name)}"))
+                stamp = read_stamp(self.client, self.url_of(name))
                 # Encrypted buckets and other stores have other ETags, and there the object is read back.
-                if stamp.size == size and (stamp.version == _etag(file, size) or self.checksum(name, size) == checksum):
+                if stamp.size == size and (stamp.version == etag or self.checksum(name, size) == checksum):
                     return stamp
         with contextlib.suppress(DatasetError):
             self.remove([name])
@@ -208,20 +207,9 @@ class Folder(Store):
 
     def checksum(self, name: str, size: int) -> str:
         hasher = FileHasher()
-        for start in range(0, size, UPLOAD_PART_BYTES):
-            hasher.update(self.read(name, start, min(size, start + UPLOAD_PART_BYTES)))
+        for start in range(0, size, _READ_BACK_BYTES):
+            hasher.update(self.read(name, start, min(size, start + _READ_BACK_BYTES)))
         return hasher.hexdigest()
-
-
-def _etag(file: IO[bytes], size: int) -> str:
-    """S3's ETag for a file that s3fs uploads: its MD5 or, from two parts' size, the MD5 of its parts' MD5s."""
-    file.seek(0)
-    if size < 2 * UPLOAD_PART_BYTES:
-        return hashlib.md5(file.read(), usedforsecurity=False).hexdigest()
-    parts = [
-        hashlib.md5(part, usedforsecurity=False).digest() for part in iter(lambda: file.read(UPLOAD_PART_BYTES), b"")
-    ]
-    return f"{hashlib.md5(b''.join(parts), usedforsecurity=False).hexdigest()}-{len(parts)}"
 
 
 def _local_entry(path: str) -> dict[str, Any]:

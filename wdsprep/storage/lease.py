@@ -2,10 +2,11 @@
 
 A writer leaves a claim and then lists the claims. Alone, it holds the output and keeps changing its claim. A claim
 whose process is gone, or that stays unchanged for long, is removed. This needs no conditional write, which some
-stores ignore, and no agreement between clocks.
+stores ignore, and no agreement between clocks. Only a rival removes a claim, so an outage alone never ends a lease.
 """
 
 import contextlib
+import copy
 import os
 import random
 import socket
@@ -26,6 +27,8 @@ from wdsprep.storage.folder import Folder
 CLAIMS_FOLDER = f"{PRIVATE_FOLDER}/writers"
 BEAT_SECONDS = 2.0
 EXPIRY_SECONDS = 30.0
+_RELEASE_SECONDS = 3.0  # The most that a failing store holds up a writer's end.
+_POLL_SECONDS = 0.2
 
 
 class _Claim(msgspec.Struct, frozen=True):
@@ -64,9 +67,18 @@ class Lease:
         self._output, self._id = output, uuid.uuid4().hex
         self._name = f"{CLAIMS_FOLDER}/{self._id}"
 
+    def output(self) -> Folder:
+        """The output, where a change that had to wait for the store is made only if no rival took over meanwhile."""
+        folder = copy.copy(self._output)
+        folder.before_retry = self.check
+        return folder
+
     def check(self) -> None:
+        self._check(self._output)
+
+    def _check(self, output: Folder) -> None:
         try:
-            self._output.size(self._name)
+            output.size(self._name)
         except NotFoundError:
             raise WdsprepError(
                 f"this writer's claim on {self._output} is gone: another took over while it stalled, or this "
@@ -83,28 +95,35 @@ class Lease:
             yield
         finally:
             stop.set()
-            if beating.is_alive():
-                beating.join()
-            with contextlib.suppress(DatasetError, WdsprepError):  # It expires by itself.
-                self._output.remove([self._name])
+            releasing = threading.Thread(target=self._release, args=(beating,), daemon=True)
+            releasing.start()
+            releasing.join(_RELEASE_SECONDS)
 
-    def _write(self, beat: int) -> None:
-        self._output.write(self._name, msgspec.json.encode(msgspec.structs.replace(_own_claim(), beat=beat)))
+    def _release(self, beating: threading.Thread) -> None:
+        if beating.is_alive():
+            beating.join(_RELEASE_SECONDS / 2)  # A beat that landed after the removal would bring the claim back.
+        with contextlib.suppress(DatasetError, WdsprepError):  # It expires by itself.
+            Folder(self._output.url, self._output.options, _RELEASE_SECONDS).remove([self._name])
+
+    def _write(self, output: Folder, beat: int) -> None:
+        output.write(self._name, msgspec.json.encode(msgspec.structs.replace(_own_claim(), beat=beat)))
 
     def _beat(self, stop: threading.Event) -> None:
-        beat = 1
+        # No request is tried again: a write long after its check could bring back a claim that a rival has removed.
+        output, beat = Folder(self._output.url, self._output.options, patience=0), 1
         while not stop.wait(BEAT_SECONDS):
             beat += 1
             with contextlib.suppress(DatasetError, WdsprepError):  # The run's own requests report what is wrong.
-                self.check()
-                self._write(beat)
+                self._check(output)
+                if not stop.is_set():
+                    self._write(output, beat)
 
     def _acquire(self) -> None:
         while True:
-            self._write(0)
+            self._write(self._output, 0)
             rivals = [name for name in self._output.listing(CLAIMS_FOLDER) if name != self._id]
             if not rivals:
-                self._write(1)
+                self._write(self._output, 1)
                 return
             self._output.remove([self._name])
             for rival in rivals:
@@ -113,8 +132,9 @@ class Lease:
 
     def _outlast(self, name: str) -> None:
         """Return when a rival's claim is gone, or raise if that rival is at work."""
-        first_beat, start, told = None, time.monotonic(), False
-        while (waited := time.monotonic() - start) < EXPIRY_SECONDS:
+        first_beat, waited, told = None, 0.0, False
+        while waited < EXPIRY_SECONDS:
+            start = time.monotonic()
             try:
                 claim = msgspec.json.decode(self._output.read(name), type=_Claim)
             except NotFoundError:
@@ -132,5 +152,7 @@ class Lease:
             if waited > 2 * BEAT_SECONDS and not told:
                 note(f"Waiting up to {EXPIRY_SECONDS:.0f} s to be sure that the writer on {claim.host} has stopped.")
                 told = True
-            time.sleep(0.2)
+            time.sleep(_POLL_SECONDS)
+            # An outage does not count: it keeps the rival from beating, too.
+            waited += min(time.monotonic() - start, 2 * _POLL_SECONDS)
         self._output.remove([name])

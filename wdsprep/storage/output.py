@@ -5,12 +5,13 @@ from collections.abc import Collection, Mapping
 
 import msgspec
 
-from train_io.errors import DatasetError, NotFoundError
+from train_io.errors import DatasetError, NotFoundError, UnreachableError
+from train_io.filesystems import Stamp
 from train_io.format.index import INDEX_FOLDER
 from train_io.format.manifest import MANIFEST_NAME, PRIVATE_FOLDER, TOKENIZER_NAME, Manifest, Shard, read_manifest
 from wdsprep.errors import WdsprepError
 from wdsprep.storage.data_card import CARD_NAME, data_card
-from wdsprep.storage.folder import Folder, Stamp
+from wdsprep.storage.folder import Folder
 
 # The names of our files at the top of the folder. It is written before they are, so it also covers a killed run's.
 _LEDGER_NAME = f"{PRIVATE_FOLDER}/files.json"
@@ -26,6 +27,8 @@ class OutputFolder:
         if MANIFEST_NAME in self._files:
             try:
                 self._manifest = read_manifest(folder)
+            except UnreachableError:
+                raise
             except DatasetError as error:
                 self._damage = error
         if self._manifest:

@@ -22,7 +22,7 @@ class Scratch:
         else:
             url = chosen or cache_folder() / "scratch"
             same_store = str(url).partition("://")[0] == output.url.partition("://")[0]
-            self._parent = Folder(url, output.options if same_store else None)
+            self._parent = Folder(url, output.options if same_store else None, output.client.patience)
             self._name = f"wdsprep-{json_checksum(str(output))[:16]}"
         self._work = f"{self._name}/{json_checksum([fingerprint, __version__])}"
 

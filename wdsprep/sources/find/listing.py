@@ -1,20 +1,21 @@
 """From paths, folders, globs and braces to files."""
 
-import functools
 import os
 import re
 import stat
+import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
 from typing import Any
 
+from train_io.client import Client, concurrently
+from train_io.errors import NotFoundError
+from train_io.filesystems import filesystem, is_local, is_web, stamp_of
 from train_io.patterns import WILDCARD, existing_start, expand_braces, files_under, local_matches, remote_matches
-from train_io.storage import filesystem, is_local, is_web
 from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError, closest
 from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits
-from wdsprep.sources.find.access import on_store
+from wdsprep.sources.find.access import explaining_stores
 from wdsprep.sources.find.stamps import local_file, remote_file
 from wdsprep.sources.formats.registry import FORMAT_OF_SUFFIX
 from wdsprep.sources.formats.sniffing import suffix_of
@@ -53,11 +54,8 @@ class _Lister:
 
     def expand(self, pattern: str) -> Iterator[FoundFile]:
         if not is_local(pattern):
-            names = self._braces(pattern)
-            find = self._web if is_web(pattern) else self._remote
-            with ThreadPoolExecutor(16) as pool:
-                for found in pool.map(find, names):
-                    yield from found
+            for found in concurrently(self._elsewhere, self._braces(pattern), threads=16):
+                yield from found
             return
         try:
             for name in self._braces(pattern):
@@ -92,40 +90,44 @@ class _Lister:
             files.append((local_file(name, status), (status.st_dev, status.st_ino or name)))
         return files
 
-    def _web(self, url: str) -> list[FoundFile]:
+    @explaining_stores()
+    def _elsewhere(self, url: str, cancelled: threading.Event) -> list[FoundFile]:
+        client = self._source.client(url).until(cancelled)
+        if not is_web(url):
+            return self._remote(client, url)
         from wdsprep.sources.find.web import web_file
 
-        return [(web_file(self._source, url), url)]
+        return [(web_file(client, url), url)]
 
-    def _remote(self, url: str) -> list[FoundFile]:
+    def _remote(self, client: Client, url: str) -> list[FoundFile]:
         try:
             fs, path = filesystem(url, self._source.storage_options)
         except (ImportError, ValueError, TypeError) as error:
             raise RecipeError(f"{self._setting}: cannot open {url}: {error}") from error
 
-        def ask(search: Callable[[], Any]) -> Any:
-            return on_store(search, f"list {url}", missing_ok=True) or {}
+        def files_in(folder: str) -> Any:
+            return client.request(url, lambda fs, _: fs.find(folder, detail=True), "list")
 
         # A name that exists means itself here too.
-        info = {} if "*" in path else ask(lambda: fs.info(path))
+        info = {} if "*" in path else _unless_missing(client.request, url, lambda fs, _: fs.info(path), "list")
         if info and info["type"] == "file":
-            return [(remote_file(url, info), url)]
+            return [(remote_file(url, stamp_of(info)), url)]
         root = fs.unstrip_protocol(path)
         matched = {root: info} if info else {}
         if not matched and WILDCARD.search(path):
             root = WILDCARD.split(root)[0].rpartition("/")[0]
-            matched = ask(lambda: remote_matches(_any_case_suffix(url), self._source.storage_options))
+            matched = _unless_missing(remote_matches, client, _any_case_suffix(url))
         if not matched:
             raise self._nothing(url, " Check the bucket's name and the path.")
         found = dict(matched)
         for folder in [info["name"] for info in matched.values() if info["type"] == "directory"]:
-            below = ask(functools.partial(fs.find, folder, detail=True))
+            below = _unless_missing(files_in, folder)
             found |= {fs.unstrip_protocol(name): info for name, info in below.items()}
         # Some tools mark a folder by an empty object.
         names = [name for name, info in found.items() if info["type"] != "directory" and not name.endswith("/")]
         names = self._data_files(names, root, url, [] if path.endswith("*") else list(matched))
         _, chained, archive = url.partition("::")  # As in zip://*.csv::s3://bucket/tables.zip
-        files = [remote_file(name + chained + archive, found[name]) for name in names]
+        files = [remote_file(name + chained + archive, stamp_of(found[name])) for name in names]
         return [(file, file.url) for file in files]
 
     def _data_files(self, paths: list[str], root: str, pattern: str, named: list[str]) -> list[str]:
@@ -154,6 +156,13 @@ class _Lister:
     def _nothing(self, pattern: str, fix: str) -> WdsprepError:
         problem = f"no file matches {pattern}" if WILDCARD.search(pattern) else f"{pattern} does not exist"
         return WdsprepError(f"{self._setting}: {problem}.{fix}")
+
+
+def _unless_missing(search: Callable[..., dict[str, Any]], *arguments: Any) -> dict[str, Any]:
+    try:
+        return search(*arguments)
+    except NotFoundError:
+        return {}
 
 
 def _any_case_suffix(pattern: str) -> str:

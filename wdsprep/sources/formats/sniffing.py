@@ -4,7 +4,7 @@ import json
 import os
 import re
 
-from train_io.storage import is_web
+from train_io.filesystems import is_web
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources.find.access import open_stored

@@ -13,6 +13,8 @@ from huggingface_hub import HfApi, get_session
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils import httpx
 
+from train_io.hub import endpoint
+from train_io.web import ANSWER_SECONDS, CONNECT_SECONDS, raise_if_busy
 from wdsprep import __version__
 from wdsprep.errors import WdsprepError
 from wdsprep.recipe.schema import Source
@@ -26,7 +28,7 @@ class Client:
     def __init__(self, name: str, source: Source, dataset: str) -> None:
         self._setting, self._dataset, self._revision = f"sources.{name}", dataset, source.revision or "main"
         headers = source.storage_options.get("headers")
-        self.api = HfApi(settings.endpoint(), library_name="wdsprep", library_version=__version__, headers=headers)
+        self.api = HfApi(endpoint(), library_name="wdsprep", library_version=__version__, headers=headers)
 
     def ask(
         self, call: Callable[[], T], what: str, attempts: int = web.ATTEMPTS, stop: threading.Event | None = None
@@ -75,9 +77,9 @@ def _is_ours(request: httpx.Request) -> bool:
 def _set_timeout(request: httpx.Request) -> None:
     """The library would wait for ever on a listing."""
     if _is_ours(request) and request.extensions["timeout"]["read"] is None:
-        request.extensions["timeout"] = httpx.Timeout(web.ANSWER_SECONDS, connect=web.CONNECT_SECONDS).as_dict()
+        request.extensions["timeout"] = httpx.Timeout(ANSWER_SECONDS, connect=CONNECT_SECONDS).as_dict()
 
 
 def _raise_passing_status(response: httpx.Response) -> None:
     if _is_ours(response.request):
-        web.raise_if_passing(response.status_code, response.headers)
+        raise_if_busy(response.status_code, response.headers)

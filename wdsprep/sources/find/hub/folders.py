@@ -6,11 +6,13 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from train_io.errors import NotFoundError
+from train_io.filesystems import is_local, local_path
 from train_io.patterns import files_under
-from train_io.storage import filesystem, is_local, local_path
+from train_io.storage import read_range
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
-from wdsprep.sources.find.access import on_store
+from wdsprep.sources.find.access import explaining_stores
 from wdsprep.sources.find.hub.configs import CARD, choose_splits, data_paths, find_config, is_inside
 from wdsprep.sources.find.listing import list_files
 from wdsprep.sources.types import InputFile
@@ -62,14 +64,11 @@ def _checked_names(names: Any, folder: str) -> list[str]:
     return names
 
 
+@explaining_stores()
 def _read_json(source: Source, url: str) -> dict[str, Any] | None:
-    def read() -> bytes:
-        fs, path = filesystem(url, source.storage_options)
-        return fs.cat_file(path)
-
-    if (data := on_store(read, f"read {url}", missing_ok=True)) is None:
-        return None
     try:
-        return dict(json.loads(data))
+        return dict(json.loads(read_range(source.client(url), url)))
+    except NotFoundError:
+        return None
     except (ValueError, TypeError) as error:
         raise WdsprepError(f"{url} is damaged ({error}). Write the folder again with save_to_disk") from error

@@ -14,6 +14,8 @@ from huggingface_hub import hf_hub_url
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import httpx
 
+from train_io.hub import endpoint
+from train_io.web import connection_fault
 from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
@@ -50,7 +52,7 @@ class Repository:
             self.commit = revision if _COMMIT.fullmatch(revision) else self._resolve(revision)
             self._listing: Listing = self._once("files", lambda: self._downloaded_listing(self.commit) or self._list())
         except _MALFORMED as error:
-            problem = f"{settings.endpoint()} does not answer like the Hub for {dataset} ({error})"
+            problem = f"{endpoint()} does not answer like the Hub for {dataset} ({error})"
             raise WdsprepError(f"{problem}. Check the name, HF_ENDPOINT and any proxy") from None
 
     def config(self, name: str, wanted: str | None) -> DatasetConfig:
@@ -69,7 +71,7 @@ class Repository:
     def file(self, path: str, delimiter: str | None = None) -> HubFile:
         size, digest = self._listing[path]
         place: dict[str, Any] = {"filename": path, "repo_type": "dataset", "revision": self.commit}
-        url = hf_hub_url(self.dataset, endpoint=settings.endpoint(), **place)
+        url = hf_hub_url(self.dataset, endpoint=endpoint(), **place)
         download = self._client.api.hf_hub_download
         return HubFile(
             label=f"{self.dataset}/{path}",
@@ -94,7 +96,7 @@ class Repository:
             try:
                 return self._client.api.dataset_info(self.dataset, revision=revision, expand=["sha"]).sha
             except httpx.TransportError as error:  # The library does not retry this call.
-                raise web.connection_fault(error, settings.endpoint()) from None
+                raise connection_fault(error, endpoint()) from None
 
         cached = self._cached_commit(revision)
         if cached and settings.is_offline():

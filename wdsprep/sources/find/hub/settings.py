@@ -3,13 +3,9 @@
 import os
 from pathlib import Path
 
-from huggingface_hub import constants, get_token
+from huggingface_hub import constants
 
 ACCESS_FIX = "Accept any terms on its Hub page, and set HF_TOKEN, in the environment or .env, to a token that reads it"
-
-
-def endpoint() -> str:
-    return (os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
 
 
 def is_offline() -> bool:
@@ -21,9 +17,3 @@ def cache() -> Path:
     home = os.environ.get("HF_HOME") or os.path.join(os.environ.get("XDG_CACHE_HOME") or "~/.cache", "huggingface")
     folder = os.environ.get("HF_HUB_CACHE") or os.environ.get("HUGGINGFACE_HUB_CACHE") or os.path.join(home, "hub")
     return Path(os.path.expandvars(folder)).expanduser().absolute()
-
-
-def authorization(url: str) -> dict[str, str]:
-    """The token goes to the Hub and to no other host."""
-    token = get_token() if url.startswith(f"{endpoint()}/") else None
-    return {"Authorization": f"Bearer {token}"} if token else {}
