@@ -28,6 +28,7 @@ from train_io.reading.columns import Rows, concatenate, take
 # Given a job and a worker's number, that worker's part of each chunk of batches.
 Work = Callable[[Any, int], Iterable[Rows]]
 CHUNKS_AHEAD = 2  # For each worker, as in a DataLoader.
+MOST_CHUNKS_AHEAD = 64  # Some hundreds of unread requests would fill a pipe, and both sides would wait.
 _MORE = "more"
 
 
@@ -82,7 +83,8 @@ class _Team:
         return os.getpid() == self._pid and all(worker.process.is_alive() for worker in self._workers)
 
     def run(self, job: Any) -> Iterator[Rows]:
-        for request in [job] + [_MORE] * (CHUNKS_AHEAD * len(self._workers)):
+        ahead = min(CHUNKS_AHEAD * len(self._workers), MOST_CHUNKS_AHEAD)
+        for request in [job] + [_MORE] * ahead:
             self._ask(request)
         while True:
             parts = [_receive(worker) for worker in self._workers]

@@ -1,3 +1,4 @@
+import contextlib
 import errno
 import gc
 import multiprocessing
@@ -96,6 +97,29 @@ def test_closing_and_exiting_do_not_wait_for_a_stalled_store(uneven, upload, s3_
             assert job.communicate("\n", timeout=120) == ("", "") and job.returncode == 0
             assert time.monotonic() - start < 30  # A stalled request would hold it for its timeout of 100 s.
     assert len(workers) == 2 and not any(worker.is_running() for worker in workers)
+
+
+def test_workers_end_when_the_training_process_is_killed(uneven):
+    def train(connection):
+        batches = Loader(uneven, 4, num_workers=2).forever()
+        next(batches)
+        connection.send([worker.pid for worker in multiprocessing.active_children()])
+        signal.pause()
+
+    def has_ended(pid):
+        with contextlib.suppress(psutil.NoSuchProcess):
+            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+        return True
+
+    ours, theirs = multiprocessing.Pipe()
+    trainer = multiprocessing.get_context("fork").Process(target=train, args=(theirs,))
+    trainer.start()
+    theirs.close()
+    workers = ours.recv()
+    trainer.kill()
+    trainer.join()
+    assert len(workers) == 2
+    wait_until(lambda: all(map(has_ended, workers)), "the workers to end", seconds=30)
 
 
 def test_damage_that_a_worker_finds_arrives_as_a_plain_message(tmp_path):
