@@ -1,4 +1,5 @@
 import json
+import os
 import pickle
 import shutil
 import subprocess
@@ -46,6 +47,28 @@ def test_a_clip_text_tower_saved_alone_gives_the_same_vectors(clip, tmp_path):
     transformers.CLIPTextModelWithProjection.from_pretrained(clip, projection_dim=24).save_pretrained(tmp_path)
     clip_tokenizer().save_pretrained(tmp_path)
     assert_close(embed(tmp_path), embed(clip))
+
+
+def test_the_clip_of_sentence_transformers_is_a_plain_clip_in_a_subfolder(clip, tmp_path):
+    shutil.copytree(clip, tmp_path / "0_CLIPModel")
+    module = {"idx": 0, "name": "0", "path": "0_CLIPModel", "type": "sentence_transformers.models.CLIPModel"}
+    (tmp_path / "modules.json").write_text(json.dumps([module]))
+    assert_close(embed(tmp_path), reference_vectors(clip, TEXTS))
+    assert described(tmp_path).record["kind"] == "clip"
+
+
+def test_no_converted_copy_of_a_checkpoint_is_fetched(clip, monkeypatch):
+    model_class, switches = transformers.CLIPTextModelWithProjection, []
+    load = model_class.from_pretrained
+
+    def watched(*arguments, **options):
+        switches.append(os.environ.get("DISABLE_SAFETENSORS_CONVERSION"))
+        return load(*arguments, **options)
+
+    monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
+    monkeypatch.setattr(model_class, "from_pretrained", watched)
+    embed(clip)
+    assert switches == ["1"]
 
 
 def test_siglip_is_padded_in_full_and_masked_only_where_its_tokenizer_masks(siglip, tmp_path):

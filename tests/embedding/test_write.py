@@ -1,8 +1,9 @@
 import numpy as np
 import pytest
+from transformers import GemmaTokenizer
 
 from tests.embedding.conftest import MINILM, TEXTS, minilm_vectors
-from tests.support.encoders import reference_vectors
+from tests.support.encoders import edit_json, reference_vectors, save_siglip
 from tests.workflows.support import GPT2, Written, gpt2, padded, save_rows
 
 
@@ -53,3 +54,25 @@ def test_the_loader_gives_truncated_normalised_half_precision_vectors_as_floats(
     expected = reference_vectors(clip, TEXTS)
     assert batch["vector"].is_floating_point()
     np.testing.assert_allclose(batch["vector"], expected / np.linalg.norm(expected, axis=1, keepdims=True), atol=1e-3)
+
+
+def test_siglip_2_gets_lower_case_although_its_tokenizer_ignores_that_setting(tmp_path):
+    model = save_siglip(tmp_path / "model")
+    for file in ("spiece.model", "tokenizer_config.json"):
+        (tmp_path / "model" / file).unlink()
+    letters = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", "▁", *"abcdefghijklmnopqrstuvwxyzACT"]
+    vocab = {letter: number for number, letter in enumerate(letters)}
+    GemmaTokenizer(vocab=vocab, merges=[], model_input_names=["input_ids"]).save_pretrained(model)
+    texts, fingerprints = ["A CAT", "a cat", "Two Cats"], []
+    for lowers in (False, True):
+        edit_json(tmp_path / "model/tokenizer_config.json", do_lower_case=lowers)
+        written = Written(
+            recipe(tmp_path, [{"text": text} for text in texts], embed={"v": model}, shuffle=False),
+            tmp_path / str(lowers),
+            {},
+        )
+        expected = reference_vectors(model, [text.lower() for text in texts] if lowers else texts)
+        np.testing.assert_allclose([row["v"] for row in written.rows()], expected, atol=2e-5)
+        assert np.allclose(expected[0], expected[1]) == lowers
+        fingerprints.append(written.manifest.models["v"]["fingerprint"])
+    assert [fingerprint.endswith("-lower-case") for fingerprint in fingerprints] == [False, True]

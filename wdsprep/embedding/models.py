@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from wdsprep.embedding.files import ModelFiles, locate
-from wdsprep.embedding.sentence import Dense, Modules, Normalize, read_modules
+from wdsprep.embedding.sentence import Dense, Modules, Normalize, clip_folder, read_modules
 from wdsprep.errors import RecipeError, WdsprepError, first_line
 from wdsprep.recipe.schema import Embed
 
@@ -23,7 +23,9 @@ class Encoder:
     files: ModelFiles
     kind: Kind
     modules: Modules | None
-    tokenizer: str  # A local folder that AutoTokenizer loads.
+    subfolder: str  # Of the model's files: where its transformer and tokenizer are.
+    tokenizer: str  # The same as a local folder, which AutoTokenizer loads.
+    lower_case: bool  # Whether texts must be lower-cased before the tokenizer sees them.
     max_tokens: int  # Special tokens included.
     vocab_size: int
     pad_id: int
@@ -34,11 +36,6 @@ class Encoder:
     normalize: bool
     dtype: str
     fingerprint: str
-
-    @property
-    def lower_case(self) -> bool:
-        """Whether texts must be lower-cased before the tokenizer sees them."""
-        return self.modules is not None and self.modules.lower_case
 
     @property
     def record(self) -> dict[str, Any]:
@@ -77,9 +74,11 @@ def text_config(config: Any) -> Any:
 
 
 def _describe(embed: Embed, files: ModelFiles) -> Encoder:
-    modules = read_modules(files)
-    kind = "sentence-transformers" if modules else _kind(files)
-    folder = str(Path(files.folder, modules.folders[0] if modules else ""))
+    wrapped_clip = clip_folder(files)
+    modules = read_modules(files) if wrapped_clip is None else None
+    subfolder = modules.folders[0] if modules else wrapped_clip or ""
+    kind = "sentence-transformers" if modules else _kind(files, subfolder)
+    folder = str(Path(files.folder, subfolder))
 
     from transformers import AutoConfig, AutoTokenizer
 
@@ -96,11 +95,15 @@ def _describe(embed: Embed, files: ModelFiles) -> Encoder:
         width, max_tokens, pooling = config.projection_dim, config.max_position_embeddings, "eos"
     else:
         width, max_tokens, pooling = config.projection_size, config.max_position_embeddings, "last_position"
+    fingerprint = files.fingerprint({"", subfolder, *(modules.folders if modules else ())})
+    must_lower = kind == "siglip" and _ignores_lower_casing(tokenizer)
     return Encoder(
         files=files,
         kind=kind,
         modules=modules,
+        subfolder=subfolder,
         tokenizer=folder,
+        lower_case=modules.lower_case if modules else must_lower,
         max_tokens=max_tokens,
         vocab_size=config.vocab_size,
         pad_id=tokenizer.pad_token_id or 0,
@@ -111,12 +114,19 @@ def _describe(embed: Embed, files: ModelFiles) -> Encoder:
         pooling=pooling,
         normalize=embed.normalize,
         dtype=embed.dtype,
-        fingerprint=files.fingerprint({"", *(modules.folders if modules else ())}),
+        # Vectors of texts that kept their capitals must not pass for these.
+        fingerprint=f"{fingerprint}-lower-case" if must_lower else fingerprint,
     )
 
 
-def _kind(files: ModelFiles) -> Kind:
-    model_type = (files.settings("config.json") or {}).get("model_type")
+def _ignores_lower_casing(tokenizer: Any) -> bool:
+    """SigLIP 2 was trained on lower case and its settings say so, but they name Gemma's tokenizer, which keeps case."""
+    keeps_case = tokenizer("A Cat")["input_ids"] != tokenizer("a cat")["input_ids"]
+    return keeps_case and bool(tokenizer.init_kwargs.get("do_lower_case"))
+
+
+def _kind(files: ModelFiles, subfolder: str) -> Kind:
+    model_type = (files.settings(f"./{subfolder}/config.json") or {}).get("model_type")
     if model_type not in KINDS:
         found = f"is of the kind {model_type!r} and has no modules.json" if model_type else "has no config.json"
         raise RecipeError(

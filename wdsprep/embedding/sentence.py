@@ -40,6 +40,14 @@ class Modules:
     lower_case: bool
 
 
+def clip_folder(files: ModelFiles) -> str | None:
+    """The library's CLIP models are a plain CLIP in a subfolder, and nothing after it."""
+    listed = files.settings("modules.json") or []
+    if [_module_name(module["type"]) for module in listed] != ["CLIPModel"]:
+        return None
+    return _folders(files, listed)[0]
+
+
 def read_modules(files: ModelFiles) -> Modules | None:
     """The model's modules, or None if it is no sentence-transformers model."""
     listed = files.settings("modules.json")
@@ -48,9 +56,7 @@ def read_modules(files: ModelFiles) -> Modules | None:
     names = [_module_name(module["type"]) for module in listed]
     if names[:2] != ["Transformer", "Pooling"] or not set(names[2:]) <= {"Dense", "Normalize"}:
         raise _refusal(files, f"its modules are {', '.join(names)}, not Transformer, Pooling, then Dense or Normalize")
-    folders = tuple(module["path"] for module in listed)
-    if outside := [folder for folder in folders if folder.startswith("/") or ".." in folder.split("/")]:
-        raise _refusal(files, f"its module folder {outside[0]} lies outside the model")
+    folders = _folders(files, listed)
 
     overall = files.settings("config_sentence_transformers.json") or {}
     if prompt := (overall.get("prompts") or {}).get(overall.get("default_prompt_name")):
@@ -69,6 +75,13 @@ def read_modules(files: ModelFiles) -> Modules | None:
         max_tokens=transformer.get("max_seq_length"),
         lower_case=bool(transformer.get("do_lower_case")),
     )
+
+
+def _folders(files: ModelFiles, listed: list[dict[str, Any]]) -> tuple[str, ...]:
+    folders = tuple(module["path"] for module in listed)
+    if outside := [folder for folder in folders if folder.startswith("/") or ".." in folder.split("/")]:
+        raise _refusal(files, f"its module folder {outside[0]} lies outside the model")
+    return folders
 
 
 def _module_name(dotted: str) -> str:

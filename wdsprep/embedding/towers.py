@@ -1,5 +1,6 @@
 """The text tower of each kind of encoder, as a module from padded ids and their mask to one vector a row."""
 
+import os
 import threading
 from typing import Any
 
@@ -109,8 +110,7 @@ def _pool(mode: str, states: Tensor, mask: Tensor) -> Tensor:
 
 def _place(encoder: Encoder) -> dict[str, Any]:
     """By name and commit, since a worker on another machine has another cache."""
-    subfolder = encoder.modules.folders[0] if encoder.modules else ""
-    return {"revision": encoder.files.commit, "subfolder": subfolder}
+    return {"revision": encoder.files.commit, "subfolder": encoder.subfolder}
 
 
 def _config(encoder: Encoder) -> Any:
@@ -125,6 +125,8 @@ def _pretrained(model_class: Any, encoder: Encoder, config: Any) -> Any:
     logging.set_verbosity_error()
     if encoder.files.commit is None:
         logging.disable_progress_bar()
+    # For a checkpoint without safetensors, transformers would fetch a converted copy too, and the exit would wait.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
     try:
         model, found = model_class.from_pretrained(
             encoder.files.name,
