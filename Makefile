@@ -30,7 +30,7 @@ test-cluster: .venv/.installed-dev
 	unshare --net sh -c 'ip link set lo up && HF_HUB_OFFLINE=1 RAY_USAGE_STATS_ENABLED=0 $(BIN)/pytest -m cluster tests/writer/test_cluster.py'
 
 test-kills: .venv/.installed-dev
-	WDSPREP_KILLS=100 $(BIN)/pytest --numprocesses 2 tests/writer/test_kills.py -k seeded
+	WDSPREP_KILLS=100 $(BIN)/pytest --numprocesses 2 tests/writer/test_kills.py tests/writer/test_overwrite.py -k seeded
 
 test-outages: .venv/.installed-dev
 	WDSPREP_OUTAGE_SECONDS=120 $(BIN)/pytest --s3-server minio tests/outages/test_jobs.py

@@ -1,6 +1,7 @@
 """The command line. It imports a verb's code only to run it, so that `--help` is quick."""
 
 import contextlib
+import faulthandler
 import gc
 import io
 import json
@@ -193,6 +194,7 @@ def main() -> None:
     tune_process()
     if isinstance(sys.stdout, io.TextIOWrapper):  # Data must print on a terminal that is not UTF-8.
         sys.stdout.reconfigure(errors="backslashreplace")
+    faulthandler.enable()  # A crash in native code, as under a map function, then shows its line.
     signal.signal(signal.SIGTERM, signal.default_int_handler)  # Schedulers send it before they kill.
     status = _run()
     with contextlib.suppress(OSError):

@@ -1,12 +1,15 @@
 """Notes and progress, which go to stderr."""
 
+import io
 import sys
 from collections.abc import Sequence
+from typing import Any
 
 from tqdm import tqdm
 
 from train_io.errors import printable, redact
 
+LOG_SECONDS = 20
 tqdm.monitor_interval = 0  # Its thread would be running when the workers fork.
 
 
@@ -18,12 +21,21 @@ def warn(message: str) -> None:
     note(f"warning: {message}")
 
 
+class _ProgressLines(tqdm):
+    """For a log file, where a bar cannot be redrawn: a plain line now and then, and one at the end."""
+
+    def display(self, msg: str | None = None, pos: int | None = None) -> None:
+        if self.n or self.disable:  # Not at the start. It is disabled just before the last line.
+            print(self, file=sys.stderr, flush=True)
+
+
 def progress(stage: str, total: int | None, unit: str) -> tqdm:
-    """A bar with the rate and the time left. In a log file it is redrawn seldom."""
-    seconds = 0.2 if sys.stderr.isatty() else 15
-    return tqdm(
-        desc=stage, total=total, unit=unit, unit_scale=unit != "task", mininterval=seconds, miniters=0, smoothing=0
-    )
+    """It shows the rate and the time left."""
+    options: dict[str, Any] = {"desc": stage, "total": total, "unit": unit, "miniters": 0, "smoothing": 0}
+    if sys.stderr.isatty():
+        return tqdm(unit_scale=unit != "task", mininterval=0.2, **options)
+    # A bar of no width leaves the figures alone. The bar's own file would get a line end at the close.
+    return _ProgressLines(unit_scale=unit != "task", mininterval=LOG_SECONDS, ncols=0, file=io.StringIO(), **options)
 
 
 def size_text(size: float) -> str:

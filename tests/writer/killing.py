@@ -31,7 +31,7 @@ def watch(set_attribute, log, pattern=None, nth=0):
 
     def watched(method):
         def call(self, name, *arguments):
-            label = name if isinstance(name, str) else " ".join(name := list(name))
+            label = str(name) if isinstance(name, str | Folder) else " ".join(name := list(name))
             moment(f"before {method.__name__} {label}")
             result = method(self, name, *arguments)
             moment(f"after {method.__name__} {label}")
@@ -39,7 +39,13 @@ def watch(set_attribute, log, pattern=None, nth=0):
 
         return call
 
-    for method in (Folder.write, Folder.publish, Folder.remove, Folder.remove_tree):
+    def watched_rename(source, target, rename=os.replace):
+        if "/replacement/" in str(source) and "/replacement/" not in str(target):
+            moment(f"before rename {source}")
+        rename(source, target)
+
+    set_attribute(os, "replace", watched_rename)
+    for method in (Folder.write, Folder.publish, Folder.remove, Folder.remove_tree, Folder.move_from):
         set_attribute(Folder, method.__name__, watched(method))
 
 
@@ -56,12 +62,16 @@ def finished_tasks(log):
     return set(re.findall(r"after write (\S+)\.done", log.read_text()))
 
 
-def kill_and_rerun(recipe, expected_files, folder, out, scratch, pattern, nth):
-    """Returns the tasks that were finished at the kill, and those that the rerun did."""
+def kill(recipe, folder, out, scratch, pattern, nth):
     (folder / "recipe.json").write_text(json.dumps(recipe))
     arguments = [folder / "recipe.json", out, scratch or "", folder / "first.log", pattern, str(nth)]
     killed = subprocess.run([sys.executable, "-m", __name__, *arguments], start_new_session=True, capture_output=True)
     assert killed.returncode == -signal.SIGKILL, killed.stderr.decode()
+
+
+def kill_and_rerun(recipe, expected_files, folder, out, scratch, pattern, nth):
+    """Returns the tasks that were finished at the kill, and those that the rerun did."""
+    kill(recipe, folder, out, scratch, pattern, nth)
     if "manifest.json" in files_of(out):
         wdsprep.verify(out)
 

@@ -2,6 +2,8 @@
 
 import os
 import threading
+import time
+from types import SimpleNamespace
 
 import numpy as np
 import psutil
@@ -11,6 +13,7 @@ import wdsprep
 from tests.support.processes import wait_until
 from tests.writer.killing import recipe_with_every_phase
 from tests.writer.support import column, files_of, jsonl, recipe_for, sentences
+from wdsprep.execution.ray_engine import RayEngine
 
 pytestmark = pytest.mark.cluster
 
@@ -23,6 +26,7 @@ def note_node(row, folder):
     if ray.is_initialized() and ray.get_runtime_context().get_task_id():
         node = ray.get_runtime_context().get_node_id()
         pathlib.Path(folder, f"at-{node}").touch()
+        pathlib.Path(folder, f"task-{ray.get_runtime_context().get_task_id()}").touch()
         while os.path.exists(f"{folder}/hold"):
             time.sleep(0.05)
     return row
@@ -61,6 +65,54 @@ def test_embeddings_on_ray_agree_with_local_ones(cluster, tmp_path, bucket):
     wdsprep.write(recipe, tmp_path / "local")
     wdsprep.write(recipe, bucket, engine="ray")
     np.testing.assert_allclose(column(bucket, "vector"), column(tmp_path / "local", "vector"), atol=1e-5)
+
+
+def test_a_node_that_joins_during_a_stage_gets_as_many_tasks_as_it_has_cores(cluster, tmp_path, bucket, small_units):
+    (tmp_path / "m.py").write_text(MAP)
+    recipe = recipe_for(tmp_path, sentences(600), source={"map": {"fn": f"{tmp_path}/m.py:note_node"}})
+    recipe["sources"]["a"]["map"]["args"] = {"folder": str(tmp_path)}
+    joined = []
+
+    def join_once_both_nodes_are_held():
+        try:
+            wait_until(lambda: len(list(tmp_path.glob("task-*"))) == 2, "a task on each node")
+            joined.append(cluster[0].add_node(num_cpus=3, object_store_memory=200 << 20))
+            wait_until(lambda: len(list(tmp_path.glob("task-*"))) == 5, "three tasks on the new node")
+            joined.append("in time")
+        finally:
+            os.unlink(tmp_path / "hold")
+
+    (tmp_path / "hold").touch()
+    joining = threading.Thread(target=join_once_both_nodes_are_held)
+    joining.start()
+    manifest = wdsprep.write(recipe, bucket, engine="ray")
+    joining.join()
+    cluster[0].remove_node(joined[0])
+    assert (joined[1:], manifest.splits["train"].samples) == (["in time"], 600)
+
+
+def test_each_gpu_has_one_worker_and_a_lost_nodes_tasks_go_to_the_others(cluster, tmp_path):
+    def report(job, device):
+        (tmp_path / f"at-{os.getpid()}").touch()
+        while (tmp_path / "hold").exists():
+            time.sleep(0.05)
+        return f"{device} {os.environ['CUDA_VISIBLE_DEVICES']} {os.getpid()}".encode()
+
+    # Ray takes a node's word for its GPUs.
+    nodes = [cluster[0].add_node(num_cpus=0, num_gpus=gpus, object_store_memory=200 << 20) for gpus in (2, 1)]
+    engine = RayEngine(SimpleNamespace(recipe=SimpleNamespace(embed=True)), None, None)
+    (tmp_path / "hold").touch()
+    try:
+        futures = [engine.submit(report, "device") for _ in range(12)]
+        wait_until(lambda: len(list(tmp_path.glob("at-*"))) == 3, "a worker on each GPU")
+        cluster[0].remove_node(nodes.pop(), allow_graceful=False)
+        (tmp_path / "hold").unlink()
+        workers = {tuple(engine.result(future).decode().split()) for future in futures}
+    finally:
+        engine.close()
+        for node in nodes:
+            cluster[0].remove_node(node)
+    assert sorted(worker[:2] for worker in workers) == [("cuda", "0"), ("cuda", "1")]
 
 
 @pytest.mark.parametrize("kill", [False, True])

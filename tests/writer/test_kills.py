@@ -50,9 +50,3 @@ def test_a_kill_at_a_seeded_moment_gives_the_bytes_of_a_clean_run(request, tmp_p
     store = ["disk", "s3", "s3 with scratch"][seed % 3]
     moment = random.Random(seed).randint(1, 2 * clean[2] - 8)
     kill_and_rerun(*clean[:2], tmp_path, *places(request, tmp_path, store), ".", moment)
-
-
-def test_a_killed_overwrite_leaves_no_manifest_over_mixed_shards(tmp_path, clean):
-    out = str(tmp_path / "out")
-    wdsprep.write(clean[0], out, overrides={"seed": 5, "output.shard_size": 50_000})
-    kill_and_rerun(*clean[:2], tmp_path, out, None, "after publish train", 2)

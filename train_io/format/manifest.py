@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -196,10 +197,16 @@ def _fault_in_shards(manifest: Manifest) -> str | None:
 
 def read_manifest(store: Store) -> Manifest:
     place = store.url_of(MANIFEST_NAME)
+    if store.local and os.path.isfile(store.url):
+        raise _names_a_file(store)
     if not store.local:
         with contextlib.suppress(DamagedError):  # Perhaps only on its way here.
             return parse_manifest(_manifest_bytes(store), place)
     return parse_manifest(_manifest_bytes(store), place)
+
+
+def _names_a_file(store: Store) -> NotFoundError:
+    return NotFoundError(f"{store} names a file, and a dataset is a folder. Try {store.url.rpartition('/')[0]}.")
 
 
 def _manifest_bytes(store: Store) -> bytes:
@@ -213,6 +220,8 @@ def _manifest_bytes(store: Store) -> bytes:
             raise too_large
         data = store.read(MANIFEST_NAME, None, size + 1)
     except NotFoundError as error:
+        if store.url.endswith((".tar", f"/{MANIFEST_NAME}")):
+            raise _names_a_file(store) from error
         raise NotFoundError(
             f"{store} has no {MANIFEST_NAME}, so it is not a finished dataset. Check the URL, run `wdsprep write` "
             "again if it was interrupted, or run `wdsprep index` on tars from another tool."

@@ -152,6 +152,8 @@ class ForeignCodec(Codec):
 
     def decode(self, data: memoryview, rows: int, wanted: Mapping[str, str], place: str) -> Columns:
         samples = parse_samples(bytes(data), place)
+        if len(samples) < rows:  # An index from release 0.1 counts a folder's hidden files as a sample.
+            samples = parse_samples(bytes(data), place, hidden=True)
         if len(samples) != rows:
             raise layout_error(place)
         return {"samples": objects([{**sample, "__url__": place} for sample in samples])}

@@ -5,8 +5,6 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from tqdm import tqdm
-
 from train_io.client import DEFAULT_PATIENCE, concurrently
 from train_io.errors import DatasetError, NotFoundError, UnreachableError
 from train_io.format.checksums import file_checksum, json_checksum
@@ -16,6 +14,7 @@ from train_io.format.scan import scan_tar
 from train_io.patterns import Pattern, expand
 from train_io.remote_file import open_file
 from wdsprep import __version__
+from wdsprep.console import progress
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.storage.folder import PARTIAL_FOLDER, Folder
 
@@ -52,7 +51,7 @@ def index(
         bar.update()
         return result
 
-    with tqdm(desc="indexing", total=len(names), unit="shard", disable=None) as bar:
+    with progress("index", len(names), "task") as bar:
         results = concurrently(index_shard, names, 1 if store.local else REMOTE_THREADS)
     rows = sum(shard.rows for shard, _ in results)
     if not rows:

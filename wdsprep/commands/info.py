@@ -54,6 +54,8 @@ def summary(facts: Mapping[str, Any]) -> str:
         drops += [f"{count:,} tokens of {_TOKEN_DROPS.get(k, k)}" for k, count in facts["dropped_tokens"].items()]
         lines += [("read", counted(read, "row")), ("truncated", lost if documents else "nothing")]
         lines.append(("dropped", ", ".join(drops) or "nothing"))
+        if len(facts["sources"]) > 1:
+            lines += [("source", _source_text(name, counts, kept)) for name, counts in facts["sources"].items()]
     bad_rows = [row for counts in facts["sources"].values() for row in counts["bad_rows"]]
     lines += [("bad row", row) for row in bad_rows[:_BAD_ROWS_SHOWN]]
     if len(bad_rows) > _BAD_ROWS_SHOWN:
@@ -63,6 +65,11 @@ def summary(facts: Mapping[str, Any]) -> str:
 
 
 _TOKEN_DROPS = {"tail": "the stream's tail", "limit": "a document that the limit cut"}
+
+
+def _source_text(name: str, counts: Mapping[str, Any], all_tokens: int) -> str:
+    share = counts["tokens"] / max(1, all_tokens)
+    return f"{name}: {share:.1%} of the tokens, {counts['tokens']:,} in {counted(counts['documents'], 'document')}"
 
 
 def _shape(field: Mapping[str, Any]) -> str:

@@ -1,9 +1,10 @@
 """`wdsprep write`: a recipe to a finished dataset."""
 
 import contextlib
+import errno
 import functools
 import os
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 from train_io.client import DEFAULT_PATIENCE
@@ -12,22 +13,28 @@ from train_io.filesystems import is_hub_repository
 from train_io.format.manifest import Manifest
 from wdsprep.console import note, warn
 from wdsprep.errors import RecipeError, WdsprepError
-from wdsprep.execution.engines import ENGINES, Engine
+from wdsprep.execution.engine import Engine
 from wdsprep.execution.job import Job
+from wdsprep.execution.local_engine import LocalEngine
+from wdsprep.execution.ray_engine import RayEngine
 from wdsprep.execution.tasks import Runner
 from wdsprep.fields.row_spec import RowSpec
-from wdsprep.recipe.load import RecipeLike, load_recipe
+from wdsprep.recipe.load import RecipeLike, load_recipe, public_recipe
+from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import Inputs
 from wdsprep.stages.plan import fingerprint, plan, scratch_bytes
 from wdsprep.stages.run import run_stages
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.lease import Lease
 from wdsprep.storage.output import OutputFolder
+from wdsprep.storage.replacement import finish_replacement, waiting_replacement
 from wdsprep.storage.scratch import Scratch
 from wdsprep.storage.spill import DamagedScratchError
 from wdsprep.tokenizing.backend import Backend, BackendError
 from wdsprep.tokenizing.chat import chat_encoder_for
 from wdsprep.tokenizing.choice import FAST_BACKENDS, choose_backend
+
+ENGINES: dict[str, Callable[..., Engine]] = {"local": LocalEngine, "ray": RayEngine}
 
 
 def write(
@@ -65,10 +72,14 @@ def write(
     if folder.local and os.path.isfile(folder.url):
         raise RecipeError(f"the output {folder} is a file. Give a folder.")
     start_engine = functools.partial(ENGINES[engine], workers=workers, device=device)
-    try:
-        spec, inputs = plan(loaded, stream=engine == "ray" or limit is not None)
+    open_scratch = functools.partial(Scratch, folder, chosen=scratch, is_shared=engine == "ray")
+    with _own_errors():
+        try:
+            spec, inputs = plan(loaded, stream=engine == "ray" or limit is not None)
+        except WdsprepError as error:
+            return _finish_without_inputs(loaded, folder, open_scratch, error)
         identity = fingerprint(spec, inputs)
-        space = Scratch(folder, identity, os.fspath(scratch) if scratch else None, is_shared=engine == "ray")
+        space = open_scratch(identity)
         while True:
             backend = _load_backend(spec, space)
             name = backend.name if backend else "none"
@@ -79,8 +90,40 @@ def write(
             except BackendError as error:
                 warn(f"{error}. Starting again without {name}.")
                 space.note_failure(name)
-    except DatasetError as error:
+
+
+@contextlib.contextmanager
+def _own_errors() -> Iterator[None]:
+    try:
+        yield
+    except (OSError, DatasetError, WdsprepError) as error:
+        if os.strerror(errno.EMFILE) in str(error):  # It can strike anywhere, and come wrapped in any error.
+            raise WdsprepError(
+                "this process may not open enough files. Raise the limit, as with ulimit -n 4096, or lower --workers; "
+                "then run the same command again to go on."
+            ) from error
+        if not isinstance(error, DatasetError):
+            raise
         raise WdsprepError(f"{str(error).rstrip('.')}. Mend that, and run the same command again to go on.") from error
+
+
+def _finish_without_inputs(
+    recipe: Recipe, output: Folder, open_scratch: Callable[[str], Scratch], missing: WdsprepError
+) -> Manifest:
+    """An overwrite that stopped while its shards were moving into place needs its inputs no more."""
+    try:
+        waiting = waiting_replacement(output)
+    except DatasetError:
+        waiting = None
+    if waiting is None or waiting.recipe != public_recipe(recipe):
+        raise missing
+    space = open_scratch(waiting.fingerprint)
+    with Lease(output).held():
+        finish_replacement(output)
+        space.clear()
+    space.tidy()
+    warn(f"finished an interrupted --overwrite of {output}, from the inputs as they were then. Now, {missing}")
+    return waiting
 
 
 def _load_backend(spec: RowSpec, space: Scratch) -> Backend | None:
@@ -107,18 +150,25 @@ def _write_alone(
         engine = stack.enter_context(contextlib.closing(start_engine(job)))
         stack.enter_context(job.lease.held())
         stack.callback(engine.close)
-        output = OutputFolder(job.output)
-        if manifest := output.finished(job.fingerprint, overwrite):
-            note(f"Nothing to do: {job.output} already holds this dataset, complete.")
-        else:
-            manifest = _write_anew(Runner(job, engine), inputs, space, output)
+        manifest = _finished_already(job, overwrite) or _write_anew(Runner(job, engine), inputs, space)
         engine.close()
         space.clear()
         return manifest
 
 
-def _write_anew(runner: Runner, inputs: Mapping[str, Inputs], space: Scratch, output: OutputFolder) -> Manifest:
-    recipe = runner.job.recipe
+def _finished_already(job: Job, overwrite: bool) -> Manifest | None:
+    replacement = finish_replacement(job.output)
+    if replacement and replacement.fingerprint == job.fingerprint:
+        note("Resumed: the new dataset was complete already, and is now in place.")
+        return replacement
+    manifest = None if overwrite else OutputFolder(job.output).finished(job.fingerprint)
+    if manifest:
+        note(f"Nothing to do: {job.output} already holds this dataset, complete.")
+    return manifest
+
+
+def _write_anew(runner: Runner, inputs: Mapping[str, Inputs], space: Scratch) -> Manifest:
+    recipe, output = runner.job.recipe, OutputFolder(runner.job.output)
     output.require_free([f"{split}-000000.tar" for split in recipe.splits])
     if not recipe.limit:
         space.warn_if_smaller_than(scratch_bytes(runner.job.spec, inputs))

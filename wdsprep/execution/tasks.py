@@ -13,7 +13,7 @@ from tqdm import tqdm
 
 from train_io.format.checksums import file_checksum
 from wdsprep.console import progress
-from wdsprep.execution.engines import Engine, Need
+from wdsprep.execution.engine import Engine, Need
 from wdsprep.execution.job import Job
 
 _DONE = ".done"
@@ -91,7 +91,7 @@ class Runner:
         `meter` tells the work that has been done, that of unfinished tasks included.
         """
         decode = msgspec.msgpack.Decoder(typing.get_type_hints(function)["return"]).decode
-        tasks, slots = iter(tasks), self._engine.slots(need)
+        tasks = iter(tasks)
         pending: deque[_Pending] = deque()
         running: dict[Future[bytes], _Pending] = {}
 
@@ -109,6 +109,7 @@ class Runner:
                 if isinstance(entry.outcome, Exception):
                     raise entry.outcome
                 yield typing.cast(T, entry.task), entry.outcome
+            slots = self._engine.slots(need)
             has_room = len(running) < slots and len(pending) < (slots if speculative else _MAX_AHEAD)
             if has_room and (task := next(tasks, None)) is not None:
                 pending.append(entry := _Pending(task))

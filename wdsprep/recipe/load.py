@@ -23,6 +23,10 @@ _SHORTHANDS = {"tokenizer": "name", "output": "url", "map": "fn"}
 _ENTRY_SHORTHANDS: dict[KeyPath, str] = {("embed",): "model", ("keep",): "text"}
 _KEYS_OF_KIND = {"files": (), "shards": (), "tokens": ("dtype",), "hf": ("config", "revision", "split")}
 _DATA_FILE = re.compile(r"\.(jsonl|csv|tsv|parquet|npy|bin|gz|zst|bz2|xz)$", re.IGNORECASE)
+_FOR_DATA_FILES = (
+    "Name a data file in a recipe, as in sources: {web: {files: FILE}}; "
+    "or write it without one: wdsprep write FILE -o OUT --tokenizer NAME --pack 2048."
+)
 _SECRET_NAME = re.compile(r"(key|secret|token|password|credentials?|auth)$", re.IGNORECASE)
 
 
@@ -34,14 +38,11 @@ def load_recipe(recipe: RecipeLike, overrides: Mapping[str, Any] | None = None, 
     else:
         place, path = os.fspath(recipe), Path(recipe).expanduser().absolute()
         if _DATA_FILE.search(path.name):
-            raise RecipeError(f"{place} is no recipe. To tokenize a data file, add --tokenizer and --pack or --pad.")
+            raise RecipeError(f"{place} is no recipe. {_FOR_DATA_FILES}")
         text = YamlText(_read(path, place), place)
         folder, content, lines = path.parent.resolve(), _plain(text.parse()), text.lines
         if not isinstance(content, dict):
-            raise RecipeError(
-                f"{place} is not a recipe, which has the keys tokenizer, sources, sequence and output. "
-                "To tokenize a data file, add --tokenizer and --pack or --pad."
-            )
+            raise RecipeError(f"{place} is no recipe, which has keys such as sources and sequence. {_FOR_DATA_FILES}")
     for key, value in (overrides or {}).items():
         edited = _set(content, key, value)
         lines = {path: line for path, line in lines.items() if path[: len(edited)] != edited}

@@ -66,6 +66,8 @@ def _problem(finding: Any, path: KeyPath) -> str:
 
 def _suggestion(path: KeyPath) -> str:
     key, keys = str(path[-1]), list(_SECTIONS[_pattern(path[:-1])].model_fields)
+    if path == ("output", "format"):  # Sources have that key too, but it is not what was meant.
+        return f"The output is always WebDataset tars, and its keys are {', '.join(keys)}."
     homes = [home for home, section in _SECTIONS.items() if key in section.model_fields]
     if homes:
         return f"It belongs in {'.'.join(map(str, homes[0])).replace('*', 'NAME') or 'the top level'}."

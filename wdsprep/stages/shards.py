@@ -20,6 +20,7 @@ from wdsprep.recipe.schema import TRAIN
 from wdsprep.records import Columns, Records
 from wdsprep.stages.arrange import Segment
 from wdsprep.storage.output import OutputFolder
+from wdsprep.storage.replacement import REPLACEMENT_FOLDER, finish_replacement
 from wdsprep.storage.spill import Range, read_columns
 from wdsprep.storage.tar import TarEncoder
 
@@ -28,6 +29,7 @@ _SLAB_BYTES = 4 << 20  # How much of a shard is built at a time.
 
 class ShardTask(Task, frozen=True):
     split: str
+    subfolder: str  # Of the output.
     file_name: str
     first_row: int
     rows: int
@@ -48,25 +50,35 @@ class ShardResult(Result):
 def write_dataset(
     runner: Runner, segments: Mapping[str, list[Segment]], manifest: Manifest, output: OutputFolder
 ) -> Manifest:
-    job = runner.job
-    tasks = [task for split in segments for task in plan_shards(job, split, segments[split], manifest.fields)]
+    """A finished dataset in the output stays whole until the new one is complete beside it."""
+    job, subfolder = runner.job, REPLACEMENT_FOLDER if output.has_dataset else ""
+    tasks = [
+        task for split in segments for task in plan_shards(job, split, segments[split], manifest.fields, subfolder)
+    ]
+    names, folder = [task.file_name for task in tasks], job.output.sub(subfolder)
+    output.require_free(names)
+    target = OutputFolder(folder) if subfolder else output
     job.lease.check()
-    output.clear_for([task.file_name for task in tasks])
+    target.clear_for(names)
     results = runner.all(
-        write_shard, tasks, "write", "B", need="upload", still_valid=lambda done: output.holds(done.shard, done.stamp)
+        write_shard, tasks, "write", "B", need="upload", still_valid=lambda done: target.holds(done.shard, done.stamp)
     )
     stamps = {result.shard: result.stamp for result in results}
     listed_split = TRAIN if TRAIN in segments else tasks[0].split
     manifest.shardlist = [shard for shard in stamps if shard.split == listed_split]
     manifest.other_shards = [shard for shard in stamps if shard.split != listed_split]
-    output.complete(manifest, stamps, job.spec.tokenizer_json)
+    target.complete(manifest, stamps, job.spec.tokenizer_json)
     job.lease.check()
-    job.output.publish(MANIFEST_NAME, [manifest.to_bytes()])
-    job.output.sync()
+    folder.publish(MANIFEST_NAME, [manifest.to_bytes()])
+    folder.sync()
+    if subfolder:
+        finish_replacement(job.output)
     return manifest
 
 
-def plan_shards(job: Job, split: str, segments: Sequence[Segment], fields: list[Field]) -> Iterator[ShardTask]:
+def plan_shards(
+    job: Job, split: str, segments: Sequence[Segment], fields: list[Field], subfolder: str
+) -> Iterator[ShardTask]:
     mode, group, room = job.spec.mode, job.recipe.output.group, job.recipe.output.shard_size - TAR_END
     starts = offsets_of([segment.positions for segment in segments])
     rows = mode.row_count(int(starts[-1]))
@@ -81,7 +93,7 @@ def plan_shards(job: Job, split: str, segments: Sequence[Segment], fields: list[
         overlapped = _overlapping(starts, start, end)
         ranges, skip = [segment.stored for segment in segments[overlapped]], start - int(starts[overlapped.start])
         name, size = f"{split}-{number:06d}.tar", sizes[number] + TAR_END
-        yield ShardTask(split, name, first_row, end_row - first_row, size, fields, ranges, skip)
+        yield ShardTask(split, subfolder, name, first_row, end_row - first_row, size, fields, ranges, skip)
 
 
 def _overlapping(offsets: np.ndarray, start: int, end: int) -> slice:
@@ -112,12 +124,12 @@ def _cut_by_marks(marks: list[tuple[int, int]], room: int, group: int) -> tuple[
 
 
 def write_shard(job: Job, task: ShardTask) -> ShardResult:
-    group = job.recipe.output.group
+    group, folder = job.recipe.output.group, job.output.sub(task.subfolder)
     index = _IndexBuilder(block_bytes(task.size), group)
-    stamp, checksum = job.output.publish(task.file_name, _slabs(job, task, index))
+    stamp, checksum = folder.publish(task.file_name, _slabs(job, task, index))
     index_data = index.to_bytes()
     index_checksum, samples = file_checksum(index_data), ceil_div(task.rows, group)
-    job.output.publish(index_name(index_checksum), [index_data])
+    folder.publish(index_name(index_checksum), [index_data])
     return ShardResult(
         Shard(task.file_name, samples, stamp.size, task.split, task.rows, checksum, index_checksum), stamp
     )

@@ -44,7 +44,9 @@ class Folder(Store):
     before_retry: Callable[[], None] | None = None
 
     def sub(self, name: str) -> "Folder":
-        return Folder(self.url_of(name), self.options, self.client.patience)
+        folder = Folder(self.url_of(name), self.options, self.client.patience)
+        folder.before_retry = self.before_retry
+        return folder
 
     def until(self, cancelled: threading.Event) -> "Folder":
         """A copy that stops waiting for the store when `cancelled` is set."""
@@ -104,6 +106,29 @@ class Folder(Store):
                 self._rename(file, name)
                 return stamp_of(_local_entry(self.url_of(name))), hasher.hexdigest()
             return self._upload_confirmed(file, name, size, hasher.hexdigest()), hasher.hexdigest()
+
+    def move_from(self, source: "Folder", names: Iterable[str]) -> None:
+        """Move files here from a folder on the same store. At every moment, each is whole in one place or both."""
+        if self.local:
+            for name in names:
+                with _explaining(self.url_of(name)):
+                    os.makedirs(os.path.dirname(self.url_of(name)), exist_ok=True)
+                    os.replace(source.url_of(name), self.url_of(name))
+            return
+
+        def move(name: str, cancelled: threading.Event) -> None:
+            self.until(cancelled)._move_remote(source.until(cancelled), name)
+
+        concurrently(move, names, _THREADS)
+
+    def _move_remote(self, source: "Folder", name: str) -> None:
+        def copy_here(fs: Any, path: str) -> None:
+            fs.cp_file(fs._strip_protocol(source.url_of(name)), path)
+
+        self.client.request(self.url_of(name), copy_here, "write", self.before_retry)
+        if self.size(name) != source.size(name):
+            raise WdsprepError(f"the store did not copy {source.url_of(name)} whole. Run the same command again.")
+        source.remove([name])
 
     def remove(self, names: Iterable[str]) -> None:
         if self.local:

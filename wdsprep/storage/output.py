@@ -1,4 +1,4 @@
-"""The output folder: what is in it, which of that we wrote, and replacing it so that no manifest is ever wrong."""
+"""The output folder: what is in it, which of that we wrote, and filling it so that no manifest is ever wrong."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -36,15 +36,19 @@ class OutputFolder:
             if not self._manifest.foreign:
                 self._ours |= {CARD_NAME, *(shard.url for shard in self._manifest.all_shards)}
 
+    @property
+    def has_dataset(self) -> bool:
+        return self._manifest is not None
+
     def _read_ledger(self) -> set[str]:
         try:
             return msgspec.json.decode(self._folder.read(_LEDGER_NAME), type=set[str])
         except (NotFoundError, ValueError):
             return set()
 
-    def finished(self, fingerprint: str, overwrite: bool) -> Manifest | None:
-        """The manifest if this very dataset is there already. Another is an error, unless it may be replaced."""
-        if overwrite or MANIFEST_NAME not in self._files or MANIFEST_NAME not in self._ours:
+    def finished(self, fingerprint: str) -> Manifest | None:
+        """The manifest if this very dataset is there already. Another is an error."""
+        if MANIFEST_NAME not in self._files or MANIFEST_NAME not in self._ours:
             return None
         if self._manifest is None:
             raise WdsprepError(f"{self._damage} Or add --overwrite to write it anew.")
@@ -71,7 +75,7 @@ class OutputFolder:
             )
 
     def clear_for(self, shard_names: Collection[str]) -> None:
-        """Withdraw the old dataset. This comes late, so that bad input leaves it whole."""
+        """Withdraw the manifest, and remove those of our files that the new dataset will not replace."""
         self._files = self._folder.listing()
         self.require_free(shard_names)
         wanted = {MANIFEST_NAME, CARD_NAME, *shard_names}

@@ -2,28 +2,34 @@
 
 import os
 import shutil
+import tempfile
 
 from train_io.format.checksums import json_checksum
 from train_io.format.manifest import PRIVATE_FOLDER
 from wdsprep import __version__
 from wdsprep.cache import cache_folder
 from wdsprep.console import size_text, warn
+from wdsprep.errors import WdsprepError
 from wdsprep.storage.folder import PARTIAL_FOLDER, Folder
 from wdsprep.storage.lease import CLAIMS_FOLDER
+from wdsprep.storage.replacement import REPLACEMENT_FOLDER
 
 
 class Scratch:
     """The work of each fingerprint has a folder of its own, and all go when one write succeeds."""
 
-    def __init__(self, output: Folder, fingerprint: str, chosen: str | None, is_shared: bool) -> None:
+    def __init__(
+        self, output: Folder, fingerprint: str, chosen: str | os.PathLike[str] | None, is_shared: bool
+    ) -> None:
         self._output = output
-        if chosen is None and (output.local or is_shared):
+        if not chosen and (output.local or is_shared):
             self._parent, self._name = output, f"{PRIVATE_FOLDER}/scratch"
         else:
             url = chosen or cache_folder() / "scratch"
             same_store = str(url).partition("://")[0] == output.url.partition("://")[0]
             self._parent = Folder(url, output.options if same_store else None, output.client.patience)
             self._name = f"wdsprep-{json_checksum(str(output))[:16]}"
+            _require_writable(self._parent)
         self._work = f"{self._name}/{json_checksum([fingerprint, __version__])}"
 
     def folder(self, backend_name: str) -> Folder:
@@ -39,6 +45,7 @@ class Scratch:
     def clear(self) -> None:
         self._parent.remove_tree(self._name)
         self._output.remove_tree(PARTIAL_FOLDER)
+        self._output.remove_tree(REPLACEMENT_FOLDER)  # What an abandoned --overwrite left.
 
     def tidy(self) -> None:
         self._output.remove_if_empty(PARTIAL_FOLDER, CLAIMS_FOLDER, PRIVATE_FOLDER)
@@ -54,3 +61,16 @@ class Scratch:
                 f"the scratch files may take about {size_text(needed)}, and {self._parent} has {size_text(free)} free. "
                 "Point --scratch at a larger disk or a bucket."
             )
+
+
+def _require_writable(folder: Folder) -> None:
+    """On a cluster, the home folder is often read-only."""
+    if not folder.local:
+        return
+    try:
+        os.makedirs(folder.url, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder.url).close()
+    except OSError as error:
+        raise WdsprepError(
+            f"cannot keep scratch files in {folder}: {error.strerror}. Give --scratch a folder that you may write to."
+        ) from error

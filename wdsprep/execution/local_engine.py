@@ -1,4 +1,4 @@
-"""Where tasks run: in a pool of processes, or on a Ray cluster. An engine only submits them."""
+"""Tasks in a pool of processes on this machine."""
 
 import ctypes
 import gc
@@ -9,33 +9,14 @@ import queue
 import signal
 import sys
 import threading
-from collections.abc import Callable
 from concurrent.futures import Future, ProcessPoolExecutor, ThreadPoolExecutor
 from concurrent.futures.process import BrokenProcessPool
 from multiprocessing.connection import Connection
-from typing import Any, Literal, Protocol
 
-from wdsprep.errors import RecipeError, WdsprepError
+from wdsprep.errors import WdsprepError
+from wdsprep.execution.engine import GO_ON, Call, Need
 from wdsprep.execution.job import Job
 from wdsprep.execution.resources import default_workers
-
-# What a task mostly uses. "upload" tasks run two to a core, so that one computes while the other waits.
-Need = Literal["cpu", "upload", "device"]
-Call = Callable[..., bytes]  # Takes the job and, where it needs one, a device.
-_GO_ON = "Finished work is kept: run the same command again to go on"
-
-
-class Engine(Protocol):
-    def slots(self, need: Need) -> int:
-        """How many such tasks to have under way."""
-
-    def submit(self, call: Call, need: Need) -> Future[bytes]: ...
-
-    def result(self, future: Future[bytes]) -> bytes: ...
-
-    def close(self) -> None:
-        """Stop all tasks at once."""
-
 
 _job: Job  # In a worker.
 
@@ -116,10 +97,18 @@ class LocalEngine:
         try:
             return future.result()
         except BrokenProcessPool as error:
-            raise WdsprepError(
-                f"a worker process was killed or crashed, which usually means that memory ran out. {_GO_ON}, "
-                "with fewer --workers if so."
-            ) from error
+            raise WdsprepError(self._cause_of_death()) from error
+
+    def _cause_of_death(self) -> str:
+        self._pool.shutdown()  # It ends the other workers with SIGTERM, and collects all exit codes.
+        codes = [process.exitcode for process in self._processes if process.exitcode not in (None, -signal.SIGTERM)]
+        code = codes[0] if codes else -signal.SIGTERM
+        if code in (-signal.SIGKILL, -signal.SIGTERM):
+            return f"a worker was killed, which usually means that memory ran out. {GO_ON}, with fewer --workers if so."
+        how = f"exited with status {code}" if code >= 0 else f"crashed with {signal.Signals(-code).name}"
+        maps = [source.map.fn for source in self._job.recipe.sources.values() if source.map]
+        suspect = f"Look first at the map function {' and '.join(maps)}, and at what it calls. " if maps else ""
+        return f"a worker {how}. {suspect}{GO_ON}."
 
     def close(self) -> None:
         self._lifeline.close()
@@ -133,69 +122,3 @@ def _devices(choice: str | None) -> list[str]:
     from wdsprep.embedding.embedder import devices
 
     return devices(choice)
-
-
-def _call_on_ray(job: Job, call: Call, device: str | None) -> Any:
-    os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    try:
-        return call(job) if device is None else call(job, device)
-    except Exception as error:
-        return error  # Raised, it would reach the user wrapped in Ray's traceback.
-
-
-class RayEngine:
-    """Ray schedules the tasks, and runs again those that it loses with a worker or a node."""
-
-    RETRIES = 5
-
-    def __init__(self, job: Job, workers: int | None, device: str | None) -> None:
-        try:
-            import ray
-        except ImportError as error:
-            raise RecipeError("--engine ray needs Ray. Install wdsprep with its extra: wdsprep[ray].") from error
-
-        self._ray, self._workers, self._connected_here = ray, workers, not ray.is_initialized()
-        if self._connected_here:
-            try:
-                ray.init(log_to_driver=False, logging_level="ERROR")
-            except ConnectionError as error:
-                raise WdsprepError(f"cannot reach the Ray cluster: {error} Check RAY_ADDRESS.") from error
-        gpus = ray.cluster_resources().get("GPU", 0)
-        self._device = "cuda" if gpus and device != "cpu" else "cpu"
-        if job.recipe.embed and device not in (None, "auto", self._device):
-            raise RecipeError(f"--device is {device}, but on Ray it can be cpu or, if the cluster has GPUs, cuda.")
-        self._job = ray.put(job)
-        self._remote = ray.remote(max_retries=self.RETRIES, max_calls=0)(_call_on_ray)  # 0 keeps models loaded.
-        self._references: dict[Future[bytes], Any] = {}
-
-    def slots(self, need: Need) -> int:
-        # Twice the cores, so that a queue forms and an autoscaler sees the demand.
-        return self._workers or 2 * max(1, int(self._ray.cluster_resources().get("CPU", 1)))
-
-    def submit(self, call: Call, need: Need) -> Future[bytes]:
-        gpus = int(need == "device" and self._device == "cuda")
-        task = self._remote.options(num_cpus=0.5 if need == "upload" else 1, num_gpus=gpus)
-        reference = task.remote(self._job, call, self._device if need == "device" else None)
-        future = reference.future()
-        self._references[future] = reference
-        return future
-
-    def result(self, future: Future[bytes]) -> bytes:
-        del self._references[future]
-        try:
-            outcome = future.result()
-        except self._ray.exceptions.RayError as error:
-            reason = str(error).strip().splitlines()[-1]
-            raise WdsprepError(f"Ray could not finish a task: {reason} {_GO_ON}.") from error
-        if isinstance(outcome, Exception):
-            raise outcome
-        return outcome
-
-    def close(self) -> None:
-        for reference in self._references.values():
-            self._ray.cancel(reference, force=True)
-        if self._connected_here:
-            self._ray.shutdown()
-
-
-ENGINES: dict[str, Callable[..., Engine]] = {"local": LocalEngine, "ray": RayEngine}

@@ -1,0 +1,58 @@
+"""Replacing a finished dataset, so that a failure at any moment leaves one that is whole or can be made whole.
+
+The new dataset is written in full to a subfolder, beside the old one. Its manifest there is the point of no return:
+from then on its files move up, and whoever next writes to the output finishes that, with no need of the inputs.
+"""
+
+from train_io.errors import NotFoundError
+from train_io.format.index import INDEX_FOLDER, index_name
+from train_io.format.manifest import MANIFEST_NAME, PRIVATE_FOLDER, TOKENIZER_NAME, Manifest, read_manifest
+from wdsprep.errors import WdsprepError
+from wdsprep.storage.folder import Folder
+from wdsprep.storage.output import OutputFolder
+
+REPLACEMENT_FOLDER = f"{PRIVATE_FOLDER}/replacement"
+
+
+def waiting_replacement(output: Folder) -> Manifest | None:
+    """The manifest of a new dataset that is complete, and not yet wholly in place."""
+    replacement = output.sub(REPLACEMENT_FOLDER)
+    return read_manifest(replacement) if MANIFEST_NAME in replacement.listing() else None
+
+
+def finish_replacement(output: Folder) -> Manifest | None:
+    """Put a waiting dataset in place, and return its manifest. The caller holds the lease."""
+    manifest, replacement = waiting_replacement(output), output.sub(REPLACEMENT_FOLDER)
+    if manifest is None:
+        return None
+    checksums = {shard.url: shard.checksum for shard in manifest.all_shards}
+    checksums |= {index_name(shard.index): shard.index for shard in manifest.all_shards}
+    waiting = {*replacement.listing(), *(f"{INDEX_FOLDER}/{name}" for name in replacement.listing(INDEX_FOLDER))}
+    for name in checksums.keys() - waiting:
+        _require_moved(output, name, checksums[name])
+    tokenizer_json = replacement.read(TOKENIZER_NAME).decode() if _has_tokenizer(replacement) else None
+
+    folder = OutputFolder(output)
+    folder.clear_for([shard.url for shard in manifest.all_shards])
+    output.move_from(replacement, sorted(checksums.keys() & waiting))
+    folder.complete(manifest, {}, tokenizer_json)
+    output.publish(MANIFEST_NAME, [manifest.to_bytes()])
+    output.sync()
+    replacement.remove([MANIFEST_NAME])  # First, so that no rerun takes what is left for a waiting dataset.
+    output.remove_tree(REPLACEMENT_FOLDER)
+    return manifest
+
+
+def _has_tokenizer(folder: Folder) -> bool:
+    return TOKENIZER_NAME.rpartition("/")[2] in folder.listing(PRIVATE_FOLDER)
+
+
+def _require_moved(output: Folder, name: str, checksum: str) -> None:
+    """The old dataset had files of the same names, so only the content shows that an earlier run moved this one."""
+    try:
+        is_moved = output.checksum(name, output.size(name)) == checksum
+    except NotFoundError:
+        is_moved = False
+    if not is_moved:
+        waiting = output.url_of(REPLACEMENT_FOLDER)
+        raise WdsprepError(f"the new dataset in {waiting} has lost {name}. Delete that folder, and write it again.")
