@@ -2,7 +2,8 @@
 
 import io
 import sys
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from tqdm import tqdm
@@ -10,6 +11,7 @@ from tqdm import tqdm
 from train_io.errors import printable, redact
 
 LOG_SECONDS = 20
+_REASONS_SHOWN = 10
 tqdm.monitor_interval = 0  # Its thread would be running when the workers fork.
 
 
@@ -44,6 +46,15 @@ def size_text(size: float) -> str:
 
 def shape_text(shape: Sequence[int | None]) -> str:
     return " x ".join("varies" if size is None else str(size) for size in shape) or "one value"
+
+
+def drops_text(dropped: Mapping[str, int], word: str = "") -> str:
+    """As in "7 blank, 2 duplicate". The commonest come first, and a map function's many reasons are summed up."""
+    commonest = Counter(dropped).most_common()
+    parts = [f"{count:,} {word}{' '.join(reason.split())}" for reason, count in commonest[:_REASONS_SHOWN]]
+    if others := commonest[_REASONS_SHOWN:]:
+        parts.append(f"{sum(count for _, count in others):,} for other reasons")
+    return ", ".join(parts)
 
 
 def counted(amount: int, noun: str) -> str:

@@ -10,6 +10,11 @@ from train_io.arithmetic import ceil_div
 from train_io.format.manifest import SourceCounts
 
 MAX_LISTED_BAD_ROWS = 1000
+MAX_REASONS = 100  # A map function can give each row a reason of its own. Further ones are counted as "map".
+OWN_REASONS = {
+    *("blank", "bad_row", "min_chars", "embed_overflow", "overflow"),
+    *("vocab_size", "nothing_to_learn", "duplicate", "limit"),
+}
 
 
 def add_to(totals: dict[Any, int], amounts: Mapping[Any, Any]) -> None:
@@ -23,16 +28,23 @@ class Tally(SourceCounts):
 
     truncated_texts: dict[str, int] = {}  # By the name of their embedding.
     left_out: dict[str, int] = {}  # Chats, by the part of them that the template does not render.
+    blanks: dict[str, int] = {}  # By column path: the rows that its blanks dropped.
+    filled: dict[str, int] = {}  # By a path that may be blank: the rows that have a value.
 
     def add(self, more: "Tally") -> None:
         for name in ("read", "documents", "tokens", "truncated_documents", "truncated_tokens"):
             setattr(self, name, getattr(self, name) + getattr(more, name))
-        for name in ("dropped", "lengths", "truncated_texts", "left_out"):
+        for name in ("lengths", "truncated_texts", "left_out", "blanks"):
             add_to(getattr(self, name), getattr(more, name))
+        for path, amount in more.filled.items():  # Zeros are kept, as they are what matters.
+            self.filled[path] = self.filled.get(path, 0) + amount
+        for reason, amount in more.dropped.items():
+            self.count_drops(reason, amount)
         self.list_bad_rows(more.bad_rows)
 
     def count_drops(self, reason: str, amount: Any = 1) -> None:
-        add_to(self.dropped, {reason: amount})
+        has_room = len(self.dropped) < MAX_REASONS or reason in self.dropped or reason in OWN_REASONS
+        add_to(self.dropped, {reason if has_room else "map": amount})
 
     def list_bad_rows(self, problems: list[str]) -> None:
         self.bad_rows += problems[: MAX_LISTED_BAD_ROWS - len(self.bad_rows)]

@@ -10,10 +10,12 @@ from train_io.errors import DatasetError
 from train_io.format.tars import Member, TarReader
 
 
-def whole_members(tar: TarReader, place: str) -> Iterator[Member]:
+def whole_members(tar: TarReader, place: str, *, hidden: bool = False) -> Iterator[Member]:
     """The tar's members, each of which must have its bytes in one piece after its header."""
     for member in tar.members():
         name = member.header.name
+        if member.is_hidden and not hidden:
+            continue
         if not member.header.isreg():
             raise DatasetError(
                 f"{place}: {name!r} is a link, so its sample has no data. "
@@ -24,10 +26,10 @@ def whole_members(tar: TarReader, place: str) -> Iterator[Member]:
         yield member
 
 
-def parse_samples(data: bytes, place: str) -> list[dict[str, Any]]:
+def parse_samples(data: bytes, place: str, *, hidden: bool = False) -> list[dict[str, Any]]:
     """The samples in a stretch of a tar: each has its `__key__`, and the bytes of its members by suffix."""
     samples: list[dict[str, Any]] = []
-    for key, suffix, header in whole_members(TarReader(io.BytesIO(data), place), place):
+    for key, suffix, header in whole_members(TarReader(io.BytesIO(data), place), place, hidden=hidden):
         if not samples or samples[-1]["__key__"] != key:
             samples.append({"__key__": key})
         samples[-1].setdefault(suffix, data[header.offset_data : header.offset_data + header.size])

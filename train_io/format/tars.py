@@ -24,6 +24,11 @@ class Member(NamedTuple):
     suffix: str
     header: tarfile.TarInfo
 
+    @property
+    def is_hidden(self) -> bool:
+        """Such as the ._cat.png and .DS_Store that macOS adds."""
+        return self.key.endswith("/")
+
 
 class _CheckedHeader(tarfile.TarInfo):
     @classmethod

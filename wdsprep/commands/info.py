@@ -8,7 +8,7 @@ import msgspec
 
 from train_io.format.manifest import Manifest, read_manifest
 from train_io.storage import Store
-from wdsprep.console import counted, shape_text, size_text
+from wdsprep.console import counted, drops_text, shape_text, size_text
 from wdsprep.counts import add_to
 
 _BAD_ROWS_SHOWN = 5
@@ -50,7 +50,7 @@ def summary(facts: Mapping[str, Any]) -> str:
         read, kept = (sum(counts[key] for counts in facts["sources"].values()) for key in ("read", "tokens"))
         documents, tokens = facts["truncated"]["documents"], facts["truncated"]["tokens"]
         lost = f"{documents:,} documents lost {tokens:,} tokens, {tokens / max(1, tokens + kept):.1%} of all"
-        drops = [f"{count:,} {reason}" for reason, count in facts["dropped"].items()]
+        drops = [drops_text(facts["dropped"])] if facts["dropped"] else []
         drops += [f"{count:,} tokens of {_TOKEN_DROPS.get(k, k)}" for k, count in facts["dropped_tokens"].items()]
         lines += [("read", counted(read, "row")), ("truncated", lost if documents else "nothing")]
         lines.append(("dropped", ", ".join(drops) or "nothing"))

@@ -10,9 +10,10 @@ import numpy as np
 from train_io.ragged import Ragged
 from wdsprep.arrays import to_texts
 from wdsprep.commands.show import RowPrinter, Sample
-from wdsprep.console import size_text
+from wdsprep.console import drops_text, size_text
 from wdsprep.counts import Tally
 from wdsprep.fields.row_spec import RowSpec
+from wdsprep.losses import warn_of_losses
 from wdsprep.recipe.load import RecipeLike, load_recipe, public_recipe
 from wdsprep.records import KeyedRecords
 from wdsprep.sources import Inputs
@@ -20,6 +21,7 @@ from wdsprep.stages.long_documents import Measures, long_document_tasks
 from wdsprep.stages.plan import plan
 from wdsprep.stages.read_task import ReadResult, ReadTask, records_by_split
 from wdsprep.stages.units import parts_by_file
+from wdsprep.storage.folder import Folder
 from wdsprep.storage.tar import sample_sizes
 from wdsprep.tokenizing.backend import Reference
 
@@ -38,7 +40,7 @@ class Preview:
     bytes: int
 
     def __str__(self) -> str:
-        drops = ", ".join(f"{count:,} {reason}" for reason, count in self.dropped.items()) or "none"
+        drops = drops_text(self.dropped) or "none"
         estimate = (
             f"Estimate, before dedup and limit: {self.rows:,} rows, {self.tokens:,} tokens, {size_text(self.bytes)}.\n"
             f"It rests on {self.sampled:,} rows of input. Dropped of those: {drops}."
@@ -48,12 +50,17 @@ class Preview:
 
 def preview(recipe: RecipeLike, *, overrides: Mapping[str, Any] | None = None, count: int = 3) -> Preview:
     """`count` rows of each source, unshuffled and without their embeddings."""
-    spec, inputs = plan(load_recipe(recipe, overrides), stream=True)
+    loaded = load_recipe(recipe, overrides)
+    output = Folder(loaded.output.url, loaded.output.storage_options) if loaded.output.url else None
+    spec, inputs = plan(loaded, output, stream=True)
     printer = RowPrinter(spec.mode.sequence, list(inputs), public_recipe(spec.recipe), spec.tokenizer_json)
     samples: list[Sample] = []
     tally, estimates = Tally(), np.zeros(3)
     for name, found in inputs.items():
-        records, scale = _sample(spec, name, found, tally)
+        own_tally = Tally()
+        records, scale = _sample(spec, name, found, own_tally)
+        warn_of_losses(loaded, name, own_tally)
+        tally.add(own_tally)
         if records is not None:
             rows, sizes = _first_rows(spec, records, count)
             samples += [printer.describe(row, f"row {number}") for number, row in enumerate(rows, 1)]

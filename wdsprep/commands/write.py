@@ -75,7 +75,7 @@ def write(
     open_scratch = functools.partial(Scratch, folder, chosen=scratch, is_shared=engine == "ray")
     with _own_errors():
         try:
-            spec, inputs = plan(loaded, stream=engine == "ray" or limit is not None)
+            spec, inputs = plan(loaded, folder, stream=engine == "ray" or limit is not None)
         except WdsprepError as error:
             return _finish_without_inputs(loaded, folder, open_scratch, error)
         identity = fingerprint(spec, inputs)
@@ -118,8 +118,9 @@ def _finish_without_inputs(
     if waiting is None or waiting.recipe != public_recipe(recipe):
         raise missing
     space = open_scratch(waiting.fingerprint)
-    with Lease(output).held():
-        finish_replacement(output)
+    lease = Lease(output)
+    with lease.held():
+        finish_replacement(lease.output())
         space.clear()
     space.tidy()
     warn(f"finished an interrupted --overwrite of {output}, from the inputs as they were then. Now, {missing}")

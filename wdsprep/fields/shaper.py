@@ -34,9 +34,11 @@ class Shaper:
         self.recipe, self.source = self.spec.recipe, self.spec.recipe.sources[self.source_name]
 
     def shape(self, documents: Documents) -> KeyedRecords:
-        self.tally.read += documents.count + documents.dropped.total()
-        add_to(self.tally.dropped, documents.dropped)
-        self.tally.list_bad_rows(documents.bad_rows)
+        read = Tally(
+            documents.count + documents.dropped.total(), dropped=documents.dropped, bad_rows=documents.bad_rows
+        )
+        read.blanks, read.filled = documents.blanks, documents.filled
+        self.tally.add(read)
         candidates = Candidates(documents.count, self.source, self.backend, self.tally, documents.locate)
         rendered = candidates.rendered = {key: from_arrow(texts) for key, texts in documents.texts.items()}
         chats = self._encode_chats(candidates, documents.chats or [])

@@ -38,11 +38,13 @@ def load_recipe(recipe: RecipeLike, overrides: Mapping[str, Any] | None = None, 
     else:
         place, path = os.fspath(recipe), Path(recipe).expanduser().absolute()
         if _DATA_FILE.search(path.name):
-            raise RecipeError(f"{place} is no recipe. {_FOR_DATA_FILES}")
+            raise RecipeError(f"{place} is not a recipe. {_FOR_DATA_FILES}")
         text = YamlText(_read(path, place), place)
         folder, content, lines = path.parent.resolve(), _plain(text.parse()), text.lines
         if not isinstance(content, dict):
-            raise RecipeError(f"{place} is no recipe, which has keys such as sources and sequence. {_FOR_DATA_FILES}")
+            raise RecipeError(
+                f"{place} is not a recipe, which has keys such as sources and sequence. {_FOR_DATA_FILES}"
+            )
     for key, value in (overrides or {}).items():
         edited = _set(content, key, value)
         lines = {path: line for path, line in lines.items() if path[: len(edited)] != edited}

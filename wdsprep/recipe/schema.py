@@ -95,6 +95,7 @@ class Source(Section):
     format: Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "text"] | None = None
     encoding: Annotated[str, AfterValidator(_encoding)] | None = None
     delimiter: str | None = None
+    columns: Strings | None = None  # For a table without a header.
     quoted: bool | None = None  # Whether a table's " marks wrap cells, or are text.
     document: Literal["line", "paragraph", "file"] = "line"
     dtype: str | None = None
@@ -143,9 +144,11 @@ class Source(Section):
         }.items():
             if getattr(self, needed) is None and (stray := self._given(*keys)):
                 raise ValueError(f"{stray[0]} belongs to a source with {needed}; remove it")
-        for_text = ("format", "encoding", "delimiter", "quoted", "document", "map", "clean", "max_chars")
+        for_text = ("format", "encoding", "delimiter", "columns", "quoted", "document", "map", "clean", "max_chars")
         if self.tokens and (stray := documents + self._given(*for_text)):
             raise ValueError(f"token files hold no text, so {stray[0]} cannot apply; remove it")
+        if self.columns and len({name.strip().casefold() for name in self.columns} - {""}) < len(self.columns):
+            raise ValueError("columns has an empty name, or one name twice; give each column its own")
         if self.max_chars and (self.prompt is not None or self.messages):
             raise ValueError("max_chars cuts a plain text, not a prompt and target or a chat; remove it")
         return self

@@ -59,7 +59,7 @@ def look_up(value: Any, path: str | None) -> Any:
 
 
 def values_of(rows: RowBatch, path: str) -> pa.Array | list[Any]:
-    """Each row's value of `path`, or MISSING. RowBatch in which it is ambiguous are added to `rows.faults`."""
+    """Each row's value of `path`, or MISSING. Rows in which it is ambiguous are added to `rows.faults`."""
     if isinstance(rows.data, list):
         try:
             return list(map(itemgetter(path), rows.data))

@@ -11,10 +11,11 @@ from wdsprep.errors import WdsprepError
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import limits
 from wdsprep.sources.formats.parts import read_rows
-from wdsprep.sources.render.columns import absent_paths, require_columns
+from wdsprep.sources.formats.tars import refuse_passed_on, unread_members
+from wdsprep.sources.render.columns import absent_paths, require_columns, true_names
 from wdsprep.sources.render.mapping import apply_map, load_map
 from wdsprep.sources.render.rendering import render
-from wdsprep.sources.render.templates import parse_templates, used_paths
+from wdsprep.sources.render.templates import optional_paths, parse_templates, used_paths
 from wdsprep.sources.rows import RowBatch
 from wdsprep.sources.types import Documents, Part
 
@@ -64,6 +65,8 @@ def _joined(pieces: list[Documents]) -> Documents:
         None if pieces[0].chats is None else [chat for piece in pieces for chat in piece.chats or []],
         sum((piece.dropped for piece in pieces), Counter()),
         [line for piece in pieces for line in piece.bad_rows],
+        sum((piece.blanks for piece in pieces), Counter()),
+        Counter({path: sum(piece.filled[path] for piece in pieces) for path in pieces[0].filled}),
     )
 
 
@@ -72,7 +75,9 @@ class _Converter:
 
     def __init__(self, recipe: Recipe, name: str, part: Part) -> None:
         self._recipe, self._name, self._source = recipe, name, recipe.sources[name]
-        self._templates, self._paths = parse_templates(recipe, name), used_paths(recipe, name)
+        named = true_names(recipe, name, part.file)
+        self._templates, self._paths = parse_templates(recipe, name, named), used_paths(recipe, name, named)
+        self._required_paths = self._paths.keys() - optional_paths(self._templates.values())
         self._function = load_map(self._source.map, name) if self._source.map else None
         self.needed_paths = None if self._function else list(self._paths)  # A map function gets every column.
         # The first part vouches for its file's columns, so that the verdict does not depend on the cuts.
@@ -80,9 +85,11 @@ class _Converter:
 
     def __call__(self, rows: RowBatch) -> Iterator[Documents]:
         if self._function:
+            unread = unread_members(rows, self._paths) if self._source.shards else {}
             rows = apply_map(self._function, rows)
+            refuse_passed_on(rows, unread)
         if self._unchecked and rows.count > len(rows.faults) + len(rows.drop_reasons):
-            if absent_paths(rows, self._paths):
+            if absent_paths(rows, self._paths if isinstance(rows.data, dict) else self._required_paths):
                 require_columns(self._recipe, self._name, self._unchecked)
             self._unchecked = None
         documents = render(self._source, self._templates, rows)

@@ -1,5 +1,7 @@
 """Finding every source's files, and everything that is wrong with them that shows before any long work."""
 
+from collections.abc import Collection
+
 import xxhash
 
 from train_io.filesystems import is_local
@@ -9,13 +11,13 @@ from wdsprep.sources.find.access import open_stored
 from wdsprep.sources.find.listing import list_files
 from wdsprep.sources.formats.sniffing import suffix_of
 from wdsprep.sources.formats.tokens import token_layout
-from wdsprep.sources.render.columns import require_columns
+from wdsprep.sources.render.columns import check_header, require_columns
 from wdsprep.sources.render.mapping import load_map
 from wdsprep.sources.render.templates import parse_templates
 from wdsprep.sources.types import InputFile, Inputs
 
 
-def find_inputs(recipe: Recipe, *, download: bool = True) -> dict[str, Inputs]:
+def find_inputs(recipe: Recipe, *, download: bool = True, own_output: Collection[str] = ()) -> dict[str, Inputs]:
     """The files of each source. Without `download`, Hub files that are not in the cache are left to be streamed."""
     code = {}
     for name, source in recipe.sources.items():
@@ -24,7 +26,7 @@ def find_inputs(recipe: Recipe, *, download: bool = True) -> dict[str, Inputs]:
     inputs, on_hub = {}, {}
     for name, source in recipe.sources.items():
         if source.hf is None:
-            files = list_files(name, source, source.files or source.shards or source.tokens or [])
+            files = list_files(name, source, source.files or source.shards or source.tokens or [], own_output)
         else:
             from wdsprep.sources.find.hub.folders import folder_files, is_folder
 
@@ -51,6 +53,7 @@ def _check_first_file(recipe: Recipe, name: str, files: list[InputFile]) -> None
             token_layout(source, first)
         else:
             require_columns(recipe, name, first)
+            check_header(name, source, first)
 
 
 def _fingerprint(source: Source, files: list[InputFile], code: bytes) -> str:

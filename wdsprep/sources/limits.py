@@ -11,6 +11,7 @@ FIRST_TRIAL_ROWS = 256
 # How far into a file a column may first appear. A map function can be slow, so its search ends sooner.
 COLUMN_SEARCH_BYTES = 256 * 10**6
 COLUMN_SEARCH_MAPPED_ROWS = 10_000
+TRUE_NAME_ROWS = 1000  # How far into a file a column named like `input?` may first appear.
 
 HASHED_SOURCE_BYTES = 256 * 10**6  # A larger local source is known by its sizes and times.
 PATTERN_NAMES = 10**6  # From the braces of one pattern.

@@ -54,3 +54,5 @@ class Documents:
     chats: list[tuple[Any, Any]] | None = None  # The values of the `messages` and `tools` columns, as found.
     dropped: Counter[str] = field(default_factory=Counter)  # "blank", "bad_row", and a map function's reasons.
     bad_rows: list[str] = field(default_factory=list)  # "file:line: what is wrong", under `on_error: skip`.
+    blanks: Counter[str] = field(default_factory=Counter)  # By column path: the rows that its blanks dropped.
+    filled: Counter[str] = field(default_factory=Counter)  # By a path that may be blank: the rows that have a value.

@@ -1,6 +1,5 @@
 """The count stage: the manifest without its shards, and the check that every row is accounted for."""
 
-from collections import Counter
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,12 +7,13 @@ import msgspec
 
 from train_io.format.manifest import Manifest
 from wdsprep import __version__
-from wdsprep.console import counted, warn
+from wdsprep.console import counted, drops_text, warn
 from wdsprep.counts import Tally, add_to
 from wdsprep.errors import WdsprepError
 from wdsprep.execution.job import Job
+from wdsprep.losses import advice_on, warn_of_losses
 from wdsprep.recipe.load import public_recipe
-from wdsprep.recipe.schema import TRAIN
+from wdsprep.recipe.schema import TRAIN, Recipe
 from wdsprep.sources import Inputs
 from wdsprep.stages.arrange import ArrangeResult, row_count
 
@@ -55,8 +55,10 @@ def count_rows(
         dropped_tokens=dropped_tokens,
         shardlist=[],
     )
-    _require_rows(manifest, total)
+    _require_rows(job.recipe, manifest, tallies, total)
     _warn_of_losses(manifest, total)
+    for name, tally in tallies.items():
+        warn_of_losses(job.recipe, name, tally)
     return manifest
 
 
@@ -73,23 +75,23 @@ def _describe_inputs(found: Inputs) -> dict[str, Any]:
     return {"fingerprint": found.fingerprint, "files": len(found.files), "bytes": size, "revision": found.revision}
 
 
-def _require_rows(manifest: Manifest, total: Tally) -> None:
+def _require_rows(recipe: Recipe, manifest: Manifest, tallies: Mapping[str, Tally], total: Tally) -> None:
     for name, counts in manifest.sources.items():
         if counts.read != counts.documents + sum(counts.dropped.values()):
             raise AssertionError(f"the rows of {name} do not add up: {msgspec.structs.replace(counts, lengths={})}")
     filled = {name: split for name, split in manifest.splits.items() if split.samples}
     if TRAIN in filled or (filled and TRAIN not in manifest.splits):
         return
-    reasons = [f"{count:,} dropped as {reason}" for reason, count in Counter(total.dropped).most_common()]
+    reasons = [drops_text(total.dropped, "dropped as ")] if total.dropped else []
     if tail := manifest.dropped_tokens.get("tail"):
         reasons.append(f"the {tail:,} tokens kept fill no row, so lower sequence.length or add text")
     if elsewhere := sum(split.documents for split in filled.values()):
         reasons.append(f"{elsewhere:,} went to other splits (holdout moves whole documents, and a token file is one)")
     where = " for train" if elsewhere else ""
-    example = f" First bad row: {total.bad_rows[0]}" if total.bad_rows else ""
+    worst = max(tallies, key=lambda name: sum(tallies[name].dropped.values()))
+    advice = advice_on(recipe, worst, tallies[worst]) if total.dropped else "Check the sources, templates and filters."
     raise WdsprepError(
-        f"no rows were kept{where} of the {total.read:,} read: {'; '.join(reasons) or 'the input is empty'}. "
-        f"Check the sources, templates and filters.{example}"
+        f"no rows were kept{where} of the {total.read:,} read: {'; '.join(reasons) or 'the input is empty'}. {advice}"
     )
 
 
@@ -99,6 +101,6 @@ def _warn_of_losses(manifest: Manifest, total: Tally) -> None:
             warn(f"the split {name} has no rows.")
     for name, counts in manifest.sources.items():
         if counts.read and not counts.documents and "limit" not in counts.dropped:
-            warn(f"every row of the source {name} was dropped: {', '.join(counts.dropped)}.")
+            warn(f"every row of the source {name} was dropped: {drops_text(counts.dropped)}.")
     for what, count in total.left_out.items():
         warn(f"the chat template leaves out {what} in {counted(count, 'chat')}, as apply_chat_template does.")

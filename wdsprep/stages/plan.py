@@ -1,5 +1,6 @@
 """The plan stage: find all that a write needs, so that whatever is missing is an error before any long work."""
 
+import re
 from collections.abc import Mapping
 from typing import Any
 
@@ -8,23 +9,31 @@ from wdsprep.execution import exchange
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import Inputs, find_inputs
+from wdsprep.storage.folder import Folder
+from wdsprep.storage.output import read_ledger
 
 _WORTH_CACHING_BYTES = 2 * 10**9
 _COMPRESSED = (".gz", ".zst", ".bz2", ".xz", ".parquet")
 _TEXT_BYTES_A_TOKEN = 3.3
 
 
-def plan(recipe: Recipe, stream: bool) -> tuple[RowSpec, dict[str, Inputs]]:
+def plan(recipe: Recipe, output: Folder | None, stream: bool) -> tuple[RowSpec, dict[str, Inputs]]:
     """With `stream`, Hub files are read where they lie. So are large ones under a limit, which needs only a start."""
     from dotenv import find_dotenv, load_dotenv
 
     load_dotenv(find_dotenv(usecwd=True))
     spec = RowSpec(recipe)
-    inputs = find_inputs(recipe, download=not (stream or recipe.limit))
+    own_output = set(map(output.url_of, read_ledger(output))) if output and _lies_among_inputs(recipe, output) else ()
+    inputs = find_inputs(recipe, download=not (stream or recipe.limit), own_output=own_output)
     bytes_on_hub = sum(file.size for found in inputs.values() if found.revision for file in found.files)
     if recipe.limit and not stream and 0 < bytes_on_hub <= _WORTH_CACHING_BYTES:
-        inputs = find_inputs(recipe, download=True)
+        inputs = find_inputs(recipe, download=True, own_output=own_output)
     return spec, inputs
+
+
+def _lies_among_inputs(recipe: Recipe, output: Folder) -> bool:
+    patterns = [pattern for source in recipe.sources.values() for pattern in source.files or source.shards or []]
+    return any(output.url_of("").startswith(re.split(r"[*?\[{]", pattern)[0]) for pattern in patterns)
 
 
 def fingerprint(spec: RowSpec, inputs: Mapping[str, Inputs]) -> str:

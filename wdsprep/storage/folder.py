@@ -14,7 +14,7 @@ from typing import IO, Any
 
 from train_io.client import concurrently
 from train_io.errors import DatasetError, NotFoundError
-from train_io.filesystems import Stamp, is_s3, stamp_of
+from train_io.filesystems import Stamp, filesystem, is_s3, stamp_of
 from train_io.format.checksums import FileHasher
 from train_io.format.manifest import PRIVATE_FOLDER
 from train_io.storage import Store, read_stamp
@@ -122,10 +122,8 @@ class Folder(Store):
         concurrently(move, names, _THREADS)
 
     def _move_remote(self, source: "Folder", name: str) -> None:
-        def copy_here(fs: Any, path: str) -> None:
-            fs.cp_file(fs._strip_protocol(source.url_of(name)), path)
-
-        self.client.request(self.url_of(name), copy_here, "write", self.before_retry)
+        _, origin = filesystem(source.url_of(name), self.options)
+        self.client.request(self.url_of(name), lambda fs, path: fs.cp_file(origin, path), "write", self.before_retry)
         if self.size(name) != source.size(name):
             raise WdsprepError(f"the store did not copy {source.url_of(name)} whole. Run the same command again.")
         source.remove([name])

@@ -17,11 +17,18 @@ from wdsprep.storage.folder import Folder
 _LEDGER_NAME = f"{PRIVATE_FOLDER}/files.json"
 
 
+def read_ledger(folder: Folder) -> set[str]:
+    try:
+        return msgspec.json.decode(folder.read(_LEDGER_NAME), type=set[str])
+    except (NotFoundError, ValueError):
+        return set()
+
+
 class OutputFolder:
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._files = folder.listing()
-        self._ours = self._read_ledger()
+        self._ours = read_ledger(folder)
         self._manifest: Manifest | None = None
         self._damage: DatasetError | None = None
         if MANIFEST_NAME in self._files:
@@ -39,12 +46,6 @@ class OutputFolder:
     @property
     def has_dataset(self) -> bool:
         return self._manifest is not None
-
-    def _read_ledger(self) -> set[str]:
-        try:
-            return msgspec.json.decode(self._folder.read(_LEDGER_NAME), type=set[str])
-        except (NotFoundError, ValueError):
-            return set()
 
     def finished(self, fingerprint: str) -> Manifest | None:
         """The manifest if this very dataset is there already. Another is an error."""

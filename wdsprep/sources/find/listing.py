@@ -4,7 +4,7 @@ import os
 import re
 import stat
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from train_io.client import Client, concurrently
@@ -26,15 +26,19 @@ _SIDE_FILE = re.compile(
     r"(?i)(readme|licen[cs]e|copying|notice|changelog|citation|(md5|sha\d+|check)sums?)(\.(md|txt|rst|cff))?"
     r"|_SUCCESS|_(common_)?metadata|thumbs\.db|desktop\.ini|(dataset_(info|infos|dict)|manifest)\.json"
 )
+_DATASETS_CACHE = re.compile(r"/cache-[0-9a-f]{16}[^/]*\.arrow$")  # What `Dataset.map` leaves beside saved data.
 _SUFFIXES = {"shards": (".tar", ".tgz"), "tokens": (".npy", ".bin")}  # Other sources take those of the formats.
 # A file, and what it shares only with links to the same file: its inode, or else its URL.
 FoundFile = tuple[InputFile, object]
 
 
-def list_files(name: str, source: Source, patterns: list[str]) -> list[InputFile]:
-    """The files that a source's `patterns` match: in the order given, each pattern's sorted, and each once."""
+def list_files(name: str, source: Source, patterns: list[str], own_output: Collection[str] = ()) -> list[InputFile]:
+    """The files that a source's `patterns` match: in the order given, each pattern's sorted, and each once.
+
+    `own_output` has the URLs of this write's earlier output, which is not data for lying inside the input folder.
+    """
     kind = next(kind for kind in ("files", "hf", "shards", "tokens") if getattr(source, kind) is not None)
-    lister = _Lister(source, kind, f"sources.{name}.{kind}")
+    lister = _Lister(source, kind, f"sources.{name}.{kind}", own_output)
     files: dict[object, InputFile] = {}
     linked = []
     for pattern in patterns:
@@ -49,8 +53,8 @@ def list_files(name: str, source: Source, patterns: list[str]) -> list[InputFile
 class _Lister:
     """Lists for one source. `kind` is the key that names its data, and `setting` that key's place in the recipe."""
 
-    def __init__(self, source: Source, kind: str, setting: str) -> None:
-        self._source, self._kind, self._setting = source, kind, setting
+    def __init__(self, source: Source, kind: str, setting: str, own_output: Collection[str]) -> None:
+        self._source, self._kind, self._setting, self._own_output = source, kind, setting, own_output
 
     def expand(self, pattern: str) -> Iterator[FoundFile]:
         if not is_local(pattern):
@@ -136,14 +140,26 @@ class _Lister:
         suffixes = {path: suffix_of(path) for path in visible if not _SIDE_FILE.fullmatch(path.rpartition("/")[2])}
         wanted = self._data_suffixes(set(suffixes.values()))
         data = {path for path, suffix in suffixes.items() if suffix in wanted} | (suffixes.keys() & named)
+        self._refuse_saved_dataset(data, visible)
+        by_products = {path for path in data if path in self._own_output or _DATASETS_CACHE.search(path)}
+        data = data - by_products or data  # Alone, they are what was meant.
         others = [path[len(root) :].lstrip("/") for path in sorted(visible - data)]
         listed = ", ".join(others[:3]) + (f" and {len(others) - 3:,} more" if len(others) > 3 else "")
         if not data:
             fix = f"It has {listed}: match them by extension, or set format" if others else "It has no files to read"
             raise WdsprepError(f"{self._setting}: {pattern} has no data files. {fix}")
         if others:
-            note(f"{self._setting}: leaving out {listed}: not data, by name")
+            note(f"{self._setting}: leaving out {listed}: not data")
         return sorted(data)
+
+    def _refuse_saved_dataset(self, data: set[str], visible: set[str]) -> None:
+        for path in sorted(data):
+            folder, _, name = path.rpartition("/")
+            if name == "state.json" and f"{folder}/dataset_info.json" in visible:
+                raise RecipeError(
+                    f"{self._setting}: save_to_disk wrote {folder}. Write hf: for {self._kind}:, with the saved "
+                    "dataset's folder, which reads just its data and keeps its splits apart"
+                )
 
     def _data_suffixes(self, present: set[str]) -> set[str]:
         known = present.intersection(_SUFFIXES.get(self._kind, FORMAT_OF_SUFFIX))

@@ -59,6 +59,8 @@ def find_dialect(sniffed: SniffedFile, lines: list[str], paths: Sequence[str] | 
     candidates = [candidate for candidate in candidates if any(map(_count_filled, candidate.rows))]
     if not candidates:
         return None
+    if source.columns:
+        return _without_header(sniffed, candidates, lines[sep_lines:], sep_lines, bool(declared))
     table = (paths and _by_names(candidates, paths)) or _by_shape(candidates)
     header, header_lines = table.header, sep_lines + table.line_counts[table.header_row]
     if fault := encoding_fault("".join(header).encode(errors="surrogateescape"), sniffed.encoding):
@@ -73,6 +75,35 @@ def find_dialect(sniffed: SniffedFile, lines: list[str], paths: Sequence[str] | 
     all_spaced = bool(second_cells) and all(cell.startswith(" ") for cell in header[1:] + second_cells)
     spaced = all_spaced and delimiter in ",;|"
     return Dialect(delimiter, _names(sniffed, header, paths), len(header), header_lines, quoted, spaced)
+
+
+def _without_header(
+    sniffed: SniffedFile, candidates: list[_Candidate], lines: list[str], sep_lines: int, is_declared: bool
+) -> Dialect:
+    """The recipe's `columns` stand for the header. A file that starts with those very names has it after all."""
+    names = list(sniffed.source.columns or [])
+    if len(names) == 1 and not is_declared:  # As under a header of one column, commas are text.
+        candidates = [_split(lines, "\t" if sniffed.format == "tsv" else _NO_DELIMITER, sniffed.source.quoted)]
+
+    def fitting_rows(candidate: _Candidate) -> int:
+        return sum(len(cells) >= len(names) and not _count_filled(cells[len(names) :]) for cells in candidate.rows)
+
+    table = max(candidates, key=fitting_rows)
+    rows = [cells for cells in table.rows if _count_filled(cells)]
+    if not fitting_rows(table):
+        widest = max(len(next(filter(_count_filled, candidate.rows))) for candidate in candidates)
+        raise RecipeError(
+            f"columns lists {len(names)} names, but the rows of {sniffed.name} have {widest} cells. "
+            "Name each of them, or set delimiter"
+        )
+    has_header = [folded(cell) for cell in rows[0]] == [folded(name) for name in names]
+    header_lines = table.line_counts[table.rows.index(rows[0])] if has_header else 0
+    quoted = sniffed.source.quoted
+    if quoted is None:
+        quoted = _tsv_is_quoted(["\n", *lines], len(names)) if table.delimiter == "\t" else True
+    later_cells = [cell for cells in rows for cell in cells[1:] if cell]
+    spaced = table.delimiter in ",;|" and bool(later_cells) and all(cell.startswith(" ") for cell in later_cells)
+    return Dialect(table.delimiter, names, len(names), sep_lines + header_lines, quoted, spaced)
 
 
 def _declared_delimiter(sniffed: SniffedFile, lines: list[str]) -> tuple[str, int]:

@@ -61,7 +61,7 @@ def _decode(line: bytes, encoding: str) -> Row | BadRow:
     try:
         return as_row(parse_json(line.decode()))
     except BadRow as fault:
-        return fault
+        return BadRow(str(fault))  # Without its traceback, which would keep the whole block in memory.
 
 
 def parse_json(text: str) -> Any:

@@ -1,13 +1,17 @@
 """WebDataset tars: each sample's text and JSON members, as columns."""
 
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+import gzip
+import io
+import zlib
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from itertools import groupby
 
 from train_io.errors import DatasetError
 from train_io.format.tars import Member, TarReader
 from wdsprep.errors import WdsprepError
 from wdsprep.sources import limits
-from wdsprep.sources.column_paths import folded
+from wdsprep.sources.column_paths import folded, look_up, match_column, row_dicts
 from wdsprep.sources.formats.encodings import encoding_fault, encoding_of, to_utf8
 from wdsprep.sources.formats.json_lines import parse_json
 from wdsprep.sources.formats.sniffed import SniffedFile
@@ -20,41 +24,111 @@ _LEAST_SAMPLE_BYTES = 256  # Images lie between the captions, so a batch must no
 
 
 def read(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Iterator[RowBatch]:
-    return in_batches(_samples(sniffed, {folded(path) for path in paths or []}), sniffed.name)
+    return in_batches(_samples(sniffed, paths), sniffed.name)
 
 
-def _samples(sniffed: SniffedFile, named: set[str]) -> Iterator[FoundRow]:
-    """Only text members, and those that a template has `named`, are read."""
-
-    def sample(key: str, members: Iterable[Member]) -> FoundRow:
-        row: Row = {"__key__": key}
-        nbytes = 0
-        for member in members:
-            extension = member.suffix.rpartition(".")[2]
-            try:
-                if member.suffix in row:
-                    raise BadRow("it occurs twice")
-                row[member.suffix] = None
-                if member.suffix in named or extension in _TEXT_EXTENSIONS:
-                    text = _text(sniffed, tar.read(member, limits.ROW_BYTES + 1))
-                    row[member.suffix] = parse_json(text) if extension in _JSON_EXTENSIONS else text
-                    nbytes += member.header.size
-            except BadRow as fault:
-                return BadRow(f"its member {member.suffix}: {fault}"), f"sample {key}", _LEAST_SAMPLE_BYTES
-        if "txt" in row:
-            row.setdefault("text", row["txt"])
-        return row, f"sample {key}", max(nbytes, _LEAST_SAMPLE_BYTES)
-
+def _samples(sniffed: SniffedFile, paths: Sequence[str] | None) -> Iterator[FoundRow]:
+    named = {folded(path) for path in paths or []}
+    used_before: dict[str, frozenset[str]] = {}  # For each key, the members that the recipe has had from it.
     try:
         with sniffed.open() as stream:
             tar = TarReader(stream, sniffed.name, seekable=not sniffed.compression)
-            # Links have no content, and a key that ends with its folder is a hidden file's, such as macOS adds.
-            files = (member for member in tar.members() if member.header.isreg() and not member.key.endswith("/"))
+            files = (member for member in tar.members() if member.header.isreg() and not member.is_hidden)
             for key, members in groupby(files, lambda member: member.key):
-                yield sample(key, members)
+                try:
+                    row, nbytes = _sample(sniffed, tar, members, named)
+                    _require_adjacent(key, _used_members(row, paths), used_before)
+                except BadRow as fault:
+                    yield BadRow(str(fault)), f"sample {key}", _LEAST_SAMPLE_BYTES
+                else:
+                    yield {"__key__": key} | _with_short_names(row), f"sample {key}", max(nbytes, _LEAST_SAMPLE_BYTES)
             tar.require_end()
     except DatasetError as error:
         raise WdsprepError(str(error)) from error
+
+
+def _sample(sniffed: SniffedFile, tar: TarReader, members: Iterable[Member], named: set[str]) -> tuple[Row, int]:
+    """Only text members, and those that a template has `named`, are read. The others are None."""
+    row: Row = {}
+    nbytes = 0
+    for member in members:
+        extension = member.suffix.removesuffix(".gz").rpartition(".")[2]
+        try:
+            if member.suffix in row or member.suffix == "__key__":
+                raise BadRow("it occurs twice")
+            row[member.suffix] = None
+            if member.suffix in named or extension in _TEXT_EXTENSIONS:
+                data = tar.read(member, limits.ROW_BYTES + 1)
+                text = _text(sniffed, _unzipped(data) if member.suffix.endswith(".gz") else data)
+                row[member.suffix] = parse_json(text) if extension in _JSON_EXTENSIONS else text
+                nbytes += member.header.size
+        except BadRow as fault:
+            raise BadRow(f"its member {member.suffix}: {fault}") from None
+    return row, nbytes
+
+
+def _with_short_names(row: Row) -> Row:
+    """A member txt.gz is also txt, and txt is also text."""
+    for suffix in [suffix for suffix in row if suffix.endswith(".gz") and row[suffix] is not None]:
+        row.setdefault(suffix.removesuffix(".gz"), row[suffix])
+    if "txt" in row:
+        row.setdefault("text", row["txt"])
+    return row
+
+
+def _used_members(row: Row, paths: Sequence[str] | None) -> frozenset[str]:
+    return _used_suffixes(
+        tuple(suffix for suffix in row if row[suffix] is not None), None if paths is None else tuple(paths)
+    )
+
+
+@functools.lru_cache(maxsize=256)
+def _used_suffixes(suffixes: tuple[str, ...], paths: tuple[str, ...] | None) -> frozenset[str]:
+    """A map function may use any member that is read."""
+
+    def is_used(suffix: str) -> bool:
+        names = list(_with_short_names({suffix: ""}))
+        return paths is None or any(match_column(path, names) for path in paths)
+
+    return frozenset(filter(is_used, suffixes))
+
+
+def _require_adjacent(key: str, used: frozenset[str], used_before: dict[str, frozenset[str]]) -> None:
+    """A key that comes back with the same members is another sample, as stock webdataset has it."""
+    earlier = used_before.get(key)
+    if earlier and used and not earlier & used:
+        raise BadRow(
+            f"its members are not adjacent, as {key}.{min(used)} comes after other samples. "
+            "Make the tar again with `tar --sort=name`"
+        )
+    if used:
+        used_before[key] = used
+
+
+def unread_members(rows: RowBatch, paths: Collection[str]) -> dict[int, list[str]]:
+    """Before a map function: for each sample, the members that a template names and that were not read."""
+    suffixes = {path: folded(path) for path in paths}
+    return {
+        number: [path for path, suffix in suffixes.items() if row.get(suffix, "") is None]
+        for number, row in enumerate(row_dicts(rows))
+    }
+
+
+def refuse_passed_on(mapped: RowBatch, unread: dict[int, list[str]]) -> None:
+    """After it: such a member that is still None would be stored as an empty text."""
+    rows = row_dicts(mapped)
+    for number, paths in unread.items():
+        for path in paths:
+            if look_up(rows[number], path) is None:
+                problem = f"{{{path}}} is a member that is not text, so the map function got None for it"
+                mapped.faults.setdefault(number, f"{problem}. Remove it from the recipe's templates")
+
+
+def _unzipped(data: bytes) -> bytes:
+    try:
+        return gzip.GzipFile(fileobj=io.BytesIO(data)).read(limits.ROW_BYTES + 1)
+    except (OSError, EOFError, zlib.error) as error:
+        raise BadRow(f"it is cut short, damaged or not gzip ({error})") from None
 
 
 def _text(sniffed: SniffedFile, data: bytes) -> str:

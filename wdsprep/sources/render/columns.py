@@ -1,5 +1,6 @@
 """Checking that a file has the columns that a recipe names."""
 
+import re
 from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import suppress
 from itertools import islice
@@ -8,19 +9,22 @@ from typing import Any
 import pyarrow as pa
 
 from train_io.errors import redact
+from wdsprep.console import warn
 from wdsprep.errors import RecipeError, WdsprepError, closest
 from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.sources import limits
 from wdsprep.sources.column_paths import MISSING, look_up, match_column, row_dicts
 from wdsprep.sources.formats.parts import read_rows
-from wdsprep.sources.formats.sniffing import suffix_of
+from wdsprep.sources.formats.sniffing import sniff, suffix_of
 from wdsprep.sources.render.mapping import apply_map, load_map
-from wdsprep.sources.render.templates import used_paths
-from wdsprep.sources.rows import BadRow, RowBatch
+from wdsprep.sources.render.templates import marked_paths, optional_paths, parse_templates, used_paths
+from wdsprep.sources.rows import BadRow, RowBatch, excerpt
 from wdsprep.sources.types import InputFile, Part
 
 _NAMES_SHOWN = 30
 _MAPPED_AT_ONCE = 16
+_LONGEST_LIKELY_NAME = 60
+_NO_HEADER = "If the table has no header, name its columns in the source, as in columns: [label, text]."
 
 
 def absent_paths(rows: RowBatch, paths: Iterable[str]) -> list[str]:
@@ -33,17 +37,54 @@ def absent_paths(rows: RowBatch, paths: Iterable[str]) -> list[str]:
         return list(paths)
 
 
+def true_names(recipe: Recipe, name: str, file: InputFile) -> list[str]:
+    """Of the paths that templates write with a ?, those that the start of `file` has as columns, ? and all."""
+    marked = absent = marked_paths(recipe, name)
+    if not marked:
+        return []
+    count = 0
+    for rows in _rows_for_templates(recipe, name, file, list(used_paths(recipe, name, marked))):
+        absent = absent_paths(rows.slice(0, limits.TRUE_NAME_ROWS - count), absent)
+        count += rows.count
+        if not absent or count >= limits.TRUE_NAME_ROWS or isinstance(rows.data, dict):
+            break
+    return [path for path in marked if path not in absent]
+
+
+def check_header(name: str, source: Source, file: InputFile) -> None:
+    """Without `columns`, a table's first row is its header, which loses a row if the table has none."""
+    is_table = _is_table(source, file)
+    if source.columns and not is_table:
+        raise RecipeError(f"sources.{name}.columns names the columns of a table, and {file.url} is none. Remove it")
+    header = next(read_rows(source, Part.whole(file), None), None) if is_table and not source.columns else None
+    if header is None or not isinstance(header.data, dict):
+        return
+    for place, cell in enumerate(header.data):
+        is_number = re.fullmatch(r"-?[\d.]+", cell) and cell not in (str(place), str(place - 1))  # pandas counts so.
+        if is_number or len(cell) > _LONGEST_LIKELY_NAME:
+            warn(f"sources.{name}: the header of {file.url} holds {excerpt(cell)}, which looks like data. {_NO_HEADER}")
+            return
+
+
+def _is_table(source: Source, file: InputFile) -> bool:
+    sniffed = sniff(source, file)
+    return sniffed is not None and sniffed.format in ("csv", "tsv")
+
+
 def require_columns(recipe: Recipe, name: str, file: InputFile) -> None:
     """Read `file` until each used column has appeared, and raise RecipeError if one does not."""
     source = recipe.sources[name]
-    used = used_paths(recipe, name)
+    named = true_names(recipe, name, file)
+    used = used_paths(recipe, name, named)
+    optional = optional_paths(parse_templates(recipe, name, named).values())  # Rows may leave those keys out.
     if suffix_of(file.url) == ".json" and not source.map and not source.messages:
         _refuse_wrapped_rows(source, file, list(used))
     names: dict[str, None] = {}
-    missing, size, count, searched = list(used), 0, 0, ""
-    for rows in _rows_for_templates(recipe, name, file):
+    missing, size, count, searched = [path for path in used if path not in optional], 0, 0, ""
+    for rows in _rows_for_templates(recipe, name, file, list(used)):
         if isinstance(rows.data, dict):
-            return _require_in_schema(used, _types(rows.data), redact(file.url))
+            may_lack_header = not source.columns and _is_table(source, file)
+            return _require_in_schema(used, _types(rows.data), redact(file.url), may_lack_header)
         if not (missing := absent_paths(rows, missing)):
             return None
         for row in islice(filter(None, rows.data), 100):
@@ -66,11 +107,13 @@ def require_names(used: Mapping[str, str], names: Collection[str], place: str) -
                 raise _missing(path, setting, names, place)
 
 
-def _require_in_schema(used: Mapping[str, str], types: Mapping[str, pa.DataType], place: str) -> None:
+def _require_in_schema(
+    used: Mapping[str, str], types: Mapping[str, pa.DataType], place: str, may_lack_header: bool
+) -> None:
     for path, setting in used.items():
         try:
             if not _in_types(types, path):
-                raise _missing(path, setting, list(_all_paths(types)), place)
+                raise _missing(path, setting, list(_all_paths(types)), place, may_lack_header)
         except BadRow as fault:
             raise RecipeError(f"{setting}: in {place}, {fault}") from None
 
@@ -90,10 +133,10 @@ def _refuse_wrapped_rows(source: Source, file: InputFile, paths: list[str]) -> N
             )
 
 
-def _rows_for_templates(recipe: Recipe, name: str, file: InputFile) -> Iterator[RowBatch]:
+def _rows_for_templates(recipe: Recipe, name: str, file: InputFile, paths: list[str]) -> Iterator[RowBatch]:
     source = recipe.sources[name]
     if not source.map:
-        yield from read_rows(source, Part.whole(file), list(used_paths(recipe, name)))
+        yield from read_rows(source, Part.whole(file), paths)
         return
     function = load_map(source.map, name)
     for rows in read_rows(source, Part.whole(file), None):
@@ -141,10 +184,12 @@ def _all_paths(columns: Mapping[str, Any], depth: int = 3) -> Iterator[str]:
             yield str(name)
 
 
-def _missing(path: str, setting: str, names: Collection[str], place: str) -> RecipeError:
+def _missing(path: str, setting: str, names: Collection[str], place: str, may_lack_header: bool = False) -> RecipeError:
     shown = [name if len(name) <= 60 else name[:60] + "..." for name in islice(names, _NAMES_SHOWN)]
     more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
     braced = ("{}" if setting.endswith((".messages", ".tools")) else "{{{}}}").format  # As the setting is written.
     guess = closest(path, [name for name in names if len(name) <= 200])
     fix = f"Did you mean {braced(guess)}?" if guess else f"Set {setting} to use one of them."
+    if may_lack_header and not guess:
+        fix += f" {_NO_HEADER}"
     return RecipeError(f"{setting} uses {braced(path)}, but the columns of {place} are {', '.join(shown)}{more}. {fix}")

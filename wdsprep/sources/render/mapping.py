@@ -14,7 +14,7 @@ from typing import Any
 
 import xxhash
 
-from wdsprep.errors import RecipeError, closest
+from wdsprep.errors import RecipeError, WdsprepError, closest
 from wdsprep.recipe.schema import Map
 from wdsprep.sources.column_paths import row_dicts
 from wdsprep.sources.rows import Row, RowBatch, excerpt
@@ -79,6 +79,11 @@ def apply_map(function: MapFunction, rows: RowBatch) -> RowBatch:
         try:
             if row not in rows.faults:
                 result = function.call(values)
+        except SystemExit as error:  # It asks for the run to end, so on_error does not apply.
+            raise WdsprepError(
+                f"{rows.locate(row)}: the map function {function.name} raised {_describe(error)}, so nothing was "
+                "written. To drop a row, return a reason; to stop after some rows, use limit."
+            ) from error
         except Exception as error:
             rows.faults[row] = f"the map function {function.name} raised {_describe(error)}"
         if result is None or isinstance(result, str):

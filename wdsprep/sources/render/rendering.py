@@ -16,7 +16,7 @@ from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits, strings
 from wdsprep.sources.column_paths import MISSING, to_python, values_of
 from wdsprep.sources.render.cleaning import clean
-from wdsprep.sources.render.templates import Template, column_name
+from wdsprep.sources.render.templates import Template, column_name, optional_paths
 from wdsprep.sources.render.values import texts_of
 from wdsprep.sources.rows import RowBatch, excerpt
 from wdsprep.sources.types import Documents
@@ -24,13 +24,19 @@ from wdsprep.sources.types import Documents
 
 def render(source: Source, templates: dict[str, Template], rows: RowBatch) -> Documents:
     """The documents of `rows`, without the bad, the blank and the dropped. The faults it finds are added to `rows`."""
-    needed = {path for key, template in templates.items() if not key.startswith("keep.") for path in template.paths}
+    in_documents = {key: template for key, template in templates.items() if not key.startswith("keep.")}
+    document_paths = {path for template in in_documents.values() for path in template.paths}
     values: dict[str, pa.LargeStringArray] = {}
-    blank = np.zeros(rows.count, bool)
     for path in dict.fromkeys(path for template in templates.values() for path in template.paths):
-        values[path] = clean(texts_of(rows, path, objects=path not in needed), source.clean)
-        if path in needed:
-            blank |= strings.is_blank(values[path])
+        values[path] = clean(texts_of(rows, path, objects=path not in document_paths), source.clean)
+    is_blank = {path: strings.is_blank(texts) for path, texts in values.items()}
+    required = document_paths - optional_paths(in_documents.values())
+    blank = np.zeros(rows.count, bool)
+    for path in required:
+        blank |= is_blank[path]
+    for key, template in in_documents.items():
+        if key != "prompt":  # Even with a ? on every path, a text must have some value.
+            blank |= np.logical_and.reduce([is_blank[path] for path in template.paths])
     texts = {key: _fill(template, values, rows.count) for key, template in templates.items()}
     if source.max_chars:
         texts["text"] = pc.utf8_slice_codeunits(texts["text"], 0, min(source.max_chars, 2 * limits.ROW_BYTES))
@@ -54,7 +60,9 @@ def render(source: Source, templates: dict[str, Template], rows: RowBatch) -> Do
     locate = rows.locate  # Taken out, so that the documents do not keep the rows in memory.
     skipped = sorted(rows.faults.items()) if source.on_error == "skip" else []
     bad_rows = [printable(f"{locate(row)}: {fault}") for row, fault in skipped]
-    return Documents(len(kept), texts, lambda row: locate(int(kept[row])), chats, dropped, bad_rows)
+    blanks = Counter({path: int((is_blank[path] & ~lost).sum()) for path in sorted(required)})
+    filled = Counter({path: int((~is_blank[path][kept]).sum()) for path in values if path not in required})
+    return Documents(len(kept), texts, lambda row: locate(int(kept[row])), chats, dropped, bad_rows, blanks, filled)
 
 
 def _fill(template: Template, values: dict[str, pa.LargeStringArray], count: int) -> pa.LargeStringArray:

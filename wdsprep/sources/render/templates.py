@@ -1,6 +1,7 @@
 """Text templates such as "{word}: {definition}". They only look up columns: no attributes, calls or format specs."""
 
 import re
+from collections.abc import Collection
 from dataclasses import dataclass
 
 from wdsprep.errors import RecipeError
@@ -16,9 +17,12 @@ class Template:
     setting: str  # Its place in the recipe, as in "sources.web.text".
     literals: tuple[str, ...]  # The text before, between and after the paths.
     paths: tuple[str, ...]  # The column path in each pair of braces.
+    optional: frozenset[str] = frozenset()  # Those that were only written with a ?, and so may be blank.
 
 
-def parse_template(text: str, setting: str) -> Template:
+def parse_template(text: str, setting: str, true_names: Collection[str] = ()) -> Template:
+    """A ? at the end of a path allows a blank, unless it is among the `true_names`, which columns really have."""
+
     def refuse(problem: str) -> RecipeError:
         return RecipeError(f"{setting} is {excerpt(text)}, which has {problem}")
 
@@ -40,17 +44,31 @@ def parse_template(text: str, setting: str) -> Template:
         else:
             paths.append(path)
             literals.append([])
-    return Template(setting, tuple(map("".join, literals)), tuple(paths))
+    marked = {path for path in paths if _has_mark(path) and path not in true_names}
+    bare = {path: path.rstrip()[:-1] if path in marked else path for path in paths}
+    optional = frozenset(bare[path] for path in marked).difference(set(paths) - marked)
+    return Template(setting, tuple(map("".join, literals)), tuple(bare[path] for path in paths), optional)
 
 
-def parse_templates(recipe: Recipe, name: str) -> dict[str, Template]:
+def _has_mark(path: str) -> bool:
+    return path.rstrip().endswith("?") and path.strip() != "?"
+
+
+def marked_paths(recipe: Recipe, name: str) -> list[str]:
+    """The paths that a source's templates write with a ?, as written."""
+    texts = recipe.templates_of(recipe.sources[name]).values()
+    paths = [piece["path"] for text in texts for piece in _PIECE.finditer(text) if piece["path"]]
+    return list(filter(_has_mark, paths))
+
+
+def parse_templates(recipe: Recipe, name: str, true_names: Collection[str] = ()) -> dict[str, Template]:
     """The templates that a source fills, by the keys of `Recipe.templates_of`."""
     templates = {}
     for key, text in recipe.templates_of(recipe.sources[name]).items():
         setting = key if "." in key else f"sources.{name}.{key}"
         if key.startswith("embed."):
             setting += ".text"
-        templates[key] = parse_template(text, setting)
+        templates[key] = parse_template(text, setting, true_names)
         if not templates[key].paths and key != "prompt":
             column = text.strip() if text.strip().isidentifier() else "text"
             raise RecipeError(
@@ -60,16 +78,22 @@ def parse_templates(recipe: Recipe, name: str) -> dict[str, Template]:
     return templates
 
 
-def used_paths(recipe: Recipe, name: str) -> dict[str, str]:
-    """Every column path that a source's rows must have, with the first setting that uses it."""
+def used_paths(recipe: Recipe, name: str, true_names: Collection[str] = ()) -> dict[str, str]:
+    """Every column path that a source uses, with the first setting that uses it."""
     source = recipe.sources[name]
     used = {column_name(source.messages): f"sources.{name}.messages"} if source.messages else {}
     if source.tools:
         used[column_name(source.tools)] = f"sources.{name}.tools"
-    for template in parse_templates(recipe, name).values():
+    for template in parse_templates(recipe, name, true_names).values():
         for path in template.paths:
             used.setdefault(path, template.setting)
     return used
+
+
+def optional_paths(templates: Collection[Template]) -> set[str]:
+    """Those that every template which uses them allows to be blank."""
+    required = {path for template in templates for path in template.paths if path not in template.optional}
+    return {path for template in templates for path in template.optional} - required
 
 
 def column_name(setting: str) -> str:

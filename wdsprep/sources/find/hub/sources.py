@@ -52,7 +52,7 @@ def _files(recipe: Recipe, name: str, repository: Repository) -> list[HubFile]:
     source, dataset = recipe.sources[name], repository.dataset
     config = repository.config(name, source.config)
     if config.columns and not source.map:
-        require_names(used_paths(recipe, name), config.columns, dataset)
+        require_names(used_paths(recipe, name, config.columns), config.columns, dataset)
     splits = choose_splits(dataset, f"sources.{name}", config.splits, source.split)
     paths = dict.fromkeys(path for split in splits for path in data_paths(dataset, split, config.splits[split]))
     return [repository.file(path, config.delimiter) for path in paths]

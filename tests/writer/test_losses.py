@@ -1,0 +1,60 @@
+"""A source that loses many rows gets a warning with the cause and the fix."""
+
+import pytest
+
+import wdsprep
+from tests.writer.support import column, ids_of, recipe_for, sentences, write
+
+ALPACA = [{"instruction": f"Do {n}.", "input": "" if n % 3 else "this", "output": " Done."} for n in range(30)]
+TEXTS = sentences(40, longest=5)
+
+
+def warnings_in(capsys):
+    return [line for line in capsys.readouterr().err.splitlines() if line.startswith("warning: ")]
+
+
+def test_blanks_name_their_column_and_the_fix_keeps_them(tmp_path, capsys):
+    source = {"prompt": "{instruction}\n{input}\n", "target": "{output}"}
+    for run in (
+        lambda: write(tmp_path, ALPACA, source=source),
+        lambda: wdsprep.preview(recipe_for(tmp_path, ALPACA, source=source)),
+    ):
+        run()
+        (warning,) = [line for line in warnings_in(capsys) if "dropped" in line]
+        assert "20 of 30 rows (67%) were dropped as blank. {input} is blank or missing in 20" in warning
+        assert "write {input?}" in warning
+    write(tmp_path, ALPACA, source=source | {"prompt": "{instruction}\n{input?}\n"})
+    assert column(tmp_path / "out") == ids_of([f"{row['instruction']}\n{row['input']}\n Done." for row in ALPACA])
+    assert not [line for line in warnings_in(capsys) if "dropped" in line]
+
+
+@pytest.mark.parametrize(
+    ("more_rows", "keys", "advice"),
+    [
+        (["x"], {"filter": {"min_chars": 2}}, "as min_chars. They are shorter than filter.min_chars"),
+        (["word " * 200], {"sequence": {"overflow": "drop"}}, "as overflow. They are longer than sequence.length"),
+        (TEXTS[:1], {"dedup": True}, "as duplicate. Their text occurs earlier"),
+        ([{"text": {"a": 1}}], {"source": {"on_error": "skip"}}, "a.jsonl:41: {text} is an object"),
+        ([" "], {}, "{text} is blank or missing in 5 of them. If it should not be"),
+    ],
+)
+def test_over_a_tenth_under_one_reason_is_a_warning_and_less_is_not(tmp_path, capsys, more_rows, keys, advice):
+    write(tmp_path, TEXTS + more_rows * 4, **keys)
+    assert warnings_in(capsys) == []
+    write(tmp_path, TEXTS + more_rows * 5, **keys)
+    (warning,) = warnings_in(capsys)
+    assert "sources.a: 5 of 45 rows (11%)" in warning
+    assert advice in warning
+
+
+def test_a_limit_is_no_loss(tmp_path, capsys):
+    assert write(tmp_path, TEXTS, limit={"train": 3}).sources["a"].dropped == {"limit": 37}
+    assert warnings_in(capsys) == []
+
+
+def test_a_value_that_may_be_blank_and_always_is_gets_a_warning(tmp_path, capsys):
+    rows = [{"text": text, "note": None, "title": "t" if number == 39 else ""} for number, text in enumerate(TEXTS)]
+    write(tmp_path, rows, source={"text": "{text}{titel?}"}, keep={"note": "{note}", "title": "{title}"})
+    first, second = warnings_in(capsys)
+    assert "sources.a.text: {titel} is blank in every row" in first
+    assert "keep.note: {note} is blank in every row" in second

@@ -1,0 +1,67 @@
+"""Warnings about what a source lost, each with its cause and its fix."""
+
+from collections import Counter
+
+from wdsprep.console import warn
+from wdsprep.counts import MAX_REASONS, Tally
+from wdsprep.recipe.schema import Recipe
+from wdsprep.sources.render.templates import parse_templates
+
+_WORTH_A_WARNING = 0.1  # Of a source's rows, under one reason.
+_FIXES = {
+    "min_chars": "They are shorter than filter.min_chars. To keep them, lower it.",
+    "overflow": "They are longer than sequence.length. To keep them, raise it, or remove overflow: drop.",
+    "embed_overflow": "They are too long for an embedding's model. To keep them, remove its overflow: drop.",
+    "vocab_size": "They have an id of at least filter.vocab_size. Check that the tokenizer is the model's.",
+    "nothing_to_learn": "No token of an answer was left. If truncation took them, raise sequence.length.",
+    "duplicate": "Their text occurs earlier, or in a held-out split. To keep them, remove dedup.",
+}
+_MAP_RETURNS_TEXT = (
+    "The map function gives very many reasons. A string that it returns drops the row, so return a dict to keep one, "
+    'as in {"text": text}.'
+)
+
+
+def advice_on(recipe: Recipe, name: str, tally: Tally) -> str:
+    """The cause and the fix of a source's commonest drop."""
+    reason = max(tally.dropped, key=tally.dropped.__getitem__)
+    return _advice(recipe, name, tally, reason)
+
+
+def warn_of_losses(recipe: Recipe, name: str, tally: Tally) -> None:
+    for reason, count in tally.dropped.items():
+        if reason != "limit" and count > _WORTH_A_WARNING * tally.read:
+            lost = f"{count:,} of {tally.read:,} rows ({count / tally.read:.0%}) were dropped as {reason}"
+            warn(f"sources.{name}: {lost}. {_advice(recipe, name, tally, reason)}")
+    if sum(tally.dropped.values()) == tally.read:
+        return
+    for template in parse_templates(recipe, name).values():
+        may_be_blank = template.paths if template.setting.startswith("keep.") else sorted(template.optional)
+        for path in may_be_blank:
+            if tally.filled.get(path) == 0:
+                warn(f"{template.setting}: {{{path}}} is blank in every row of sources.{name}. Check its name.")
+
+
+def _advice(recipe: Recipe, name: str, tally: Tally, reason: str) -> str:
+    if reason == "blank":
+        return _advice_on_blanks(recipe, name, tally)
+    if reason == "bad_row":
+        return f"The first is {tally.bad_rows[0].rstrip('.')}."
+    if reason in _FIXES:
+        return _FIXES[reason]
+    if not recipe.sources[name].map:
+        return "A field of the recipe gave that reason."
+    return (
+        _MAP_RETURNS_TEXT if len(tally.dropped) >= MAX_REASONS else "To keep them, have the map function return a dict."
+    )
+
+
+def _advice_on_blanks(recipe: Recipe, name: str, tally: Tally) -> str:
+    if not tally.blanks:
+        return "They hold no text."
+    path, count = Counter(tally.blanks).most_common(1)[0]
+    cause = f"{{{path}}} is blank or missing in {count:,} of them."
+    templates = parse_templates(recipe, name)
+    # Without its only path a text would be empty, but a prompt may be.
+    is_alone = any(set(template.paths) == {path} for key, template in templates.items() if key in ("text", "target"))
+    return f"{cause} If it should not be, check the data." if is_alone else f"{cause} To keep them, write {{{path}?}}."
