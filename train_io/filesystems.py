@@ -1,5 +1,6 @@
 """From a URL to its fsspec file system."""
 
+import contextlib
 import math
 import os
 import time
@@ -12,7 +13,8 @@ CONNECTIONS = 32
 RENEWAL_SECONDS = 5.0  # Between two new clients of one store. Each costs a lookup of credentials, and some 0.1 s.
 
 _S3_SCHEMES = ("s3://", "s3a://")
-_BUCKET_SCHEMES = (*_S3_SCHEMES, "gs://", "gcs://", "az://", "abfs://", "abfss://")
+_AZURE_SCHEMES = ("az://", "abfs://", "abfss://")
+_BUCKET_SCHEMES = (*_S3_SCHEMES, *_AZURE_SCHEMES, "gs://", "gcs://")
 # Each store has its own name for a file's version. The hashes come first, as they are the surest.
 _HASH_KEYS = ("etag", "generation", "md5hash", "checksum", "blob_id", "crc")
 _TIME_KEYS = ("lastmodified", "last_modified", "mtime", "created")
@@ -74,7 +76,16 @@ def filesystem(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any,
     fs, path = fsspec.core.url_to_fs(url, **options)
     if is_s3(url):
         fs.retries = 1
+    elif url.startswith(_AZURE_SCHEMES):
+        _shorten_azures_pauses(fs)
     return fs, path
+
+
+def _shorten_azures_pauses(fs: Any) -> None:
+    """Its own attempts stay, as they resend single blocks, but their pauses would hide a wrong endpoint for minutes."""
+    with contextlib.suppress(AttributeError):  # adlfs has no option for it.
+        policy = fs.service_client._config.retry_policy
+        policy.initial_backoff, policy.increment_base, policy.random_jitter_range = 0, 1, 0
 
 
 def renew(fs: Any) -> None:

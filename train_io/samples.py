@@ -146,6 +146,8 @@ class _Shards:
 
 
 class _ReadTars:
+    """The samples of whole tars, which are some of `urls`."""
+
     def __init__(self, urls: list[str], options: Mapping[str, Any] | None, patience: float) -> None:
         self._clients: dict[str, Client] = {}
         for url in urls:
@@ -153,8 +155,8 @@ class _ReadTars:
             if store not in self._clients:
                 self._clients[store] = Client(url, options, patience)
                 # Workers start anew with each epoch. Once the store has answered here, they too wait out an outage.
-                with contextlib.suppress(NotFoundError):
-                    if store:
+                if not is_local(url):
+                    with contextlib.suppress(NotFoundError):
                         read_range(self._clients[store], url, None, 1)
 
     @staticmethod

@@ -2,6 +2,7 @@
 
 import json
 import signal
+import socket
 import subprocess
 import time
 
@@ -17,6 +18,7 @@ from tests.outages.support import Outage, on_a_tar
 from tests.support.processes import WDSPREP, wait_until
 from tests.support.proxy import Proxy
 from tests.writer.support import files_of
+from train_io import DatasetError
 from wdsprep.cli import cli
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.lease import CLAIMS_FOLDER, Lease
@@ -54,6 +56,14 @@ def test_a_worker_waits_for_a_source_as_long_as_the_write_does(tmp_path, recipe,
         recipe["sources"]["a"] = {"tokens": f"{bucket}/ids.npy", "storage_options": proxy.storage_options}
         assert wdsprep.write(recipe, tmp_path / "out", workers=1).splits["train"].samples == 9
     assert time.monotonic() > outage.end
+
+
+def test_an_upload_to_a_store_that_accepts_connections_and_reads_nothing_times_out():
+    with socket.create_server(("127.0.0.1", 0)) as server:
+        endpoint = f"http://127.0.0.1:{server.getsockname()[1]}"
+        folder = Folder("s3://bucket", {"endpoint_url": endpoint, "config_kwargs": {"read_timeout": 0.2}}, patience=0)
+        with pytest.raises(DatasetError, match=r"cannot write s3://bucket/a: .*(in time|timeout)"):
+            folder.write("a", b"data")
 
 
 def test_ctrl_c_ends_a_write_while_the_store_stalls(tmp_path, recipe, bucket, s3_server):

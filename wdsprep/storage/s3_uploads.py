@@ -14,6 +14,7 @@ from train_io.storage import read_stamp
 PART_BYTES = 32 << 20
 _PARALLEL_PARTS = 4
 _MOST_PARTS = 10_000
+_SLOW_BYTES_A_SECOND = 250_000
 
 Read = Callable[[int, int], bytes]  # An object's bytes, from a start up to an end.
 
@@ -75,9 +76,19 @@ def _part_ranges(size: int) -> list[tuple[int, int]]:
 
 
 def _s3_call(method: str, **arguments: Any) -> Callable[[Any, str], Any]:
+    """The read timeout starts only once a body is sent, so a store that takes none would stall a request for ever."""
+    sending_seconds = len(arguments.get("Body", b"")) / _SLOW_BYTES_A_SECOND
+
     def call(fs: Any, path: str) -> Any:
+        nonlocal sending_seconds
         bucket, key, _ = fs.split_path(path)
-        return fs.call_s3(method, Bucket=bucket, Key=key, **arguments)
+        answer_seconds = fs.config_kwargs.get("read_timeout") or fs.read_timeout
+        seconds = answer_seconds + sending_seconds if sending_seconds else None
+        try:
+            return fs.call_s3(method, Bucket=bucket, Key=key, timeout=seconds, **arguments)
+        except TimeoutError:
+            sending_seconds *= 2  # The line may only be slow.
+            raise TimeoutError("the store did not take the data in time") from None
 
     return call
 
