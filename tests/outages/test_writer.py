@@ -139,6 +139,10 @@ class CachingStore(fsspec.AbstractFileSystem):
             self.dircache.clear()
         return self.disk.open(path, mode)
 
+    def cp_file(self, origin, path):
+        self.disk.cp_file(self._strip_protocol(origin), self._strip_protocol(path))
+        self.dircache.clear()
+
     def rm_file(self, path):
         self.disk.rm_file(self._strip_protocol(path))
         self.dircache.clear()
