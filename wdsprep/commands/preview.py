@@ -59,6 +59,7 @@ def preview(recipe: RecipeLike, *, overrides: Mapping[str, Any] | None = None, c
     for name, found in inputs.items():
         own_tally = Tally()
         records, scale = _sample(spec, name, found, own_tally)
+        own_tally.print_warnings(name)
         warn_of_losses(loaded, name, own_tally)
         tally.add(own_tally)
         if records is not None:

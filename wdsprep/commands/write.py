@@ -31,7 +31,7 @@ from wdsprep.storage.replacement import finish_replacement, waiting_replacement
 from wdsprep.storage.scratch import Scratch
 from wdsprep.storage.spill import DamagedScratchError
 from wdsprep.tokenizing.backend import Backend, BackendError
-from wdsprep.tokenizing.chat import chat_encoder_for
+from wdsprep.tokenizing.chats.encoder import chat_encoder_for
 from wdsprep.tokenizing.choice import FAST_BACKENDS, choose_backend
 
 ENGINES: dict[str, Callable[..., Engine]] = {"local": LocalEngine, "ray": RayEngine}

@@ -11,15 +11,14 @@ from wdsprep.modes import Mode, mode_class
 from wdsprep.recipe.schema import Recipe
 from wdsprep.records import Columns, Records
 from wdsprep.tokenizing.backend import Reference
-from wdsprep.tokenizing.resolve import ResolvedTokenizer, resolve_tokenizer
+from wdsprep.tokenizing.resolve import ResolvedTokenizer, resolve_tokenizer, with_chat_template
 
 
 class RowSpec:
     """Building it finds the tokenizer and the models, and refuses a recipe that does not suit them."""
 
     def __init__(self, recipe: Recipe) -> None:
-        self.recipe, named = recipe, recipe.tokenizer
-        self.tokenizer = resolve_tokenizer(named.name, named.revision) if named else None
+        self.recipe, self.tokenizer = recipe, _tokenizer(recipe)
         self.tokenizer_json = self.tokenizer.json if self.tokenizer else None
         self.mode = mode_class(recipe.sequence)(_sequence(recipe, self.tokenizer))
         token_field = SlottedTokenField if recipe.sequence.prompt_length else TokenField
@@ -50,6 +49,17 @@ class RowSpec:
         highest = max(filter(None, [*padding, *self.tokens.prefix, *self.tokens.suffix]), default=0)
         if size and highest >= size:
             warn(f"filter.vocab_size is {size}, but padding or special tokens add the id {highest} to rows that pass.")
+
+
+def _tokenizer(recipe: Recipe) -> ResolvedTokenizer | None:
+    if recipe.tokenizer is None:
+        return None
+    tokenizer = resolve_tokenizer(recipe.tokenizer.name, recipe.tokenizer.revision)
+    if recipe.tokenizer.chat_template is None:
+        return tokenizer
+    if not any(source.messages for source in recipe.sources.values()):
+        warn("tokenizer.chat_template has no effect, since no source has messages.")
+    return with_chat_template(tokenizer, recipe.tokenizer.chat_template)
 
 
 def _sequence(recipe: Recipe, tokenizer: ResolvedTokenizer | None) -> Sequence:

@@ -9,14 +9,15 @@ import xxhash
 
 from train_io.ragged import Ragged
 from wdsprep.arrays import from_arrow, join_rows, to_binary, to_strings
-from wdsprep.counts import Tally, add_to
+from wdsprep.counts import Tally
 from wdsprep.fields.candidates import Candidates
 from wdsprep.fields.row_spec import RowSpec
+from wdsprep.fields.text_checks import TextChecks
 from wdsprep.records import Columns, KeyedRecords, TokenColumns
 from wdsprep.sources import Documents
 from wdsprep.tokenizing.backend import Backend
-from wdsprep.tokenizing.chat import EncodedChat, chat_encoder_for
-from wdsprep.tokenizing.chat_layouts import BadChatError
+from wdsprep.tokenizing.chats.encoder import EncodedChat, chat_encoder_for
+from wdsprep.tokenizing.chats.layouts import BadChatError
 
 _SPACES = "".join(filter(str.isspace, map(chr, range(0x3001))))  # What str.strip removes.
 
@@ -32,12 +33,13 @@ class Shaper:
 
     def __post_init__(self) -> None:
         self.recipe, self.source = self.spec.recipe, self.spec.recipe.sources[self.source_name]
+        self._checks = TextChecks(self.backend, self.tally) if self.backend else None
 
     def shape(self, documents: Documents) -> KeyedRecords:
         read = Tally(
             documents.count + documents.dropped.total(), dropped=documents.dropped, bad_rows=documents.bad_rows
         )
-        read.blanks, read.filled = documents.blanks, documents.filled
+        read.blanks, read.filled, read.warnings = documents.blanks, documents.filled, documents.warnings
         self.tally.add(read)
         candidates = Candidates(documents.count, self.source, self.backend, self.tally, documents.locate)
         rendered = candidates.rendered = {key: from_arrow(texts) for key, texts in documents.texts.items()}
@@ -53,6 +55,7 @@ class Shaper:
         fields: Columns = {}
         for field in self.spec.fields:
             fields |= field.to_columns(candidates)
+        self._check_texts(candidates)
         tokens = self._tokens(candidates, chats)
         texts = to_binary(rendered["text"]).to_pylist() if self.recipe.needs_digests else []
         return self.records(candidates, tokens, fields, list(map(xxhash.xxh3_128_digest, texts)))
@@ -71,6 +74,13 @@ class Shaper:
         kept = every.select(candidates.kept)
         return replace(kept, place=places[: len(kept)], key=places[: len(kept)])
 
+    def _check_texts(self, candidates: Candidates) -> None:
+        assert self._checks is not None
+        if self.source.messages:  # Only the chat encoder can tell a message's control tokens from the template's.
+            self._checks.compare_pipelines(candidates.texts("text"), "chat")
+        else:
+            self._checks.check_plain(candidates.texts("text"))
+
     def _tokens(self, candidates: Candidates, chats: list[EncodedChat]) -> TokenColumns:
         if self.source.messages:
             return self.spec.tokens.from_chats(candidates, chats)
@@ -87,8 +97,9 @@ class Shaper:
                 encoded.append(encoder.encode(messages, tools, self.spec.mode.length))
             except BadChatError as error:
                 candidates.reject(row, str(error))
-                encoded.append(EncodedChat("", 0, [], [], []))
-            add_to(self.tally.left_out, dict.fromkeys(encoded[-1].left_out, 1))
+                encoded.append(EncodedChat())
+            for message in encoded[-1].warnings:
+                self.tally.warn(message)
         return encoded
 
 

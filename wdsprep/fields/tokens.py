@@ -1,5 +1,6 @@
 """The row's sequence of tokens: a text, a prompt and its target, or a chat, truncated and with special tokens."""
 
+import functools
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,11 +9,12 @@ from train_io.format.manifest import Dtype, Field
 from train_io.ragged import Ragged, offsets_of
 from wdsprep.arrays import join_rows, truncate
 from wdsprep.fields.candidates import Candidates
+from wdsprep.fields.text_checks import ends_with, starts_with
 from wdsprep.modes import Mode
 from wdsprep.recipe.schema import Recipe
 from wdsprep.records import TokenColumns
 from wdsprep.tokenizing.backend import Reference
-from wdsprep.tokenizing.chat import EncodedChat
+from wdsprep.tokenizing.chats.encoder import EncodedChat
 from wdsprep.tokenizing.resolve import ResolvedTokenizer
 
 
@@ -38,6 +40,13 @@ class TokenField:
         may_be_wide = self.highest_id >= 1 << 16 or any(source.tokens for source in sources)
         self.column_dtype = np.dtype(np.uint32 if may_be_wide else np.uint16)
 
+    @functools.cached_property
+    def bos_id(self) -> int | None:
+        if self.tokenizer is None or "bos_token" not in self.tokenizer.named_tokens:
+            return None
+        reference = Reference.load(self.tokenizer, self.recipe.parses_specials)
+        return reference.token_id(self.tokenizer.named_tokens["bos_token"])
+
     def stored_fields(self, highest_id: int) -> list[Field]:
         """`highest_id` is the highest in the data, which token files can have above the tokenizer's."""
         ids = Field("input_ids", narrowest_dtype(max(highest_id, self.highest_id)))
@@ -55,17 +64,32 @@ class TokenField:
         char_offsets = offsets_of(token_chars[ids.values])
         prompt_ends = char_offsets[ids.offsets[:-1]] + prompt_ids.sums(token_chars[prompt_ids.values])
         in_target = char_offsets[1:] > np.repeat(prompt_ends, ids.lengths)
+        self._warn_of_bos_in_text(candidates, ids)
+        if not self.suffix:
+            self._warn_of_missing_eos(candidates, ids)
         return self._finish(candidates, ids, Ragged(in_target.view(np.uint8), ids.offsets), self.prefix, self.suffix)
 
     def from_chats(self, candidates: Candidates, chats: list[EncodedChat]) -> TokenColumns:
         # A template places the special tokens itself, so eos is added only where the recipe asks for it outright.
         eos = self.eos if self.recipe.sequence.eos else []
-        ids = join_rows(Ragged.from_lists([chat.ids for chat in chats], np.uint32), eos)
-        loss = join_rows(Ragged.from_lists([chat.loss for chat in chats], np.uint8), [0] * len(eos))
-        return self._finish(candidates, ids, loss, [], [])
+        ids = Ragged.from_lists([chat.ids for chat in chats], np.uint32)
+        loss = Ragged.from_lists([chat.loss + [chat.needs_eos] * len(eos) for chat in chats], np.uint8)
+        if self.bos_id is not None:
+            candidates.tally.warn(
+                "the BOS token is doubled in N chats. Remove one from the messages or the chat template.",
+                starts_with(ids, [self.bos_id] * 2).sum(),
+            )
+        if self.recipe.sequence.eos is None:
+            candidates.tally.warn(
+                "the last answer never ends in eos in N chats, since the chat template has no token that stops it. "
+                "Set sequence.eos: true, or name another template in tokenizer.chat_template.",
+                sum(chat.needs_eos for chat in chats),
+            )
+        return self._finish(candidates, join_rows(ids, eos), loss, [], [])
 
     def from_ids(self, candidates: Candidates, ids: Ragged) -> TokenColumns:
         """From the ids of plain texts, without special tokens."""
+        self._warn_of_bos_in_text(candidates, ids)
         return self._finish(candidates, ids, None, self.prefix, self.suffix)
 
     def learnt_whole(self, ids: Ragged) -> TokenColumns:
@@ -96,6 +120,22 @@ class TokenField:
         suffix_loss = np.repeat(has_its_end[:, None], len(suffix), axis=1).view(np.uint8)
         return TokenColumns(ids, join_rows([0] * len(prefix), loss, Ragged.from_matrix(suffix_loss)))
 
+    def _warn_of_bos_in_text(self, candidates: Candidates, ids: Ragged) -> None:
+        if self.prefix and self.recipe.parses_specials:
+            candidates.tally.warn(
+                "the BOS token is doubled in N rows. The tokenizer adds one, so remove it from the text.",
+                (starts_with(ids, self.prefix[-1:]) & candidates.kept).sum(),
+            )
+
+    def _warn_of_missing_eos(self, candidates: Candidates, targets: Ragged) -> None:
+        """Where none is appended, and the recipe does not say so outright."""
+        if self.recipe.sequence.eos is None and self.tokenizer and self.tokenizer.eos_id is not None:
+            candidates.tally.warn(
+                "the target never ends in eos in N rows, so the model does not learn to stop. "
+                "Set sequence.eos: true, or false if that is meant.",
+                (~ends_with(targets, self.tokenizer.eos_id) & candidates.kept).sum(),
+            )
+
     def _count_lengths(self, candidates: Candidates, full_lengths: np.ndarray, overflows: np.ndarray) -> None:
         candidates.tally.count_lengths(full_lengths[candidates.kept], self.mode.length)
         if self.recipe.sequence.overflow == "drop":
@@ -121,6 +161,9 @@ class SlottedTokenField(TokenField):
 
     def from_prompts(self, candidates: Candidates) -> TokenColumns:
         prompts, targets = candidates.tokenize("prompt"), candidates.tokenize("target")
+        self._warn_of_bos_in_text(candidates, prompts)
+        if not self.eos:
+            self._warn_of_missing_eos(candidates, targets)
         text_lengths = prompts.lengths + targets.lengths
         prompts = truncate(prompts, self._prompt_room, self.truncation_side).astype(self.column_dtype)
         targets = truncate(targets, self._target_room, self.truncation_side).astype(self.column_dtype)

@@ -14,7 +14,7 @@ from train_io.filesystems import is_local
 from wdsprep.errors import RecipeError
 from wdsprep.fields import KEPT_KINDS
 from wdsprep.recipe.messages import explain
-from wdsprep.recipe.schema import Recipe, Source
+from wdsprep.recipe.schema import Recipe, Source, Tokenizer
 from wdsprep.recipe.yaml_text import KeyPath, YamlText, is_free_form, is_template
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
@@ -152,10 +152,14 @@ def _with_absolute_paths(recipe: Recipe, folder: Path) -> Recipe:
             changes["map"] = edited(source.map, fn=absolute(file) + source.map.fn.removeprefix(file))
         return edited(source, **changes)
 
+    def resolved_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
+        template = tokenizer.chat_template and absolute(tokenizer.chat_template)
+        return edited(tokenizer, name=folder_or_hub_name(tokenizer.name), chat_template=template)
+
     return edited(
         recipe,
         sources={name: resolved(source) for name, source in recipe.sources.items()},
-        tokenizer=recipe.tokenizer and edited(recipe.tokenizer, name=folder_or_hub_name(recipe.tokenizer.name)),
+        tokenizer=recipe.tokenizer and resolved_tokenizer(recipe.tokenizer),
         embed={name: edited(embed, model=folder_or_hub_name(embed.model)) for name, embed in recipe.embed.items()},
         output=edited(recipe.output, url=recipe.output.url and absolute(recipe.output.url)),
     )

@@ -23,6 +23,7 @@ _SECTIONS: dict[KeyPath, type[schema.Section]] = {
 _EXAMPLES: dict[KeyPath, str] = {
     ("sources",): 'sources: {web: {files: "data/*.jsonl"}}',
     ("sources", "*"): 'web: {files: "data/*.jsonl"}',
+    ("sources", "*", "messages"): "messages: conversations, or messages: [prompt, completion]",
     ("sequence",): "sequence: {mode: pack, length: 2048}",
     ("sequence", "mode"): "mode: pack",
     ("sequence", "length"): "length: 2048",
@@ -40,6 +41,7 @@ def explain(error: ValidationError, place: str, lines: Mapping[KeyPath, int]) ->
     for finding in findings:
         path = tuple(key for key in finding["loc"] if key != "[key]")
         path = path[:1] if path[:1] == ("shuffle",) else path  # The rest names a branch of its union.
+        path = path[:3] if _pattern(path)[:3] == ("sources", "*", "messages") else path
         line = next((f":{lines[path[:n]]}" for n in range(len(path), 0, -1) if path[:n] in lines), "")
         messages.setdefault(path, f"{place}{line}: {_problem(finding, path)}")
     return "\n".join(list(messages.values())[:_SHOWN])

@@ -74,6 +74,7 @@ class Tokenizer(Section):
     revision: str | None = None
     pad_token: str | None = None
     special_tokens: Literal["text", "parse"] = "text"
+    chat_template: str | None = None  # The path of a Jinja file.
 
 
 class Map(Section):
@@ -105,7 +106,8 @@ class Source(Section):
     text: str | None = None
     prompt: str | None = None
     target: str | None = None
-    messages: str | None = None  # The name of the chat column.
+    messages: str | Strings | None = None  # The name of the chat column, or of several that are joined.
+    system: str | None = None  # The name of the column that holds a chat's system message.
     tools: str | None = None  # The name of the column that lists a chat's tools.
     max_chars: Positive | None = None
     on_error: Literal["fail", "skip"] = "fail"
@@ -126,6 +128,16 @@ class Source(Section):
             return {"prompt": self.prompt, "target": self.target}
         return {} if self.messages or self.tokens else {"text": "{text}" if self.text is None else self.text}
 
+    @property
+    def message_columns(self) -> list[str]:
+        return [self.messages] if self.messages and isinstance(self.messages, str) else list(self.messages or [])
+
+    @property
+    def unread_chat_columns(self) -> dict[str, str]:
+        """The usual names of columns that belong to a chat, each with the key that would read it and is not set."""
+        usual = {"system": "system", "system_prompt": "system", "tools": "tools"}
+        return {column: key for column, key in usual.items() if self.messages and not getattr(self, key)}
+
     def _given(self, *keys: str) -> list[str]:
         return [key for key in keys if getattr(self, key) != Source.model_fields[key].default]
 
@@ -140,7 +152,7 @@ class Source(Section):
         for needed, keys in {
             "hf": ("config", "revision", "split"),
             "tokens": ("dtype",),
-            "messages": ("tools",),
+            "messages": ("tools", "system"),
         }.items():
             if getattr(self, needed) is None and (stray := self._given(*keys)):
                 raise ValueError(f"{stray[0]} belongs to a source with {needed}; remove it")

@@ -67,6 +67,7 @@ def _joined(pieces: list[Documents]) -> Documents:
         [line for piece in pieces for line in piece.bad_rows],
         sum((piece.blanks for piece in pieces), Counter()),
         Counter({path: sum(piece.filled[path] for piece in pieces) for path in pieces[0].filled}),
+        sum((piece.warnings for piece in pieces), Counter()),
     )
 
 

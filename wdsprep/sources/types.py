@@ -51,8 +51,9 @@ class Documents:
     count: int  # Rows kept. Rows read are these and the dropped.
     texts: dict[str, pa.LargeStringArray]  # By the keys of `Recipe.templates_of`: valid UTF-8, and no nulls.
     locate: Callable[[int], str]  # "file:line" of a kept row; may be slow.
-    chats: list[tuple[Any, Any]] | None = None  # The values of the `messages` and `tools` columns, as found.
+    chats: list[tuple[Any, Any]] | None = None  # The messages and the tools of each, in the layout of their columns.
     dropped: Counter[str] = field(default_factory=Counter)  # "blank", "bad_row", and a map function's reasons.
     bad_rows: list[str] = field(default_factory=list)  # "file:line: what is wrong", under `on_error: skip`.
     blanks: Counter[str] = field(default_factory=Counter)  # By column path: the rows that its blanks dropped.
     filled: Counter[str] = field(default_factory=Counter)  # By a path that may be blank: the rows that have a value.
+    warnings: Counter[str] = field(default_factory=Counter)  # For `Tally.warn`.

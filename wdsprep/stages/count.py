@@ -7,7 +7,7 @@ import msgspec
 
 from train_io.format.manifest import Manifest
 from wdsprep import __version__
-from wdsprep.console import counted, drops_text, warn
+from wdsprep.console import drops_text, warn
 from wdsprep.counts import Tally, add_to
 from wdsprep.errors import WdsprepError
 from wdsprep.execution.job import Job
@@ -55,8 +55,10 @@ def count_rows(
         dropped_tokens=dropped_tokens,
         shardlist=[],
     )
+    for name, tally in tallies.items():
+        tally.print_warnings(name)
     _require_rows(job.recipe, manifest, tallies, total)
-    _warn_of_losses(manifest, total)
+    _warn_of_losses(manifest)
     for name, tally in tallies.items():
         warn_of_losses(job.recipe, name, tally)
     return manifest
@@ -95,12 +97,10 @@ def _require_rows(recipe: Recipe, manifest: Manifest, tallies: Mapping[str, Tall
     )
 
 
-def _warn_of_losses(manifest: Manifest, total: Tally) -> None:
+def _warn_of_losses(manifest: Manifest) -> None:
     for name, split in manifest.splits.items():
         if not split.samples:
             warn(f"the split {name} has no rows.")
     for name, counts in manifest.sources.items():
         if counts.read and not counts.documents and "limit" not in counts.dropped:
             warn(f"every row of the source {name} was dropped: {drops_text(counts.dropped)}.")
-    for what, count in total.left_out.items():
-        warn(f"the chat template leaves out {what} in {counted(count, 'chat')}, as apply_chat_template does.")

@@ -18,6 +18,7 @@ from wdsprep.execution.tasks import Result, Runner, Task
 from wdsprep.fields.candidates import Candidates
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.fields.shaper import Shaper
+from wdsprep.fields.text_checks import TextChecks
 from wdsprep.recipe.schema import Source
 from wdsprep.records import KeyedRecords
 from wdsprep.sources import Part, read_text, read_tokens
@@ -121,7 +122,13 @@ class _LongDocumentTask(ReadTask, frozen=True, kw_only=True):
         previous_units_end = "" if self.starts_document else text_up_to_seam(first.start)
         own_end = "" if self.ends_document else text_up_to_seam(self.parts[-1].end)
         chunks = _without_start(len(previous_units_end), chain(_text(source, self.parts), [own_end]))
-        yield from encode_pieces(backend.encode, reference, chunks, previous_units_end)
+        checks = TextChecks(backend, shaper.tally)
+
+        def encode(pieces: Ragged) -> Ragged:
+            checks.check_plain(pieces, "piece")
+            return backend.encode(pieces)
+
+        yield from encode_pieces(encode, reference, chunks, previous_units_end)
 
 
 class ReadTruncatedTask(_LongDocumentTask, frozen=True):

@@ -44,7 +44,7 @@ def fingerprint(spec: RowSpec, inputs: Mapping[str, Inputs]) -> str:
         mode="json",
         exclude_defaults=True,  # So that a key added in a later release changes nothing.
         exclude={
-            "tokenizer": {"name", "revision"},
+            "tokenizer": {"name", "revision", "chat_template"},
             "sources": {"__all__": located},
             "embed": {"__all__": {"model", "revision"}},
             "output": True,

@@ -60,6 +60,12 @@ class Reference(Backend):
     def token_id(self, token: str) -> int | None:
         return self.rust.token_to_id(token) if self.rust else self.python.get_vocab().get(token)
 
+    @property
+    def special_tokens(self) -> list[str]:
+        """Those that text can spell out only with `parse_specials`."""
+        added = self.rust.get_added_tokens_decoder() if self.rust else self.python.added_tokens_decoder
+        return [token.content for token in added.values() if token.special]
+
     @functools.cached_property
     def token_lengths(self) -> np.ndarray:
         """By id, in the characters that the vocabulary spells text with."""

@@ -17,9 +17,10 @@ import msgspec
 from train_io.format.checksums import file_checksum, json_checksum
 from wdsprep import __version__
 from wdsprep.cache import cache_folder
-from wdsprep.errors import WdsprepError, first_line
+from wdsprep.errors import RecipeError, WdsprepError, first_line
 from wdsprep.storage.folder import Folder
 from wdsprep.tokenizing.allow_list import objection
+from wdsprep.tokenizing.own_pipeline import differing_own_json
 
 _PROBE = 'Hello,  wörld 12345!\n\tsay "it\'s" 你好 🙂 e\u0301 '
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf", ".ot", ".tar")
@@ -45,6 +46,9 @@ class ResolvedTokenizer(msgspec.Struct, frozen=True, kw_only=True):
     named_tokens: dict[str, Any]  # Such as bos_token, which chat templates print.
     vocabulary: str  # A checksum of what each id means, which no upgrade of a library changes.
     probe_ids: list[int]  # Where `json` is None, these stand for it in the fingerprint.
+    # These two decide no id, and are left out of the fingerprint.
+    own_json: str | None  # The model's tokenizer.json, where AutoTokenizer builds another pipeline.
+    template_file: str | None = None  # Where `chat_template` is from, if the recipe replaces the model's.
 
     def __hash__(self) -> int:
         return hash(self.fingerprint)
@@ -77,14 +81,31 @@ def resolve_tokenizer(name: str, revision: str | None = None) -> ResolvedTokeniz
     cache = Folder(cache_folder() / "tokenizers")
     resolved = _cached(Path(cache.url_of(f"{key}.json")))
     if resolved is None:
-        resolved = _inspect(_load_auto_tokenizer(name, revision, content), name)
+        resolved = _inspect(_load_auto_tokenizer(name, revision, content), name, revision)
         with contextlib.suppress(WdsprepError):  # A read-only home only costs time.
             cache.write(f"{key}.json", msgspec.json.encode(resolved))
     return msgspec.structs.replace(resolved, name=name, revision=revision)
 
 
+def with_chat_template(resolved: ResolvedTokenizer, file: str) -> ResolvedTokenizer:
+    """The template counts in the fingerprint by its content, as the model's own would."""
+    try:
+        template = Path(file).read_text("utf-8-sig")
+    except (OSError, ValueError) as error:
+        reason = getattr(error, "strerror", None) or "it is not UTF-8 text"
+        raise RecipeError(
+            f"cannot read tokenizer.chat_template, {file[:300]}: {reason}. Give the path of a Jinja file."
+        ) from error
+    if not template.strip():
+        raise RecipeError(f"tokenizer.chat_template, {file}, is empty. Give the path of a Jinja file.")
+    changed = msgspec.structs.replace(resolved, chat_template=template, template_file=file)
+    return msgspec.structs.replace(changed, fingerprint=_fingerprint(changed))
+
+
 def _fingerprint(resolved: ResolvedTokenizer) -> str:
-    return file_checksum(msgspec.json.encode(msgspec.structs.replace(resolved, fingerprint="")))
+    hashed = msgspec.structs.asdict(resolved) | {"name": "", "revision": None, "fingerprint": ""}
+    del hashed["own_json"], hashed["template_file"]
+    return file_checksum(msgspec.json.encode(hashed))
 
 
 def _cached(path: Path) -> ResolvedTokenizer | None:
@@ -123,7 +144,7 @@ def _commit(name: str, revision: str | None) -> str:
     ) from failure
 
 
-def _inspect(tokenizer: Any, name: str) -> ResolvedTokenizer:
+def _inspect(tokenizer: Any, name: str, revision: str | None) -> ResolvedTokenizer:
     def encode(text: str, specials: bool) -> list[int]:
         return tokenizer(text, add_special_tokens=specials, split_special_tokens=True, verbose=False)["input_ids"]
 
@@ -135,9 +156,10 @@ def _inspect(tokenizer: Any, name: str) -> ResolvedTokenizer:
     if start is None:
         raise WdsprepError(f"the tokenizer {name} changes a text's ids when it adds special tokens; use another.")
     serialised = _serialised(tokenizer, body)
+    pipeline = json.loads(serialised) if serialised else None
     resolved = ResolvedTokenizer(
         json=serialised,
-        slow_because=objection(json.loads(serialised)) if serialised else "it is written in Python",
+        slow_because=objection(pipeline) if pipeline else "it is written in Python",
         prefix=whole[:start],
         suffix=whole[start + len(body) :],
         highest_id=max(*vocabulary.values(), *whole),
@@ -149,6 +171,7 @@ def _inspect(tokenizer: Any, name: str) -> ResolvedTokenizer:
         named_tokens=tokenizer.special_tokens_map,
         vocabulary=json_checksum(vocabulary),
         probe_ids=body,
+        own_json=differing_own_json(name, revision, pipeline) if pipeline else None,
     )
     return msgspec.structs.replace(resolved, fingerprint=_fingerprint(resolved))
 

@@ -10,6 +10,7 @@ import pyarrow as pa
 
 from train_io.filesystems import is_local
 from wdsprep.errors import WdsprepError
+from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits
 from wdsprep.sources.column_paths import match_column
 from wdsprep.sources.find.access import open_stored
@@ -23,11 +24,12 @@ ARROW_MAGIC = (b"ARROW1\0\0", b"\xff\xff\xff\xff")  # A file with a footer, and 
 _FIRST_PARQUET_ROWS, _MAX_PARQUET_ROWS = 16, 1024
 
 
-def needed_columns(names: Sequence[str], paths: Sequence[str] | None) -> list[str]:
+def needed_columns(source: Source, names: Sequence[str], paths: Sequence[str] | None) -> list[str]:
     """The columns in which `paths` lie; or all, where one is missing or ambiguous and a message must list them."""
     with suppress(BadRow):
         found = [match_column(path, names) for path in paths or []]
         if found and all(found):
+            found += [match_column(name, names) for name in source.unread_chat_columns]  # To warn of them.
             return list(dict.fromkeys(match.name for match in found if match))
     return list(names)
 
@@ -82,7 +84,7 @@ def read_parquet(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) 
     with _open(sniffed) as stream:
         file = _parquet(stream)
         yield _header(file.schema_arrow)
-        columns = needed_columns(file.schema_arrow.names, paths)
+        columns = needed_columns(sniffed.source, file.schema_arrow.names, paths)
         first_row = 0
         for group, position in enumerate(_group_positions(file.metadata, sniffed.file.size)):
             end_row = first_row + file.metadata.row_group(group).num_rows
@@ -106,7 +108,7 @@ def read_arrow(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) ->
         options = pa.ipc.IpcReadOptions(use_threads=False)
         reader = (pa.ipc.open_file if has_footer else pa.ipc.open_stream)(stream, options=options)
         yield _header(reader.schema)
-        columns = needed_columns(reader.schema.names, paths)
+        columns = needed_columns(sniffed.source, reader.schema.names, paths)
         batches = _listed_batches(sniffed, reader, part) if has_footer else _streamed_batches(reader, stream, part)
         for batch, first_row in batches:
             batch = batch.select([batch.schema.names.index(name) for name in columns])

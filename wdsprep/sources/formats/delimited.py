@@ -55,7 +55,8 @@ class _Parsed:
 class _TableReader:
     def __init__(self, sniffed: SniffedFile, dialect: Dialect, paths: Sequence[str] | None) -> None:
         self._sniffed, self._dialect = sniffed, dialect
-        self._columns = {name: dialect.names.index(name) for name in needed_columns(dialect.names, paths)}
+        needed = needed_columns(sniffed.source, dialect.names, paths)
+        self._columns = {name: dialect.names.index(name) for name in needed}
         # A map function wants Python's strings anyway. It is tried before the fork, when Arrow must start no thread.
         self._with_arrow = paths is not None and not dialect.spaced and len(dialect.names) == dialect.width
         self._line = dialect.header_lines + 1

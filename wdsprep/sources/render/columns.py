@@ -187,7 +187,8 @@ def _all_paths(columns: Mapping[str, Any], depth: int = 3) -> Iterator[str]:
 def _missing(path: str, setting: str, names: Collection[str], place: str, may_lack_header: bool = False) -> RecipeError:
     shown = [name if len(name) <= 60 else name[:60] + "..." for name in islice(names, _NAMES_SHOWN)]
     more = f" and {len(names) - len(shown)} more" if len(names) > len(shown) else ""
-    braced = ("{}" if setting.endswith((".messages", ".tools")) else "{{{}}}").format  # As the setting is written.
+    is_bare = setting.startswith("sources.") and setting.endswith((".messages", ".tools", ".system"))
+    braced = ("{}" if is_bare else "{{{}}}").format  # As the setting is written.
     guess = closest(path, [name for name in names if len(name) <= 200])
     fix = f"Did you mean {braced(guess)}?" if guess else f"Set {setting} to use one of them."
     if may_lack_header and not guess:

@@ -1,10 +1,7 @@
 """From rows to documents: clean, the templates, max_chars, and the count of what is dropped."""
 
-import json
 from collections import Counter
 from itertools import zip_longest
-from math import isnan
-from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -14,11 +11,11 @@ from train_io.errors import printable
 from wdsprep.arrays import from_arrow, take
 from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits, strings
-from wdsprep.sources.column_paths import MISSING, to_python, values_of
+from wdsprep.sources.render.chats import chats_of, list_warnings, unread_column_warnings
 from wdsprep.sources.render.cleaning import clean
-from wdsprep.sources.render.templates import Template, column_name, optional_paths
+from wdsprep.sources.render.templates import Template, optional_paths
 from wdsprep.sources.render.values import texts_of
-from wdsprep.sources.rows import RowBatch, excerpt
+from wdsprep.sources.rows import RowBatch
 from wdsprep.sources.types import Documents
 
 
@@ -43,11 +40,9 @@ def render(source: Source, templates: dict[str, Template], rows: RowBatch) -> Do
     for text in texts.values():
         for row in np.flatnonzero(from_arrow(text).lengths > limits.ROW_BYTES).tolist():
             rows.faults.setdefault(row, limits.TOO_LONG)
-    chats = None
-    if source.messages:
-        messages = _json_values(rows, source.messages)
-        chats = list(zip_longest(messages, _json_values(rows, source.tools) if source.tools else []))
-        blank |= np.array([chat is None for chat in messages], bool)
+    chats = chats_of(source, rows) if source.messages else None
+    if chats:
+        blank |= np.array([chat is None for chat, _ in chats], bool)
 
     dropped = Counter(rows.drop_reasons.values()) + Counter(bad_row=len(rows.faults))
     lost = np.zeros(rows.count, bool)
@@ -57,12 +52,17 @@ def render(source: Source, templates: dict[str, Template], rows: RowBatch) -> Do
     if len(kept) < rows.count:
         texts = {key: take(text, kept) for key, text in texts.items()}
         chats = chats and [chats[row] for row in kept]
+    warnings = unread_column_warnings(source, rows, chats or [], kept)
+    for path in {path for key in source.templates for path in templates[key].paths}:
+        warnings += list_warnings(path, values[path], kept)
     locate = rows.locate  # Taken out, so that the documents do not keep the rows in memory.
     skipped = sorted(rows.faults.items()) if source.on_error == "skip" else []
     bad_rows = [printable(f"{locate(row)}: {fault}") for row, fault in skipped]
     blanks = Counter({path: int((is_blank[path] & ~lost).sum()) for path in sorted(required)})
     filled = Counter({path: int((~is_blank[path][kept]).sum()) for path in values if path not in required})
-    return Documents(len(kept), texts, lambda row: locate(int(kept[row])), chats, dropped, bad_rows, blanks, filled)
+    return Documents(
+        len(kept), texts, lambda row: locate(int(kept[row])), chats, dropped, bad_rows, blanks, filled, warnings
+    )
 
 
 def _fill(template: Template, values: dict[str, pa.LargeStringArray], count: int) -> pa.LargeStringArray:
@@ -75,27 +75,3 @@ def _fill(template: Template, values: dict[str, pa.LargeStringArray], count: int
         if path:
             pieces.append(values[path])
     return pieces[0] if len(pieces) == 1 else pc.binary_join_element_wise(*pieces, strings.scalar(""))
-
-
-def _json_values(rows: RowBatch, setting: str) -> list[Any]:
-    """A chat column's values, with None for an empty one. Tables hold them as JSON text."""
-    path = column_name(setting)
-    values = values_of(rows, path)
-    if isinstance(values, pa.Array):
-        values = list(map(_without_nulls, to_python(values, rows)))
-    for row, value in enumerate(values):
-        if isinstance(value, str):
-            try:
-                value = json.loads(value) if value.strip() else None
-            except (ValueError, RecursionError):
-                rows.faults.setdefault(row, f"the column {path} holds {excerpt(value)}, which is not a JSON list")
-        is_empty = isinstance(value, list | dict) and not value
-        values[row] = None if is_empty or value is MISSING or (isinstance(value, float) and isnan(value)) else value
-    return values
-
-
-def _without_nulls(value: Any) -> Any:
-    """Arrow gives every struct the keys of all the others, as nulls."""
-    if isinstance(value, dict):
-        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    return list(map(_without_nulls, value)) if isinstance(value, list) else value

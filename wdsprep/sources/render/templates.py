@@ -81,9 +81,10 @@ def parse_templates(recipe: Recipe, name: str, true_names: Collection[str] = ())
 def used_paths(recipe: Recipe, name: str, true_names: Collection[str] = ()) -> dict[str, str]:
     """Every column path that a source uses, with the first setting that uses it."""
     source = recipe.sources[name]
-    used = {column_name(source.messages): f"sources.{name}.messages"} if source.messages else {}
-    if source.tools:
-        used[column_name(source.tools)] = f"sources.{name}.tools"
+    used = {column_name(setting): f"sources.{name}.messages" for setting in source.message_columns}
+    for key, setting in {"tools": source.tools, "system": source.system}.items():
+        if setting:
+            used[column_name(setting)] = f"sources.{name}.{key}"
     for template in parse_templates(recipe, name, true_names).values():
         for path in template.paths:
             used.setdefault(path, template.setting)
@@ -97,5 +98,5 @@ def optional_paths(templates: Collection[Template]) -> set[str]:
 
 
 def column_name(setting: str) -> str:
-    """`messages` and `tools` name a column, which is easily written like a template."""
+    """`messages`, `tools` and `system` name a column, which is easily written like a template."""
     return setting.removeprefix("{").removesuffix("}")

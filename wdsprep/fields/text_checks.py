@@ -1,0 +1,93 @@
+"""Counted warnings of text whose ids are AutoTokenizer's, and probably not what was meant. They change no row."""
+
+import functools
+from collections import Counter, defaultdict
+
+import msgspec
+import numpy as np
+import pyarrow.compute as pc
+
+from train_io.ragged import Ragged
+from wdsprep.arrays import to_strings
+from wdsprep.counts import Tally
+from wdsprep.tokenizing.backend import Backend, Reference
+from wdsprep.tokenizing.chats.encoder import any_of
+from wdsprep.tokenizing.resolve import ResolvedTokenizer
+
+# Of each unit, so much is tokenized both ways. That is about a fiftieth of the time that a small unit takes.
+_SAMPLE_BYTES, _FAST_SAMPLE_BYTES = 32_000, 2000
+_SAMPLE_ROW_BYTES = 4000
+_START_CHARS = 4
+
+
+class TextChecks:
+    """For the texts of one unit."""
+
+    def __init__(self, backend: Backend, tally: Tally) -> None:
+        self._backend, self._tally = backend, tally
+        self._sample_room = _SAMPLE_BYTES if isinstance(backend, Reference) else _FAST_SAMPLE_BYTES
+
+    def check_plain(self, texts: Ragged, noun: str = "row") -> None:
+        """`noun` is what each text is counted as."""
+        self._count_control_tokens(texts, noun)
+        self.compare_pipelines(texts, noun)
+
+    def _count_control_tokens(self, texts: Ragged, noun: str) -> None:
+        if self._backend.parse_specials:
+            return
+        for starts, pattern in _control_patterns(self._backend.tokenizer):
+            # Nearly always there is none, which one search through all the bytes shows fastest.
+            if pc.match_substring_regex(to_strings(Ragged.single(texts.values)), starts)[0].as_py():
+                first_tokens = pc.extract_regex(to_strings(texts), f"(?P<token>{pattern})").drop_null().field("token")
+                for token, count in Counter(first_tokens.to_pylist()).items():
+                    self._tally.warn(
+                        f"the text spells out {token} in N {noun}s, and it is tokenized as plain text. If it is meant "
+                        "as the control token, set tokenizer.special_tokens: parse; for chats, use messages.",
+                        count,
+                    )
+
+    def compare_pipelines(self, texts: Ragged, noun: str = "row") -> None:
+        """AutoTokenizer's, and the one in the model's own tokenizer.json."""
+        tokenizer = self._backend.tokenizer
+        if tokenizer.own_json is None or self._sample_room <= 0:
+            return
+        ours = Reference.load(tokenizer, self._backend.parse_specials)
+        own = Reference.load(msgspec.structs.replace(tokenizer, json=tokenizer.own_json), self._backend.parse_specials)
+        for row in range(len(texts)):
+            start = texts.row(row)[: min(self._sample_room, _SAMPLE_ROW_BYTES)]
+            text = start.tobytes().decode(errors="ignore")
+            if ours.encode_text(text) != own.encode_text(text):
+                self._tally.warn(
+                    f"AutoTokenizer and the tokenizer.json of {tokenizer.name} give different ids in N {noun}s of a "
+                    "small sample. The dataset has AutoTokenizer's. For the file's, load it with "
+                    "PreTrainedTokenizerFast.from_pretrained, save_pretrained it, and name that folder."
+                )
+            self._sample_room -= len(start)
+            if self._sample_room <= 0:
+                return
+
+
+def starts_with(ids: Ragged, start: list[int]) -> np.ndarray:
+    """For each row, whether its first ids are `start`."""
+    matches = ids.lengths >= len(start)
+    for at, id_ in enumerate(start):
+        matches[matches] = ids.values[ids.offsets[:-1][matches] + at] == id_
+    return matches
+
+
+def ends_with(ids: Ragged, id_: int) -> np.ndarray:
+    matches = ids.lengths > 0
+    matches[matches] = ids.values[ids.offsets[1:][matches] - 1] == id_
+    return matches
+
+
+@functools.lru_cache(maxsize=2)
+def _control_patterns(tokenizer: ResolvedTokenizer) -> list[tuple[str, str]]:
+    """For the tokens' starts, which is quick to compile, and for the whole tokens.
+
+    There is a pair for each first character, since a search skips from one such to the next at the speed of memory.
+    """
+    by_first = defaultdict(list)
+    for token in filter(str.strip, Reference.load(tokenizer, False).special_tokens):
+        by_first[token[0]].append(token)
+    return [(any_of({token[:_START_CHARS] for token in tokens}), any_of(tokens)) for tokens in by_first.values()]

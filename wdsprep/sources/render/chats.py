@@ -1,0 +1,95 @@
+"""A row's chat from its columns, and warnings of chats that a recipe reads in part or as text."""
+
+import json
+import re
+from collections import Counter
+from dataclasses import replace
+from math import isnan
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+
+from wdsprep.arrays import from_arrow
+from wdsprep.recipe.schema import Source
+from wdsprep.sources.column_paths import MISSING, to_python, values_of
+from wdsprep.sources.render.templates import column_name
+from wdsprep.sources.render.values import texts_of
+from wdsprep.sources.rows import RowBatch, excerpt
+from wdsprep.tokenizing.chats.layouts import joined_chat, system_text
+
+_MESSAGES = re.compile(rb'\[\s*\{.*?"(role|from)":\s*"', re.DOTALL)
+_IDS = re.compile(rb"\[\d+(, ?\d+){2,}+\]")
+
+
+def chats_of(source: Source, rows: RowBatch) -> list[tuple[Any, Any]]:
+    """Each row's chat and tools. The chat is None if one of its columns is empty."""
+    columns = [_json_values(rows, setting) for setting in source.message_columns]
+    tools = _json_values(rows, source.tools) if source.tools else [None] * rows.count
+    systems = [""] * rows.count
+    if source.system:
+        systems = texts_of(rows, column_name(source.system), objects=False).to_pylist()
+    chats = [
+        None if None in parts else joined_chat(parts, system) for *parts, system in zip(*columns, systems, strict=True)
+    ]
+    return list(zip(chats, tools, strict=True))
+
+
+def unread_column_warnings(source: Source, rows: RowBatch, chats: list[Any], kept: np.ndarray) -> Counter[str]:
+    """For columns that, by their names, hold a part of the chat. `chats` are those of the rows `kept`."""
+    warnings: Counter[str] = Counter()
+    for column, key in source.unread_chat_columns.items():
+        # A fault in a column that nobody asked for makes no row bad.
+        texts = texts_of(replace(rows, faults={}), column, objects=True).to_pylist()
+        for row, (chat, _) in zip(kept.tolist(), chats, strict=True):
+            text = texts[row].strip()
+            if text not in ("", "[]") and text not in (system_text(chat) or ""):
+                warnings[f"the column {column} is left out of N chats. To use it, add {key}: {column}."] += 1
+    return warnings
+
+
+def list_warnings(path: str, texts: pa.LargeStringArray, kept: np.ndarray) -> Counter[str]:
+    """For a column in a document's template that holds messages or ids, whose JSON would be learnt."""
+    warnings: Counter[str] = Counter()
+    values = from_arrow(texts)
+    if not len(values.values):
+        return warnings
+    # An empty row gets its neighbours' bytes, and then matches no pattern.
+    opened = kept[values.values.take(values.offsets[kept], mode="clip") == ord("[")]
+    for row in opened[values.values[values.offsets[opened + 1] - 1] == ord("]")].tolist():
+        value = values.row(row).tobytes()
+        if _MESSAGES.match(value):
+            warnings[
+                f"{{{path}}} is a list of messages in N rows, and is tokenized as JSON text. For chats, name such "
+                f"columns in messages, in place of the templates: messages: {path}, or messages: [prompt, completion]."
+            ] += 1
+        elif _IDS.fullmatch(value):
+            warnings[
+                f"{{{path}}} is a list of whole numbers in N rows, and is tokenized as JSON text. "
+                "If they are token ids, save them as a .npy or .bin file, and name that in tokens."
+            ] += 1
+    return warnings
+
+
+def _json_values(rows: RowBatch, setting: str) -> list[Any]:
+    """A chat column's values, with None for an empty one. Tables hold them as JSON text."""
+    path = column_name(setting)
+    values = values_of(rows, path)
+    if isinstance(values, pa.Array):
+        values = list(map(_without_nulls, to_python(values, rows)))
+    for row, value in enumerate(values):
+        if isinstance(value, str):
+            try:
+                value = json.loads(value) if value.strip() else None
+            except (ValueError, RecursionError):
+                rows.faults.setdefault(row, f"the column {path} holds {excerpt(value)}, which is not a JSON list")
+        is_empty = isinstance(value, list | dict) and not value
+        values[row] = None if is_empty or value is MISSING or (isinstance(value, float) and isnan(value)) else value
+    return values
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives every struct the keys of all the others, as nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    return list(map(_without_nulls, value)) if isinstance(value, list) else value

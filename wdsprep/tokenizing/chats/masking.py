@@ -1,0 +1,93 @@
+"""One template's work on a chat: its text, the spans that are learnt, and what was left out."""
+
+import re
+from dataclasses import dataclass
+
+from wdsprep.tokenizing.chats import probes
+from wdsprep.tokenizing.chats.forms import Forms
+from wdsprep.tokenizing.chats.frame import Frame
+from wdsprep.tokenizing.chats.layouts import BadChatError, Message, Tools, calls_of, function_names, standard_messages
+from wdsprep.tokenizing.chats.template import REASONING, ChatTemplate, with_pinned_reasoning, with_pins, words_of
+from wdsprep.tokenizing.chats.turns import Span, Turns
+
+_PART_OF_ROLE = {"tool": "a tool's result", "ipython": "a tool's result", "assistant": "the words beside a tool call"}
+
+
+@dataclass(frozen=True)
+class Mask:
+    spans: list[Span]
+    left_out: list[str]  # The parts of the chat that the template does not render.
+    # Where only a next speaker's token stops the model, the last answer has none. This is that token, to be put at the
+    # end of the last span.
+    missing_stop: str
+    ends_with_answer: bool  # One that is learnt.
+
+
+class Masker:
+    """Building it tries the method on a probe, and raises BadChatError if that fails."""
+
+    def __init__(self, template: ChatTemplate, tools: Tools, added_tokens: re.Pattern[str], eos: str | None) -> None:
+        self.template, self.forms = template, Forms(template, tools)
+        self.frame = Frame(template, tools, added_tokens, eos)
+        self._stop_after_call = self.frame.next_speaker
+        text = template.render(probes.PLAIN, tools)
+        learnt = [re.findall(r"Probe\dx", text[start:end]) for start, end in self.mask(probes.PLAIN, tools, text).spans]
+        if list(filter(None, learnt)) != [["Probe1x"], ["Probe3x"]]:
+            raise BadChatError("its turns could not be told apart")
+        if self.frame.next_speaker:
+            self._stop_after_call = self._token_before_result(tools, added_tokens) or self.frame.next_speaker
+
+    def mask(self, messages: list[Message], tools: Tools, text: str, until: int | None = None) -> Mask:
+        """`text` is the rendered chat, whose mask is needed up to `until`. No message spells out a control token."""
+        pinned, parts = _pin_everything(messages)
+        whole = self.template.render_pinned(pinned, tools)
+        left_out = {part for number, part in parts.items() if number not in whole.pins}
+        left_out |= {"the tools" for name in function_names(tools) if name not in text}
+        if whole.text != text:  # The template acts on the words of a message, and a pin got in its way.
+            spoken = [at for at in parts if at != REASONING and _is_question_or_answer(messages[at])]
+            for pinned in (with_pins(messages, spoken), messages):
+                whole = self.template.render_pinned(pinned, tools)
+                if whole.text == text:
+                    break
+            else:
+                raise BadChatError("the chat template gives another text each time that it renders it")
+
+        learnt = Turns(self.template, self.frame, messages, pinned, tools, whole).learnt(until)
+        spans = [span for answer in learnt.values() for span in answer]
+        ends_with_answer, missing_stop = bool(learnt.get(len(messages) - 1)), ""
+        if ends_with_answer and self.frame.next_speaker:
+            missing_stop = self._stop_after_call if calls_of(messages[-1]) else self.frame.next_speaker
+            start, end = spans[-1]
+            spans[-1] = (start, min(end, len(text.rstrip().removesuffix(self.frame.ending))))
+        return Mask(spans, sorted(left_out), missing_stop, ends_with_answer)
+
+    def _token_before_result(self, tools: Tools, added_tokens: re.Pattern[str]) -> str:
+        chat = [probes.QUESTION, probes.calling(probes.ARGUMENTS, {}), probes.RESULT]
+        messages = [self.forms.adapt(message) for message in standard_messages(chat)]
+        try:
+            text = self.template.render(messages, tools)
+            end = self.mask(messages, tools, text).spans[-1][1]
+        except (BadChatError, IndexError):
+            return ""
+        found = re.search(rf"\s*(?:{added_tokens.pattern})\Z", text[:end])
+        return found[0] if found and probes.RESULT["content"] in text else ""
+
+
+def _pin_everything(messages: list[Message]) -> tuple[list[Message], dict[int, str]]:
+    """Also returns, by the number of each pin that holds something, what is lost if the pin is."""
+    parts, blanks = {}, []
+    for at, message in enumerate(messages):
+        role = message["role"]
+        if words_of(message).strip():
+            parts[at] = _PART_OF_ROLE.get(role, f"a {role} message")
+        elif role in ("user", "tool", "ipython"):  # The next answer is found from here.
+            blanks.append(at)
+    pinned = with_pins(messages, [*parts, *blanks])
+    answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
+    if answers and (reasoned := with_pinned_reasoning(pinned[answers[-1]])):
+        pinned[answers[-1]], parts[REASONING] = reasoned, "the last answer's reasoning"
+    return pinned, parts
+
+
+def _is_question_or_answer(message: Message) -> bool:
+    return message["role"] in ("user", "assistant")

@@ -1,0 +1,20 @@
+"""Small chats that a template is tried on, to learn its ways."""
+
+from typing import Any
+
+from wdsprep.tokenizing.chats.layouts import Message
+
+PLAIN = [{"role": ("user", "assistant")[at % 2], "content": f"Probe{at}x"} for at in range(4)]
+QUESTION, ANSWER = PLAIN[:2]
+FUNCTION, VALUE = "probe_function", "ProbeValue"
+ARGUMENTS = {"probe_key": VALUE}
+_PARAMETERS = {"type": "object", "properties": {"probe_key": {"type": "string", "description": "A key."}}}
+TOOLS = [{"type": "function", "function": {"name": "probe", "description": "A tool.", "parameters": _PARAMETERS}}]
+_CALL_ID = "probe1234"  # Mistral's templates insist on nine letters and digits.
+RESULT = {"role": "tool", "content": "ProbeResult", "name": "probe", "tool_call_id": _CALL_ID}
+
+
+def calling(arguments: Any, content: Message) -> Message:
+    """An answer that calls a tool. `content` has that key, or is empty."""
+    call = {"id": _CALL_ID, "type": "function", "function": {"name": FUNCTION, "arguments": arguments}}
+    return {"role": "assistant", **content, "tool_calls": [call]}
