@@ -3,6 +3,7 @@
 import os
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
 import numpy as np
@@ -71,24 +72,17 @@ def test_a_node_that_joins_during_a_stage_gets_as_many_tasks_as_it_has_cores(clu
     (tmp_path / "m.py").write_text(MAP)
     recipe = recipe_for(tmp_path, sentences(600), source={"map": {"fn": f"{tmp_path}/m.py:note_node"}})
     recipe["sources"]["a"]["map"]["args"] = {"folder": str(tmp_path)}
-    joined = []
-
-    def join_once_both_nodes_are_held():
+    (tmp_path / "hold").touch()
+    with ThreadPoolExecutor(1) as thread:  # Only the main thread can add a node.
+        writing = thread.submit(wdsprep.write, recipe, bucket, engine="ray")
         try:
             wait_until(lambda: len(list(tmp_path.glob("task-*"))) == 2, "a task on each node")
-            joined.append(cluster[0].add_node(num_cpus=3, object_store_memory=200 << 20))
+            joined = cluster[0].add_node(num_cpus=3, object_store_memory=200 << 20)
             wait_until(lambda: len(list(tmp_path.glob("task-*"))) == 5, "three tasks on the new node")
-            joined.append("in time")
         finally:
-            os.unlink(tmp_path / "hold")
-
-    (tmp_path / "hold").touch()
-    joining = threading.Thread(target=join_once_both_nodes_are_held)
-    joining.start()
-    manifest = wdsprep.write(recipe, bucket, engine="ray")
-    joining.join()
-    cluster[0].remove_node(joined[0])
-    assert (joined[1:], manifest.splits["train"].samples) == (["in time"], 600)
+            (tmp_path / "hold").unlink()
+    cluster[0].remove_node(joined)
+    assert writing.result().splits["train"].samples == 600
 
 
 def test_each_gpu_has_one_worker_and_a_lost_nodes_tasks_go_to_the_others(cluster, tmp_path):
@@ -98,14 +92,20 @@ def test_each_gpu_has_one_worker_and_a_lost_nodes_tasks_go_to_the_others(cluster
             time.sleep(0.05)
         return f"{device} {os.environ['CUDA_VISIBLE_DEVICES']} {os.getpid()}".encode()
 
+    def running_workers():
+        started = {int(path.name.removeprefix("at-")) for path in tmp_path.glob("at-*")}
+        processes = psutil.process_iter(["status"])
+        return sum(each.pid in started and each.info["status"] != psutil.STATUS_ZOMBIE for each in processes)
+
     # Ray takes a node's word for its GPUs.
     nodes = [cluster[0].add_node(num_cpus=0, num_gpus=gpus, object_store_memory=200 << 20) for gpus in (2, 1)]
     engine = RayEngine(SimpleNamespace(recipe=SimpleNamespace(embed=True)), None, None)
     (tmp_path / "hold").touch()
     try:
         futures = [engine.submit(report, "device") for _ in range(12)]
-        wait_until(lambda: len(list(tmp_path.glob("at-*"))) == 3, "a worker on each GPU")
+        wait_until(lambda: running_workers() == 3, "a worker on each GPU")
         cluster[0].remove_node(nodes.pop(), allow_graceful=False)
+        wait_until(lambda: running_workers() == 2, "the end of the lost node's worker")
         (tmp_path / "hold").unlink()
         workers = {tuple(engine.result(future).decode().split()) for future in futures}
     finally:

@@ -25,13 +25,12 @@ class Backend(ABC):
         self.tokenizer, self.parse_specials = tokenizer, parse_specials
 
     @classmethod
-    @functools.lru_cache(maxsize=8)
     def load(cls, tokenizer: ResolvedTokenizer, parse_specials: bool) -> Self:
         """Each process builds it only once."""
-        return cls(tokenizer, parse_specials)
+        return _build_once(cls, tokenizer, parse_specials)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return type(self).load, (self.tokenizer, self.parse_specials)
+        return _build_once, (type(self), self.tokenizer, self.parse_specials)
 
     @staticmethod
     def objection(tokenizer: ResolvedTokenizer) -> str | None:
@@ -41,6 +40,12 @@ class Backend(ABC):
     @abstractmethod
     def encode(self, texts: Ragged) -> Ragged:
         """UTF-8 rows to rows of uint32 ids."""
+
+
+@functools.lru_cache(maxsize=8)
+def _build_once(backend: Any, tokenizer: ResolvedTokenizer, parse_specials: bool) -> Any:
+    """Not a method, since Ray cannot pickle a cached one."""
+    return backend(tokenizer, parse_specials)
 
 
 class Reference(Backend):
