@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from train_io import forking
 
 CONNECTIONS = 32
-RENEWAL_SECONDS = 5.0  # Between two new clients of one store. Each costs a lookup of credentials, and some 0.1 s.
+RENEWAL_SECONDS = 5.0  # Between two new clients of one store. Each costs a lookup of credentials, and some 0.2 s.
 
 _S3_SCHEMES = ("s3://", "s3a://")
 _AZURE_SCHEMES = ("az://", "abfs://", "abfss://")

@@ -10,10 +10,10 @@ def shorten(set_attribute):
     from train_io import client, filesystems, retries
 
     set_attribute(client, "BRIEF_SECONDS", 0.2)
-    set_attribute(client, "FIRST_PAUSE_SECONDS", 0.01)
+    set_attribute(client, "FIRST_PAUSE_SECONDS", 0.05)
     set_attribute(client, "FIRST_WARNING_SECONDS", 0.1)
-    set_attribute(retries, "LONGEST_PAUSE_SECONDS", 0.3)
-    set_attribute(filesystems, "RENEWAL_SECONDS", 0.5)
+    set_attribute(retries, "LONGEST_PAUSE_SECONDS", 0.5)
+    set_attribute(filesystems, "RENEWAL_SECONDS", 1.0)
 
 
 def shorten_leases(set_attribute):

@@ -97,14 +97,14 @@ def failing_stores(s3_server, tmp_path):
 
 
 def test_a_job_on_two_ranks_gets_the_batches_of_a_clean_run(counting, on_s3, failing_stores):
-    stores, environment = failing_stores("job", count=9)
+    stores, environment = failing_stores("job", count=12)
     options = [json.dumps(store.storage_options) for store in stores]
     command = torchrun_command(2, "-m", "tests.outages.train", on_s3, *options)
     command["env"] |= environment
     job = subprocess.run(**command, capture_output=True, timeout=OUTAGE_SECONDS + 240)
     assert job.returncode == 0, job.stderr[-5000:]
 
-    ranks = [Loader(counting, 20, shuffle_buffer=40, rank=rank, world_size=2) for rank in range(2)]
+    ranks = [Loader(counting, 4, shuffle_buffer=120, rank=rank, world_size=2) for rank in range(2)]
     clean = [[batch["input_ids"].tolist() for batch in step] for step in zip(*ranks, strict=True)]
     assert json.loads(job.stdout) == [clean] * len(FAULTS)
     assert [store.fault for store in stores if not store.was_ridden_out()] == []

@@ -148,10 +148,20 @@ class CachingStore(fsspec.AbstractFileSystem):
         self.dircache.clear()
 
 
-@pytest.mark.parametrize("scheme", CachingStore.protocol)
-def test_a_dataset_is_overwritten_on_a_store_that_caches_listings(tmp_path, recipe, scheme, monkeypatch):
-    monkeypatch.setitem(_registry, scheme, CachingStore)
-    url = f"{scheme}://{tmp_path}/out"
+@pytest.fixture(params=CachingStore.protocol)
+def url(request, tmp_path, monkeypatch):
+    monkeypatch.setitem(_registry, request.param, CachingStore)
+    return f"{request.param}://{tmp_path}/out"
+
+
+def test_a_listing_shows_what_another_process_wrote_on_a_store_that_caches_listings(tmp_path, url):
+    Folder(url).write("ours", b"1")
+    assert Folder(url).listing().keys() == {"ours"}
+    (tmp_path / "out/theirs").write_text("2")
+    assert Folder(url).listing().keys() == {"ours", "theirs"}
+
+
+def test_a_dataset_is_overwritten_on_a_store_that_caches_listings(tmp_path, recipe, url):
     wdsprep.write(recipe, url, workers=1)
     wdsprep.write(recipe, url, workers=1, overwrite=True, limit=3)
     assert wdsprep.verify(tmp_path / "out").splits["train"].samples == 3

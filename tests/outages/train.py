@@ -14,7 +14,7 @@ from train_io import Loader, schedule
 
 
 def epoch(options, group):
-    loader, steps = Loader(sys.argv[1], 20, shuffle_buffer=40, storage_options=json.loads(options)), []
+    loader, steps = Loader(sys.argv[1], 4, shuffle_buffer=120, storage_options=json.loads(options)), []
     dist.barrier(group)  # The store has answered both ranks before either brings on its outage.
     for batch in loader:
         ids = batch["input_ids"]
