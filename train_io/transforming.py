@@ -1,7 +1,6 @@
 """`sample_transform`: run it on each row with that row's own random numbers, and stack what it returns."""
 
 import contextlib
-import numbers
 import random
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
@@ -94,7 +93,7 @@ def _stack(name: str, values: list[Any], sequence: Sequence | None) -> torch.Ten
     """One tensor for numbers, for arrays of one shape and type, and for token fields; otherwise a list."""
     if all(type(value) in (bool, int, float) for value in values):
         return torch.tensor(values)
-    values = [np.asarray(value) if isinstance(value, numbers.Number | np.bool_) else value for value in values]
+    values = [np.asarray(value) if isinstance(value, np.number | np.bool_) else value for value in values]
     if all(map(is_numeric, values)):
         if len({(value.shape, value.dtype) for value in values}) == 1:
             return torch.from_numpy(np.stack(values))
