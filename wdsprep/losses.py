@@ -20,6 +20,8 @@ _MAP_RETURNS_TEXT = (
     "The map function gives very many reasons. A string that it returns drops the row, so return a dict to keep one, "
     'as in {"text": text}.'
 )
+_UNREAD_MEMBER = "Check its name. A map function gets None for a member that is not text, so it cannot pass one on."
+_MEMBERS_APART = "If they do have it, their members are not adjacent: make the tars again with `tar --sort=name`."
 
 
 def advice_on(recipe: Recipe, name: str, tally: Tally) -> str:
@@ -35,20 +37,22 @@ def warn_of_losses(recipe: Recipe, name: str, tally: Tally) -> None:
             warn(f"sources.{name}: {lost}. {_advice(recipe, name, tally, reason)}")
     if sum(tally.dropped.values()) == tally.read:
         return
+    source = recipe.sources[name]
+    fix = _UNREAD_MEMBER if source.shards and source.map else "Check its name."
     for template in parse_templates(recipe, name).values():
         may_be_blank = template.paths if template.setting.startswith("keep.") else sorted(template.optional)
         for path in may_be_blank:
             if tally.filled.get(path) == 0:
-                warn(f"{template.setting}: {{{path}}} is blank in every row of sources.{name}. Check its name.")
+                warn(f"{template.setting}: {{{path}}} is blank in every row of sources.{name}. {fix}")
 
 
 def _advice(recipe: Recipe, name: str, tally: Tally, reason: str) -> str:
     if reason == "blank":
         return _advice_on_blanks(recipe, name, tally)
-    if reason == "bad_row":
+    if reason == "bad_row" and tally.bad_rows:
         return f"The first is {tally.bad_rows[0].rstrip('.')}."
     if reason in _FIXES:
-        return _FIXES[reason]
+        return _FIXES[reason] + (" The map function may give that reason too." if recipe.sources[name].map else "")
     if not recipe.sources[name].map:
         return "A field of the recipe gave that reason."
     return (
@@ -64,4 +68,5 @@ def _advice_on_blanks(recipe: Recipe, name: str, tally: Tally) -> str:
     templates = parse_templates(recipe, name)
     # Without its only path a text would be empty, but a prompt may be.
     is_alone = any(set(template.paths) == {path} for key, template in templates.items() if key in ("text", "target"))
-    return f"{cause} If it should not be, check the data." if is_alone else f"{cause} To keep them, write {{{path}?}}."
+    fix = "If it should not be, check the data." if is_alone else f"To keep them, write {{{path}?}}."
+    return f"{cause} {fix} {_MEMBERS_APART}" if recipe.sources[name].shards else f"{cause} {fix}"

@@ -86,6 +86,31 @@ def test_columns_that_do_not_fit_are_refused(save, name, columns, message):
         read(save(name, "1,a,b\n2,c,d\n"), columns=columns)
 
 
+@pytest.mark.parametrize("data", ["pos;Hello, world\nneg;Bad, sorry\n", "1\tHello, world\n0\tBad, sorry\n"])
+def test_columns_need_a_delimiter_where_two_fit_alike(save, data):
+    with pytest.raises(RecipeError, match=r"whether they are split at ',' or at .* Set delimiter"):
+        read(save("a.csv", data), columns=["label", "text"])
+    delimiter = ";" if ";" in data else "tab"
+    result = read(save("a.csv", data), columns=["label", "text"], delimiter=delimiter)
+    assert result.texts == ["Hello, world", "Bad, sorry"]
+
+
+def test_a_header_under_columns_is_pointed_out(save, capsys):
+    with pytest.raises(RecipeError, match="names of columns in another order"):
+        read(save("a.csv", "text,label\nhello,1\n"), columns=["label", "text"])
+    for header, cell in [("Class Index,Description", "Class Index"), (",Text", "Text")]:
+        read(save("a.csv", f"{header}\n1,hello\n"), columns=["label", "text"])
+        assert f"holds '{cell}', which looks like a header" in capsys.readouterr().err
+    read(save("a.csv", "2,bye\n1,hello\n"), columns=["label", "text"])
+    assert "looks like" not in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("data", [b"Caf\xe9 report,2020\n\nid,text\n1,hi\n", b"2019,2020,text\n1,2,hi\n"])
+def test_a_header_that_has_the_templates_names_is_not_doubted(save, capsys, data):
+    assert read(save("a.csv", data)).texts == ["hi"]
+    assert "looks like" not in capsys.readouterr().err
+
+
 def test_a_missing_header_is_pointed_out(save, capsys):
     path = save("a.csv", "3,Tides,It rose\n1,Rain,It poured\n")
     with pytest.raises(RecipeError, match=r"If the table has no header.*columns:"):
@@ -130,6 +155,12 @@ def test_gzipped_members_are_read_under_either_name(save):
         assert "sample 1: its member txt.gz: it is cut short, damaged or not gzip" in result.bad_rows[0]
 
 
+def test_a_gzipped_member_that_is_not_used_may_hold_anything(save):
+    path = save("a.tar", tar([("0.txt", b"a"), ("0.json.gz", gzip.compress(b"{}\n{}\n"))]))
+    same = save("m.py", "def same(row):\n    return row\n") + ":same"
+    assert read(shards=path).texts == read(shards=path, map=same).texts == ["a"]
+
+
 def test_members_that_lie_apart_are_an_error_where_the_recipe_needs_both(save):
     members = [("0.txt", b"a"), ("1.txt", b"b"), ("1.json", b'{"c": "B"}'), ("0.json", b'{"c": "A"}'), ("1.txt", b"c")]
     path = save("a.tar", tar(members))
@@ -157,13 +188,16 @@ def test_the_cache_in_a_saved_folder_is_not_data(tmp_path):
         read(tmp_path)
 
 
-@pytest.mark.parametrize("pattern", ["", "/**/*.tar"])
+@pytest.mark.parametrize("pattern", ["in", "in/**/*.tar", "link"])
 def test_our_own_output_inside_the_input_folder_is_not_data(save, tmp_path, capsys, pattern):
     save("in/a.tar", tar([("0.txt", b"first"), ("1.txt", b"second")]))
-    sources, sequence = {"s": {"shards": f"{tmp_path}/in{pattern}"}}, {"mode": "ragged", "length": 8}
+    (tmp_path / "link").symlink_to("in")
+    sources, sequence = {"s": {"shards": f"{tmp_path}/{pattern}"}}, {"mode": "ragged", "length": 8}
     recipe = {"tokenizer": GPT2, "sources": sources, "sequence": sequence, "shuffle": False}
     for _ in range(2):
         wdsprep.write(recipe, tmp_path / "in/out")
     assert "Nothing to do" in capsys.readouterr().err
     assert column(tmp_path / "in/out") == ids_of(["first", "second"])
     assert wdsprep.preview(recipe | {"output": str(tmp_path / "in/out")}).sampled == 2
+    with pytest.raises(RecipeError, match="a shard that wdsprep wrote: move that dataset out of the inputs"):
+        wdsprep.write(recipe, tmp_path / "in/other")

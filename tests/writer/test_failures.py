@@ -39,6 +39,11 @@ def test_a_map_that_returns_its_text_is_told_so_in_a_few_lines(tmp_path):
     assert len(str(error.value)) < 1500
 
 
+def test_a_map_may_give_one_of_our_own_reasons(tmp_path):
+    manifest = wdsprep.write(with_map(tmp_path, "return row if row['text'][2] == '1' else 'bad_row'"))
+    assert manifest.sources["a"].dropped == {"bad_row": sum(text[2] != "1" for text in TEXTS)}
+
+
 def test_a_maps_many_reasons_are_bounded_and_still_add_up(tmp_path, small_units):
     manifest = wdsprep.write(with_map(tmp_path, "return row if row['text'][2] == '1' else row['text']"))
     dropped = manifest.sources["a"].dropped

@@ -3,6 +3,7 @@
 import pytest
 
 import wdsprep
+from tests.sources.test_shards import tar
 from tests.writer.support import column, ids_of, recipe_for, sentences, write
 
 ALPACA = [{"instruction": f"Do {n}.", "input": "" if n % 3 else "this", "output": " Done."} for n in range(30)]
@@ -58,3 +59,13 @@ def test_a_value_that_may_be_blank_and_always_is_gets_a_warning(tmp_path, capsys
     first, second = warnings_in(capsys)
     assert "sources.a.text: {titel} is blank in every row" in first
     assert "keep.note: {note} is blank in every row" in second
+
+
+def test_blank_samples_of_a_tar_point_to_members_that_lie_apart_or_were_not_read(tmp_path, capsys):
+    (tmp_path / "a.tar").write_bytes(tar([("0.jpg", b"\xff"), ("1.jpg", b"\xff"), ("0.txt", b"a"), ("1.txt", b"b")]))
+    (tmp_path / "m.py").write_text("def f(row):\n    return {'text': row.get('txt'), 'image': row.get('jpg')}\n")
+    source = {"shards": str(tmp_path / "a.tar"), "map": f"{tmp_path}/m.py:f"}
+    wdsprep.write(recipe_for(tmp_path, TEXTS, keep={"image": "{image}"}) | {"sources": {"a": source}}, tmp_path / "out")
+    blanks, kept = warnings_in(capsys)
+    assert "their members are not adjacent" in blanks
+    assert "gets None for a member that is not text" in kept

@@ -110,6 +110,14 @@ def test_a_waiting_dataset_is_put_in_place_before_anything_else(tmp_path, clean,
     assert not (out / ".wdsprep/replacement").exists()
 
 
+def test_a_waiting_dataset_is_put_in_place_even_by_a_write_that_finds_no_inputs(tmp_path, clean):
+    out, recipe = shutil.copytree(clean[0], tmp_path / "out"), recipe_of(tmp_path / "in", NEW)
+    kill(recipe, tmp_path, str(out), None, "before rename", 7)
+    with pytest.raises(wdsprep.WdsprepError, match=r"gone\.jsonl does not exist"):
+        wdsprep.write(recipe, out, overrides={"sources.a.files": str(tmp_path / "gone.jsonl")})
+    assert rows_of(out) == ids_of(NEW)
+
+
 def test_an_old_shard_is_never_taken_for_a_new_one_that_was_lost(tmp_path, clean):
     out, recipe = shutil.copytree(clean[0], tmp_path / "out"), recipe_of(tmp_path / "in", NEW)
     kill(recipe, tmp_path, str(out), None, *MOMENTS["the new manifest"])

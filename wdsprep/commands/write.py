@@ -68,7 +68,7 @@ def write(
         warn(f"output.shard_size is {loaded.output.shard_size} bytes, a row or two. Add a unit, as in 256MB.")
     folder = Folder(url, loaded.output.storage_options, patience)
     if is_hub_repository(folder.url) or is_hub_repository(str(scratch)):
-        raise RecipeError("a Hub repository would get a commit every 2 s. Write to a folder, and then use `hf upload`.")
+        warn("a Hub repository gets a commit every 2 s, and limits those. Write to a folder, and then use `hf upload`.")
     if folder.local and os.path.isfile(folder.url):
         raise RecipeError(f"the output {folder} is a file. Give a folder.")
     start_engine = functools.partial(ENGINES[engine], workers=workers, device=device)
@@ -115,7 +115,7 @@ def _finish_without_inputs(
         waiting = waiting_replacement(output)
     except DatasetError:
         waiting = None
-    if waiting is None or waiting.recipe != public_recipe(recipe):
+    if waiting is None:
         raise missing
     space = open_scratch(waiting.fingerprint)
     lease = Lease(output)
@@ -123,7 +123,10 @@ def _finish_without_inputs(
         finish_replacement(lease.output())
         space.clear()
     space.tidy()
-    warn(f"finished an interrupted --overwrite of {output}, from the inputs as they were then. Now, {missing}")
+    warn(f"finished an interrupted --overwrite of {output}, from the inputs as they were then.")
+    if waiting.recipe != public_recipe(recipe):  # That may not be the dataset that is asked for now.
+        raise missing
+    warn(str(missing))
     return waiting
 
 

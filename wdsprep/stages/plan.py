@@ -1,5 +1,6 @@
 """The plan stage: find all that a write needs, so that whatever is missing is an error before any long work."""
 
+import os
 import re
 from collections.abc import Mapping
 from typing import Any
@@ -9,6 +10,7 @@ from wdsprep.execution import exchange
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import Inputs, find_inputs
+from wdsprep.sources.find.listing import real_url
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.output import read_ledger
 
@@ -23,7 +25,7 @@ def plan(recipe: Recipe, output: Folder | None, stream: bool) -> tuple[RowSpec, 
 
     load_dotenv(find_dotenv(usecwd=True))
     spec = RowSpec(recipe)
-    own_output = set(map(output.url_of, read_ledger(output))) if output and _lies_among_inputs(recipe, output) else ()
+    own_output = _own_files(recipe, output) if output else set()
     inputs = find_inputs(recipe, download=not (stream or recipe.limit), own_output=own_output)
     bytes_on_hub = sum(file.size for found in inputs.values() if found.revision for file in found.files)
     if recipe.limit and not stream and 0 < bytes_on_hub <= _WORTH_CACHING_BYTES:
@@ -31,9 +33,14 @@ def plan(recipe: Recipe, output: Folder | None, stream: bool) -> tuple[RowSpec, 
     return spec, inputs
 
 
-def _lies_among_inputs(recipe: Recipe, output: Folder) -> bool:
+def _own_files(recipe: Recipe, output: Folder) -> set[str]:
+    """What an earlier run wrote. A remote output is asked only if it may lie among the inputs."""
     patterns = [pattern for source in recipe.sources.values() for pattern in source.files or source.shards or []]
-    return any(output.url_of("").startswith(re.split(r"[*?\[{]", pattern)[0]) for pattern in patterns)
+    starts = tuple(re.split(r"[*?\[{]", pattern)[0] for pattern in patterns)
+    may_lie_among = os.access(output.url_of("."), os.R_OK) if output.local else output.url_of("").startswith(starts)
+    if not may_lie_among:
+        return set()
+    return {real_url(output.url_of(name)) for name in read_ledger(output)}
 
 
 def fingerprint(spec: RowSpec, inputs: Mapping[str, Inputs]) -> str:

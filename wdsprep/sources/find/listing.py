@@ -35,10 +35,10 @@ FoundFile = tuple[InputFile, object]
 def list_files(name: str, source: Source, patterns: list[str], own_output: Collection[str] = ()) -> list[InputFile]:
     """The files that a source's `patterns` match: in the order given, each pattern's sorted, and each once.
 
-    `own_output` has the URLs of this write's earlier output, which is not data for lying inside the input folder.
+    `own_output` has the real paths or URLs of this write's earlier output, which may lie inside the input folder.
     """
     kind = next(kind for kind in ("files", "hf", "shards", "tokens") if getattr(source, kind) is not None)
-    lister = _Lister(source, kind, f"sources.{name}.{kind}", own_output)
+    lister = _Lister(source, kind, f"sources.{name}.{kind}")
     files: dict[object, InputFile] = {}
     linked = []
     for pattern in patterns:
@@ -47,14 +47,27 @@ def list_files(name: str, source: Source, patterns: list[str], own_output: Colle
                 linked.append(f"{file.url} is {files[identity].url}")
     if linked:
         note(f"sources.{name}: read {len(linked):,} linked file(s) only once. For one, {linked[0]}.")
-    return list(files.values())
+    return _without_own_output(name, list(files.values()), own_output)
+
+
+def _without_own_output(name: str, files: list[InputFile], own_output: Collection[str]) -> list[InputFile]:
+    if not own_output:
+        return files
+    others = [file for file in files if real_url(file.url) not in own_output]
+    if 0 < len(others) < len(files):
+        note(f"sources.{name}: leaving out {len(files) - len(others):,} file(s) of this write's own output")
+    return others or files  # Alone, they are what was meant.
+
+
+def real_url(url: str) -> str:
+    return os.path.realpath(url) if is_local(url) else url
 
 
 class _Lister:
     """Lists for one source. `kind` is the key that names its data, and `setting` that key's place in the recipe."""
 
-    def __init__(self, source: Source, kind: str, setting: str, own_output: Collection[str]) -> None:
-        self._source, self._kind, self._setting, self._own_output = source, kind, setting, own_output
+    def __init__(self, source: Source, kind: str, setting: str) -> None:
+        self._source, self._kind, self._setting = source, kind, setting
 
     def expand(self, pattern: str) -> Iterator[FoundFile]:
         if not is_local(pattern):
@@ -141,8 +154,7 @@ class _Lister:
         wanted = self._data_suffixes(set(suffixes.values()))
         data = {path for path, suffix in suffixes.items() if suffix in wanted} | (suffixes.keys() & named)
         self._refuse_saved_dataset(data, visible)
-        by_products = {path for path in data if path in self._own_output or _DATASETS_CACHE.search(path)}
-        data = data - by_products or data  # Alone, they are what was meant.
+        data = {path for path in data if not _DATASETS_CACHE.search(path)} or data  # Alone, they are what was meant.
         others = [path[len(root) :].lstrip("/") for path in sorted(visible - data)]
         listed = ", ".join(others[:3]) + (f" and {len(others) - 3:,} more" if len(others) > 3 else "")
         if not data:

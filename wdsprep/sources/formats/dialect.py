@@ -96,7 +96,16 @@ def _without_header(
             f"columns lists {len(names)} names, but the rows of {sniffed.name} have {widest} cells. "
             "Name each of them, or set delimiter"
         )
-    has_header = [folded(cell) for cell in rows[0]] == [folded(name) for name in names]
+    rivals = [other.delimiter for other in candidates if fitting_rows(other) == fitting_rows(table)]
+    if len(rivals) > 1 and (sniffed.format, table.delimiter) != ("tsv", "\t"):
+        raise RecipeError(
+            f"the rows of {sniffed.name} have {len(names)} cells whether they are split at "
+            f"{' or at '.join(map(repr, rivals))}. Set delimiter"
+        )
+    first_cells, folded_names = [folded(cell) for cell in rows[0]], [folded(name) for name in names]
+    has_header = first_cells == folded_names
+    if not has_header and sorted(first_cells) == sorted(folded_names):
+        raise RecipeError(f"{sniffed.name} has a header, with the names of columns in another order. Remove columns")
     header_lines = table.line_counts[table.rows.index(rows[0])] if has_header else 0
     quoted = sniffed.source.quoted
     if quoted is None:

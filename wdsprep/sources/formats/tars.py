@@ -28,7 +28,6 @@ def read(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Itera
 
 
 def _samples(sniffed: SniffedFile, paths: Sequence[str] | None) -> Iterator[FoundRow]:
-    named = {folded(path) for path in paths or []}
     used_before: dict[str, frozenset[str]] = {}  # For each key, the members that the recipe has had from it.
     try:
         with sniffed.open() as stream:
@@ -36,7 +35,7 @@ def _samples(sniffed: SniffedFile, paths: Sequence[str] | None) -> Iterator[Foun
             files = (member for member in tar.members() if member.header.isreg() and not member.is_hidden)
             for key, members in groupby(files, lambda member: member.key):
                 try:
-                    row, nbytes = _sample(sniffed, tar, members, named)
+                    row, nbytes = _sample(sniffed, tar, members, paths)
                     _require_adjacent(key, _used_members(row, paths), used_before)
                 except BadRow as fault:
                     yield BadRow(str(fault)), f"sample {key}", _LEAST_SAMPLE_BYTES
@@ -47,24 +46,42 @@ def _samples(sniffed: SniffedFile, paths: Sequence[str] | None) -> Iterator[Foun
         raise WdsprepError(str(error)) from error
 
 
-def _sample(sniffed: SniffedFile, tar: TarReader, members: Iterable[Member], named: set[str]) -> tuple[Row, int]:
-    """Only text members, and those that a template has `named`, are read. The others are None."""
+def _sample(
+    sniffed: SniffedFile, tar: TarReader, members: Iterable[Member], paths: Sequence[str] | None
+) -> tuple[Row, int]:
+    """The members that are not read are None."""
     row: Row = {}
     nbytes = 0
     for member in members:
-        extension = member.suffix.removesuffix(".gz").rpartition(".")[2]
+        suffix = member.suffix
+        if suffix in row or suffix == "__key__":
+            raise BadRow(f"its member {suffix}: it occurs twice")
+        row[suffix] = None
+        if not _is_read(suffix, None if paths is None else tuple(paths)):
+            continue
         try:
-            if member.suffix in row or member.suffix == "__key__":
-                raise BadRow("it occurs twice")
-            row[member.suffix] = None
-            if member.suffix in named or extension in _TEXT_EXTENSIONS:
-                data = tar.read(member, limits.ROW_BYTES + 1)
-                text = _text(sniffed, _unzipped(data) if member.suffix.endswith(".gz") else data)
-                row[member.suffix] = parse_json(text) if extension in _JSON_EXTENSIONS else text
-                nbytes += member.header.size
+            data = tar.read(member, limits.ROW_BYTES + 1)
+            text = _text(sniffed, _unzipped(data) if suffix.endswith(".gz") else data)
+            row[suffix] = parse_json(text) if _extension(suffix) in _JSON_EXTENSIONS else text
         except BadRow as fault:
-            raise BadRow(f"its member {member.suffix}: {fault}") from None
+            if paths is None and suffix.endswith(".gz"):  # A map function may have no use for it.
+                continue
+            raise BadRow(f"its member {suffix}: {fault}") from None
+        nbytes += member.header.size
     return row, nbytes
+
+
+@functools.lru_cache(maxsize=256)
+def _is_read(suffix: str, paths: tuple[str, ...] | None) -> bool:
+    """Whatever a template names is read, and so is text. Gzipped text is read only if the recipe may use it."""
+    if suffix in map(folded, paths or ()):
+        return True
+    may_be_used = not suffix.endswith(".gz") or bool(_used_suffixes((suffix,), paths))
+    return _extension(suffix) in _TEXT_EXTENSIONS and may_be_used
+
+
+def _extension(suffix: str) -> str:
+    return suffix.removesuffix(".gz").rpartition(".")[2]
 
 
 def _with_short_names(row: Row) -> Row:

@@ -13,7 +13,7 @@ from wdsprep.console import warn
 from wdsprep.errors import RecipeError, WdsprepError, closest
 from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.sources import limits
-from wdsprep.sources.column_paths import MISSING, look_up, match_column, row_dicts
+from wdsprep.sources.column_paths import MISSING, folded, look_up, match_column, row_dicts
 from wdsprep.sources.formats.parts import read_rows
 from wdsprep.sources.formats.sniffing import sniff, suffix_of
 from wdsprep.sources.render.mapping import apply_map, load_map
@@ -24,6 +24,8 @@ from wdsprep.sources.types import InputFile, Part
 _NAMES_SHOWN = 30
 _MAPPED_AT_ONCE = 16
 _LONGEST_LIKELY_NAME = 60
+_ROWS_COMPARED = 100
+_NUMBER = re.compile(r"-?[\d.]+")
 _NO_HEADER = "If the table has no header, name its columns in the source, as in columns: [label, text]."
 
 
@@ -52,18 +54,41 @@ def true_names(recipe: Recipe, name: str, file: InputFile) -> list[str]:
 
 
 def check_header(name: str, source: Source, file: InputFile) -> None:
-    """Without `columns`, a table's first row is its header, which loses a row if the table has none."""
+    """Warn where a table's first row seems to be data and is taken for its header, or the other way round."""
     is_table = _is_table(source, file)
     if source.columns and not is_table:
         raise RecipeError(f"sources.{name}.columns names the columns of a table, and {file.url} is none. Remove it")
-    header = next(read_rows(source, Part.whole(file), None), None) if is_table and not source.columns else None
-    if header is None or not isinstance(header.data, dict):
+    if not is_table or not (source.columns or source.map):  # Then the templates' names were found in the header.
         return
-    for place, cell in enumerate(header.data):
-        is_number = re.fullmatch(r"-?[\d.]+", cell) and cell not in (str(place), str(place - 1))  # pandas counts so.
-        if is_number or len(cell) > _LONGEST_LIKELY_NAME:
-            warn(f"sources.{name}: the header of {file.url} holds {excerpt(cell)}, which looks like data. {_NO_HEADER}")
-            return
+    batches = read_rows(source, Part.whole(file), None)  # The first has the header's names, and no rows.
+    rows = next(islice(batches, 1, None) if source.columns else batches, None)
+    if rows is None or not isinstance(rows.data, dict):
+        return
+    if source.columns and (cell := _cell_like_a_name(rows.data)):
+        warn(
+            f"sources.{name}: the first row of {file.url} holds {excerpt(cell)}, which looks like a header. "
+            "With columns it is read as data. If the table has a header, remove columns and use its names."
+        )
+    if not source.columns and (cell := _name_like_data(rows.data)):
+        warn(f"sources.{name}: the header of {file.url} holds {excerpt(cell)}, which looks like data. {_NO_HEADER}")
+
+
+def _cell_like_a_name(columns: Mapping[str, pa.Array]) -> str | None:
+    """A cell of the first row that is one of the names, or a word above a column of numbers."""
+    for column in columns.values():
+        first, *below = [cell or "" for cell in column[:_ROWS_COMPARED].to_pylist()] or [""]
+        tops_numbers = bool(below) and all(map(_NUMBER.fullmatch, below)) and not _NUMBER.fullmatch(first)
+        if first and (tops_numbers or folded(first) in map(folded, columns)):
+            return first
+    return None
+
+
+def _name_like_data(names: Iterable[str]) -> str | None:
+    for place, name in enumerate(names):
+        is_position = name in (str(place), str(place - 1))  # As pandas names columns.
+        if (_NUMBER.fullmatch(name) and not is_position) or len(name) > _LONGEST_LIKELY_NAME:
+            return name
+    return None
 
 
 def _is_table(source: Source, file: InputFile) -> bool:
@@ -191,6 +216,8 @@ def _missing(path: str, setting: str, names: Collection[str], place: str, may_la
     braced = ("{}" if is_bare else "{{{}}}").format  # As the setting is written.
     guess = closest(path, [name for name in names if len(name) <= 200])
     fix = f"Did you mean {braced(guess)}?" if guess else f"Set {setting} to use one of them."
+    if "input_ids.npy" in names:
+        fix = "It looks like a shard that wdsprep wrote: move that dataset out of the inputs, or narrow the pattern."
     if may_lack_header and not guess:
         fix += f" {_NO_HEADER}"
     return RecipeError(f"{setting} uses {braced(path)}, but the columns of {place} are {', '.join(shown)}{more}. {fix}")

@@ -4,13 +4,14 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 from wdsprep.recipe.schema import Recipe
+from wdsprep.sources.column_paths import folded
 from wdsprep.sources.find.hub import settings
 from wdsprep.sources.find.hub.client import not_cached
 from wdsprep.sources.find.hub.configs import choose_splits, data_paths
 from wdsprep.sources.find.hub.downloads import HubFile, download_all
 from wdsprep.sources.find.hub.repository import Repository
 from wdsprep.sources.render.columns import require_columns, require_names
-from wdsprep.sources.render.templates import used_paths
+from wdsprep.sources.render.templates import marked_paths, used_paths
 from wdsprep.sources.types import InputFile
 
 _LONG_DOWNLOAD_BYTES = 50 * 10**6
@@ -52,7 +53,8 @@ def _files(recipe: Recipe, name: str, repository: Repository) -> list[HubFile]:
     source, dataset = recipe.sources[name], repository.dataset
     config = repository.config(name, source.config)
     if config.columns and not source.map:
-        require_names(used_paths(recipe, name, config.columns), config.columns, dataset)
+        true_names = [path for path in marked_paths(recipe, name) if folded(path) in map(folded, config.columns)]
+        require_names(used_paths(recipe, name, true_names), config.columns, dataset)
     splits = choose_splits(dataset, f"sources.{name}", config.splits, source.split)
     paths = dict.fromkeys(path for split in splits for path in data_paths(dataset, split, config.splits[split]))
     return [repository.file(path, config.delimiter) for path in paths]
