@@ -3,7 +3,7 @@
 import re
 import tarfile
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 from train_io.errors import DatasetError
 
@@ -15,6 +15,18 @@ _EXTENDED = (
     *(tarfile.GNUTYPE_LONGNAME, tarfile.GNUTYPE_LONGLINK),
     *(tarfile.XHDTYPE, tarfile.XGLTYPE, tarfile.SOLARIS_XHDTYPE),
 )
+# A file or its PAX records, with every number in octal and no prefix to its name. tarfile parses all other headers.
+_PLAIN_HEADER = re.compile(
+    rb"""
+    (?P<name>.{100})  (?:[0-7]{7}\0){3}             # Then the mode, the owner and the group.
+    (?P<size>[0-7]{11})\0  [0-7]{11}\0              # Then the time.
+    (?P<checksum>[0-7]{6})\0[ ]  (?P<type>[0x])
+    .{172}  (?:[0-7]{7}\0|\0{8}){2}  \0.{166}       # Names that we do not use, a device, and the empty prefix.
+    """,
+    re.DOTALL | re.VERBOSE,
+)
+_CHECKSUM = slice(148, 156)
+_BLANK_CHECKSUM = 8 * ord(" ")  # A header is summed with spaces in its checksum's place.
 
 
 class Member(NamedTuple):
@@ -34,9 +46,19 @@ class _CheckedHeader(tarfile.TarInfo):
     @classmethod
     def frombuf(cls, buf: Any, encoding: str, errors: str) -> Any:
         """tarfile believes the sizes in headers: it allocates a huge one, and loops for ever on a negative one."""
-        header = super().frombuf(buf, encoding, errors)
+        header = cls._plain(buf, encoding, errors) or super().frombuf(buf, encoding, errors)
         if header.size < 0 or (header.type in _EXTENDED and header.size > MAX_HEADER_BYTES):
             raise tarfile.ReadError(f"a header gives the size {header.size:,}")
+        return header
+
+    @classmethod
+    def _plain(cls, block: bytes, encoding: str, errors: str) -> Self | None:
+        """The usual header, with only the fields that we use. Parsing them all costs a tenth of decoding a JPEG."""
+        found = _PLAIN_HEADER.fullmatch(block)
+        if not found or int(found["checksum"], 8) != sum(block) - sum(block[_CHECKSUM]) + _BLANK_CHECKSUM:
+            return None
+        header = cls(found["name"].partition(b"\0")[0].decode(encoding, errors))
+        header.size, header.type = int(found["size"], 8), found["type"]
         return header
 
     @classmethod
