@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(CURDIR)/.tools/minio/bin:$(PATH)
 
-.PHONY: demo test test-minio lint test-cluster test-kills test-outages test-install test-lowest bench
+.PHONY: demo test test-slow test-minio lint test-cluster test-kills test-outages test-install test-lowest bench
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo_text.py out/demo.jsonl
@@ -14,6 +14,10 @@ demo: .venv/.installed
 # moto comes with the other packages, so this needs nothing else installed.
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --s3-server moto
+
+# Apart from the others, so that those stay under ten minutes.
+test-slow: .venv/.installed-dev
+	$(BIN)/pytest --numprocesses 2 --s3-server moto -m slow
 
 # The tests that use an S3 server, again on MinIO, which checks signatures and policies as S3 does.
 test-minio: .venv/.installed-dev
@@ -30,10 +34,10 @@ test-cluster: .venv/.installed-dev
 	unshare --net sh -c 'ip link set lo up && HF_HUB_OFFLINE=1 RAY_USAGE_STATS_ENABLED=0 $(BIN)/pytest -m cluster tests/writer/test_cluster.py'
 
 test-kills: .venv/.installed-dev
-	WDSPREP_KILLS=100 $(BIN)/pytest --numprocesses 2 tests/writer/test_kills.py tests/writer/test_overwrite.py -k seeded
+	WDSPREP_KILLS=100 $(BIN)/pytest --numprocesses 2 tests/writer/test_kills.py tests/writer/test_overwrite.py -m '' -k seeded
 
 test-outages: .venv/.installed-dev
-	WDSPREP_OUTAGE_SECONDS=120 $(BIN)/pytest --s3-server minio tests/outages/test_jobs.py
+	WDSPREP_OUTAGE_SECONDS=120 $(BIN)/pytest --s3-server minio -m slow tests/outages/test_jobs.py
 
 test-install:
 	PYTHON=$(PYTHON) tests/install.sh

@@ -57,6 +57,7 @@ def test_the_python_examples_run(demo, page, monkeypatch):
         assert names["model"].rows == 3 * names["loader"].manifest.splits["train"].samples
 
 
+@pytest.mark.slow
 def test_the_tutorial_writes_trains_and_resumes(tmp_path):
     make_csv, train = blocks("docs/tutorial.md", "python")
     files = {"make_csv.py": make_csv, "train.py": train, "notes.yaml": blocks("docs/tutorial.md", "yaml")[0]}

@@ -9,7 +9,7 @@ from tests.loader.helpers import Job, load_example, torchrun, torchrun_command
 from tests.support.shards import write_counting
 
 
-@pytest.mark.parametrize("ranks", [2, 3])
+@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_real_ranks_see_each_row_once_on_uneven_shards_on_one_shard_and_from_s3(uneven, upload, tmp_path, ranks):
     one_shard = write_counting(tmp_path, [49])
     epochs = json.loads(torchrun(ranks, "-m", "tests.loader.jobs.epochs", uneven, one_shard, upload(uneven)))

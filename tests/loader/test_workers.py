@@ -134,6 +134,7 @@ def test_workers_leave_the_random_numbers_of_the_model_alone(uneven):
     assert torch.equal(torch.get_rng_state(), before)
 
 
+@pytest.mark.slow
 def test_every_start_method_reads_s3_after_the_parent_has_and_the_job_ends_quietly(uneven, upload):
     command = [sys.executable, "-m", "tests.loader.jobs.start_methods", upload(uneven)]
     job = subprocess.run(command, cwd=ROOT, capture_output=True, text=True, timeout=600)

@@ -18,6 +18,8 @@ from tests.support.proxy import Proxy
 from tests.writer.support import files_of
 from train_io import Loader
 
+pytestmark = pytest.mark.slow
+
 FAULTS = [503, 500, "drop", "stall", "cut", "refuse", "new_keys"]
 OLD_KEYS = {name: os.environ[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
 

@@ -63,6 +63,7 @@ def test_a_crash_in_a_map_is_not_blamed_on_memory(tmp_path, fault, how):
     assert "memory" not in failed.stderr
 
 
+@pytest.mark.slow
 def test_skipped_rows_take_no_memory_once_the_first_thousand_are_listed(tmp_path):
     recipe = load_recipe(recipe_for(tmp_path, TEXTS[:1], source={"on_error": "skip"}))
     with open(tmp_path / "a.jsonl", "a") as file:

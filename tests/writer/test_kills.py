@@ -36,7 +36,7 @@ def places(request, tmp_path, store):
     return f"{bucket}/out", f"{bucket}/scratch" if store == "s3 with scratch" else str(tmp_path / "scratch")
 
 
-@pytest.mark.parametrize("store", ["disk", pytest.param("s3", marks=pytest.mark.s3)])
+@pytest.mark.parametrize("store", ["disk", pytest.param("s3", marks=[pytest.mark.s3, pytest.mark.slow])])
 @pytest.mark.parametrize("phase", PHASES)
 def test_a_kill_in_each_phase_loses_no_finished_task(request, tmp_path, clean, store, phase):
     before, after = kill_and_rerun(*clean[:2], tmp_path, *places(request, tmp_path, store), *PHASES[phase])
@@ -45,6 +45,7 @@ def test_a_kill_in_each_phase_loses_no_finished_task(request, tmp_path, clean, s
 
 
 @pytest.mark.s3
+@pytest.mark.slow
 @pytest.mark.parametrize("seed", range(int(os.environ.get("WDSPREP_KILLS", 3))))
 def test_a_kill_at_a_seeded_moment_gives_the_bytes_of_a_clean_run(request, tmp_path, clean, seed):
     store = ["disk", "s3", "s3 with scratch"][seed % 3]

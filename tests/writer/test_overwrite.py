@@ -12,7 +12,7 @@ from tests.writer.support import column, files_of, ids_of, recipe_for, sentences
 from wdsprep.stages import shards
 
 OLD, NEW = sentences(90, seed=1), sentences(50, seed=2)
-STORES = ["disk", pytest.param("s3", marks=pytest.mark.s3)]
+STORES = ["disk", pytest.param("s3", marks=[pytest.mark.s3, pytest.mark.slow])]
 MOMENTS = {
     "a new shard": ("after publish train", 2),
     "the new manifest": ("after publish manifest", 1),
