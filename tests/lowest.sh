@@ -12,4 +12,4 @@ install=("$environment/bin/uv" pip install --quiet --python "$environment/bin/py
 "${install[@]}" --constraint "$environment/lowest.txt" --editable '.[accelerate,lightning]' \
     hypothesis matplotlib pillow pytest pytest-xdist torchdata trl
 "${install[@]}" --no-deps open_clip_torch
-PATH="$PWD/$environment/bin:$PATH" pytest --numprocesses 2 --dist loadfile --s3-server minio "$@"
+PATH="$PWD/$environment/bin:$PATH" pytest --numprocesses 2 --dist loadfile --s3-server minio -m 'not cluster' "$@"

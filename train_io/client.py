@@ -8,7 +8,6 @@ patience. docs/s3-and-clusters.md has the table.
 import copy
 import logging
 import math
-import numbers
 import threading
 import time
 from collections.abc import Callable, Iterable, Mapping
@@ -17,12 +16,12 @@ from typing import Any, Self, TypeVar
 from train_io.errors import DatasetError, NotFoundError, UnreachableError, printable, redact
 from train_io.faults import Fault, fault_of, reply_of
 from train_io.filesystems import filesystem, is_hub_repository, is_local, is_web, renew
+from train_io.patience import checked_patience
 from train_io.retries import GaveUp, PassingFault, Retries
 from train_io.threads import map_in_threads
 
 T = TypeVar("T")
 R = TypeVar("R")
-DEFAULT_PATIENCE = 900.0
 BRIEF_SECONDS = 10.0
 FIRST_PAUSE_SECONDS = 0.1
 FIRST_WARNING_SECONDS, NEXT_WARNING_SECONDS = 5.0, 300.0
@@ -135,12 +134,6 @@ class Client:
             return DatasetError(f"cannot {what}: {reason}")
         is_outage = fault is Fault.BUSY or (is_known and fault is not Fault.UNCLEAR)
         return PassingFault(reason, worth_seconds=math.inf if is_outage else BRIEF_SECONDS)
-
-
-def checked_patience(patience: Any) -> float:
-    if isinstance(patience, bool) or not isinstance(patience, numbers.Real) or not float(patience) >= 0:
-        raise ValueError(f"patience is {patience!r}. Give a number of seconds, at least 0.")
-    return float(patience)
 
 
 def concurrently(task: Callable[[T, threading.Event], R], items: Iterable[T], threads: int) -> list[R]:

@@ -13,12 +13,12 @@ from torch.utils.data import IterableDataset
 
 from train_io.arithmetic import ceil_div
 from train_io.batches import collate, to_device
-from train_io.client import DEFAULT_PATIENCE
 from train_io.corpus import Corpus
 from train_io.errors import whole_number
 from train_io.fields import Fields
 from train_io.iterator import Batches, LoaderIterator
 from train_io.mix import Mix, require_same_models
+from train_io.patience import DEFAULT_PATIENCE
 from train_io.progress import Cursor, Progress
 from train_io.ranks import find_rank, warn_of_unjoined_tasks
 from train_io.reading.cache import DEFAULT_CACHE_BYTES, Cache

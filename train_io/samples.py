@@ -12,12 +12,13 @@ import torch
 import webdataset
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
-from train_io.client import DEFAULT_PATIENCE, Client
+from train_io.client import Client
 from train_io.corpus import Corpus
 from train_io.errors import DatasetError, NotFoundError, whole_number
 from train_io.filesystems import is_local
 from train_io.mix import Mix, require_same_models
 from train_io.order import make_key, permutations
+from train_io.patience import DEFAULT_PATIENCE
 from train_io.patterns import Pattern, expand
 from train_io.ranks import find_rank, warn_of_unjoined_tasks
 from train_io.reading.cache import DEFAULT_CACHE_BYTES, Cache

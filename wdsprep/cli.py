@@ -14,8 +14,8 @@ from typing import Any
 import click
 
 import wdsprep
-from train_io.client import DEFAULT_PATIENCE
 from train_io.errors import DatasetError, printable, redact
+from train_io.patience import DEFAULT_PATIENCE
 from wdsprep.errors import RecipeError, WdsprepError
 
 _TOKEN_FILES = (".npy", ".bin")

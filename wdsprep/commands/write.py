@@ -7,10 +7,10 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
-from train_io.client import DEFAULT_PATIENCE
 from train_io.errors import DatasetError
 from train_io.filesystems import is_hub_repository
 from train_io.format.manifest import Manifest
+from train_io.patience import DEFAULT_PATIENCE
 from wdsprep.console import note, warn
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.execution.engine import Engine
