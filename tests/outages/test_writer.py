@@ -15,7 +15,7 @@ from fsspec.registry import _registry
 import wdsprep
 from tests.outages import clock
 from tests.outages.support import Outage, on_a_tar
-from tests.support.processes import WDSPREP, wait_until
+from tests.support.processes import WDSPREP, heed_ctrl_c, wait_until
 from tests.support.proxy import Proxy
 from tests.writer.support import files_of
 from train_io import DatasetError
@@ -70,7 +70,7 @@ def test_ctrl_c_ends_a_write_while_the_store_stalls(tmp_path, recipe, bucket, s3
     with Proxy(s3_server, Outage("stall", 600, on_a_tar)) as proxy:
         proxy.storage_options["config_kwargs"] = {"read_timeout": 600}
         command = [*WDSPREP, "write", recipe_file(tmp_path, recipe, bucket, proxy), "--workers", "1"]
-        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as writer:
+        with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, preexec_fn=heed_ctrl_c) as writer:
             try:
                 wait_until(lambda: any(r.fault and CLAIMS_FOLDER in r.path for r in proxy.log), "a beat to stall")
                 writer.send_signal(signal.SIGINT)

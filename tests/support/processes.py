@@ -1,3 +1,4 @@
+import signal
 import socket
 import subprocess
 import sys
@@ -29,3 +30,8 @@ def wait_for_port(port):
 
 def run_cli(*arguments, **options):
     return subprocess.run([*WDSPREP, *map(str, arguments)], capture_output=True, text=True, timeout=240, **options)
+
+
+def heed_ctrl_c():
+    """For `preexec_fn`. A shell's background job ignores SIGINT, and so do its children."""
+    signal.signal(signal.SIGINT, signal.SIG_DFL)

@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 import wdsprep
-from tests.support.processes import WDSPREP, run_cli, wait_until
+from tests.support.processes import WDSPREP, heed_ctrl_c, run_cli, wait_until
 from tests.writer.support import PYTHIA, column, files_of, ids_of, jsonl, recipe_for, sentences
 from wdsprep.execution.resources import default_workers
 from wdsprep.stages import shards
@@ -117,7 +117,7 @@ def stalled(tmp_path):
         stdout=subprocess.DEVNULL,
         text=True,
         start_new_session=True,
-        preexec_fn=lambda: signal.signal(signal.SIGINT, signal.SIG_DFL),  # A shell's background job ignores it.
+        preexec_fn=heed_ctrl_c,
     )
     try:
         wait_until(lambda: list(tmp_path.glob("stall.*")), "the worker")
