@@ -12,7 +12,7 @@ from benchmarks.measure import CORES, Run, measure
 from benchmarks.results import Results, alternate
 
 PEERS = {"litdata": "litdata", "mosaic": "mosaic", "datasets": None}  # Each driver's environment.
-OURS, GROUPED, STOCK = "train_io", "train_io, group: 64", "webdataset"
+OURS, GROUPED, FOREVER, STOCK = "train_io", "train_io, group: 64", "train_io, forever()", "webdataset"
 RATE = "rows a second"
 
 
@@ -62,6 +62,8 @@ def _rates(bench: Bench, sequence: dict[str, Any], repeats: int, results: Result
     readers = {OURS: Reader(python(None), "train_io", ours, length, (0,))}
     if sequence is PADDED:
         readers[GROUPED] = Reader(python(None), "train_io", shards(bench, sequence, group=64), length, (0,))
+    else:  # These epochs are short, and only forever() reads ahead across their ends.
+        readers[FOREVER] = Reader(python(None), "forever", ours, length, (0,))
     for driver, folder in converted(bench, ours, sequence).items():
         readers[driver] = Reader(python(PEERS[driver]), driver, folder, length, (0, CORES))
     readers[STOCK] = Reader(python(None), "webdataset", ours, length, (0, CORES))
@@ -76,6 +78,7 @@ def packed(bench: Bench, repeats: int, results: Results) -> None:
     rates = _rates(bench, PACKED, repeats, results)
     best = max(PEERS, key=rates.__getitem__)
     results.at_least(f"against the fastest peer, {best}", rates[OURS] / rates[best], 5)
+    results.note(f"with forever(): {rates[FOREVER] / rates[best]:.2f}x")
     results.at_least("against stock webdataset on the same shards", rates[OURS] / rates[STOCK], 35)
 
 

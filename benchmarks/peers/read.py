@@ -36,6 +36,11 @@ def read_train_io(folder: str, length: int, workers: int, **settings: Any) -> Ep
     return loader, lambda batch: batch["input_ids"]
 
 
+def read_forever(folder: str, length: int, workers: int) -> Epochs:
+    loader, ids_of = read_train_io(folder, length, workers)
+    return loader.forever(), ids_of
+
+
 def read_flattened(folder: str, length: int, workers: int) -> Epochs:
     loader, _ = read_train_io(folder, length, workers, flatten=True)
     return loader, lambda batch: batch["input_ids"].view(-1, length)
