@@ -6,7 +6,7 @@ import torch
 
 from tests.embedding.conftest import TEXTS, described, embed, flat_ids
 from train_io.ragged import Ragged
-from wdsprep.embedding.devices import devices
+from wdsprep.embedding.devices import Device, devices
 from wdsprep.embedding.embedder import BATCHING, Embedder
 from wdsprep.errors import RecipeError, WdsprepError
 
@@ -127,6 +127,15 @@ def test_a_gpu_too_full_to_start_on_is_a_clear_error(clip, monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", full)
     with pytest.raises(WdsprepError, match="cuda:1 has no memory left"):
         Embedder(described(clip), "cuda:1")
+
+
+def test_a_gpu_is_not_allowed_to_round_float32_to_tf32(monkeypatch):
+    monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
+    monkeypatch.setattr(torch.cuda, "Stream", object)
+    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    Device("cuda:0")
+    assert not torch.backends.cudnn.allow_tf32
+    assert not torch.backends.cuda.matmul.allow_tf32
 
 
 def test_normalize_and_dtype_apply_to_the_projected_vector(clip):

@@ -46,6 +46,8 @@ class Device:
         if self._is_cuda:
             # cuDNN's attention builds a plan for each new shape, and hardly two of our batches have the same.
             torch.backends.cuda.enable_cudnn_sdp(False)
+            # By default cuDNN may round a float32 convolution's inputs to 10 bits, and image models start with one.
+            torch.backends.cudnn.allow_tf32 = False
 
     def use_in_this_thread(self) -> None:
         """Each thread starts on the first GPU, where pinning memory would then take room."""
