@@ -1,7 +1,6 @@
 """What only a real GPU shows: its arithmetic, its queue of copies, and its memory running out."""
 
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,14 +8,15 @@ import torch
 
 import wdsprep
 from tests.embedding.conftest import TEXTS, described, embed, flat_ids
-from tests.embedding.test_images import CAPTIONS, PHOTOS, recipe_with
-from tests.embedding.test_precision import half_with_changed_weight, lowest_cosine
+from tests.embedding.test_images import CAPTIONS, PHOTOS, check_vectors, recipe_with
+from tests.embedding.test_precision import lowest_cosine
 from tests.support.encoders import reference_vectors, save_clip
-from tests.support.images import reference_image_vectors, with_image_processor
+from tests.support.gpu import needs_gpu
+from tests.support.images import with_image_processor
 from tests.writer.support import samples_of
 from wdsprep.embedding.embedder import Embedder
 
-pytestmark = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+pytestmark = needs_gpu
 GPU = "cuda:0"
 MANY_TEXTS = [f"{'word ' * (number % 60)}{number}" for number in range(3000)]
 
@@ -55,20 +55,10 @@ def test_batches_shrink_to_the_memory_that_is_left(tmp_path):
     np.testing.assert_allclose(vectors, embed(model, MANY_TEXTS), atol=2e-5)
 
 
-def test_a_model_that_overflows_float16_goes_on_in_bfloat16(clip, tmp_path):
-    cat, name = torch.tensor([2368]), "text_model.embeddings.token_embedding.weight"
-    encoder = half_with_changed_weight(clip, tmp_path, name, lambda table: table.index_copy(0, cat, table[cat] * 1e7))
-    embedder, exact = Embedder(encoder, GPU), Embedder(replace(encoder, arithmetic="float32"), "cpu")
-    ids = flat_ids(encoder, TEXTS)
-    assert lowest_cosine(embedder.embed(ids), exact.embed(ids)) >= 0.999
-    assert embedder.arithmetic == "bfloat16"
-
-
 def test_a_write_embeds_texts_and_images_in_the_gpus_process_and_hints_at_half(tmp_path, capfd):
     model = with_image_processor(save_clip(tmp_path / "clip"))
     wdsprep.write(recipe_with(model, tmp_path, PHOTOS, CAPTIONS, shuffle=False), tmp_path / "out", device=GPU)
     samples = samples_of(tmp_path / "out")
-    expected = {"of_text": reference_vectors(model, CAPTIONS), "of_image": reference_image_vectors(model, PHOTOS)}
-    for name, vectors in expected.items():
-        np.testing.assert_allclose([sample[name] for sample in samples], vectors, atol=2e-5, err_msg=name)
+    assert [(each["caption"], each["photo"]) for each in samples] == list(zip(CAPTIONS, PHOTOS, strict=True))
+    check_vectors(model, samples, 2e-5)
     assert "set precision: half" in capfd.readouterr().err

@@ -11,6 +11,7 @@ import transformers
 from tests.embedding.conftest import MINILM, TEXTS, described, embed, flat_ids
 from tests.embedding.test_models import sentence_model
 from tests.support.encoders import reference_vectors
+from tests.support.gpu import DEVICES
 from tests.support.images import cosines
 from tests.support.real_models import SIGLIP, folder_or_skip
 from wdsprep.embedding.embedder import Embedder
@@ -63,11 +64,12 @@ def test_the_tower_for_a_gpu_has_float16_weights_and_agrees_with_float32(kind, c
     assert lowest_cosine(embedder.embed(flat_ids(embedder.encoder, TEXTS)), embed(model)) >= 0.9999
 
 
-def test_a_model_that_overflows_float16_on_a_late_text_goes_on_in_bfloat16(clip, tmp_path):
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_model_that_overflows_float16_on_a_late_text_goes_on_in_bfloat16(clip, tmp_path, device):
     cat = torch.tensor([2368])
     name = "text_model.embeddings.token_embedding.weight"
     encoder = half_with_changed_weight(clip, tmp_path, name, lambda table: table.index_copy(0, cat, table[cat] * 1e7))
-    embedder, exact = Embedder(encoder, "cpu"), Embedder(replace(encoder, arithmetic="float32"), "cpu")
+    embedder, exact = Embedder(encoder, device), Embedder(replace(encoder, arithmetic="float32"), "cpu")
     embedder.embed(flat_ids(embedder.encoder, ["Hi!"]))
     assert embedder.arithmetic == "float16"
     ids = flat_ids(encoder, TEXTS)

@@ -7,13 +7,12 @@ import webdataset
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import wdsprep
+from tests.support.gpu import DEVICES, needs_gpu
 from tests.support.shards import write_dataset
 from train_io import Loader, Mix, deferred, device
 from train_io.format.manifest import Sequence
 
 X, ROWS = -100, 43
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-DEVICES = ["cpu", pytest.param("cuda", marks=needs_gpu)]
 TRAINING = ["input_ids", "labels", "position_ids"]
 SEQUENCES = {
     "pack": Sequence("pack", 16),
