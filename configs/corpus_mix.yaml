@@ -16,5 +16,5 @@ sources:
   slang: {hf: LM-Lexicon/Slang, split: train, text: "{term}: {definition}. Example: {context}"}
   genz_slang: {hf: MLBtrio/genz-slang-dataset, split: train, text: "{Slang}: {Description}. Example: {Example}"}
 dedup: true  # The two WikiTexts overlap, and no validation text may stay in training.
-sequence: {mode: pad, length: 128}
+sequence: {mode: pad, length: 128, overflow: truncate}  # Only the start of an article or a review is wanted.
 output: ../out/corpus_mix

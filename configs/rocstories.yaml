@@ -7,7 +7,7 @@ sources:
     prompt: "{prompt}"
     target: "{target}"
 holdout: 0.1
-# For a causal model, remove prompt_length and write target: " {target}", so that one runs into the other.
-sequence: {mode: pad, length: 96, prompt_length: 40}
+# For a causal model, remove prompt_length and eos, and write target: " {target}", so that one runs into the other.
+sequence: {mode: pad, length: 96, prompt_length: 40, eos: false}
 shuffle: [train]
 output: ../out/rocstories

@@ -8,7 +8,7 @@ from typing import Any
 
 from train_io.dataset import Dataset
 from train_io.errors import DatasetError, redact, whole_number
-from train_io.format.manifest import Manifest, Summary, kept_member, per_token_names
+from train_io.format.manifest import Manifest, Summary, kept_member
 from train_io.tokens import sequence_traits
 
 
@@ -45,7 +45,7 @@ def _traits(dataset: Dataset) -> dict[str, Any]:
 def _kept_traits(manifest: Manifest) -> dict[str, Any]:
     """A field that only some datasets have is left out of a batch. That must not change what the others mean."""
     fields = {field.name: field for field in manifest.fields}
-    has_pairs = "token_type_ids" in fields and "token_type_ids" in per_token_names(manifest)
+    has_pairs = any("pair" in source for source in manifest.recipe.get("sources", {}).values())
     traits: dict[str, Any] = {"labels": "kept" if "labels" in fields else "derived"}
     traits["pair"] = "used" if has_pairs else "unused"
     for name, field in fields.items():

@@ -160,6 +160,17 @@ def _session(process: int) -> requests.Session:
     return session
 
 
+def unused_options(url: str, options: Options) -> list[str]:
+    """Those that no request would act on."""
+    known = {"headers", "auth", "params", "cookies"} | ({"token", "endpoint"} if is_hub_repository(url) else set())
+    given = {**options.get("client_kwargs", {}), **options, "client_kwargs": None}
+    return [
+        name
+        for name, value in given.items()
+        if name not in known and value is not None and not (name == "ssl" and isinstance(value, bool))
+    ]
+
+
 def _get(url: str, options: Options, byte_range: str | None) -> requests.Response:
     address = hub.web_address(url, options) if is_hub_repository(url) else url
     given = {**options.get("client_kwargs", {}), **options}  # fsspec takes these in either place.

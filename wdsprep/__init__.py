@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from wdsprep.commands.verify import verify
     from wdsprep.commands.write import write
 
-__version__ = "0.2.0"
+__version__ = "0.3.0"
 __all__ = ["RecipeError", "WdsprepError", "index", "info", "preview", "report", "show", "verify", "write"]
 
 

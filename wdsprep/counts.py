@@ -1,28 +1,26 @@
 """Counting what became of a source's rows."""
 
-import re
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 
 from train_io.arithmetic import ceil_div
 from train_io.format.manifest import DroppedExample, SourceCounts
-from wdsprep import console
+from wdsprep.recipe.allow import AllowWord
 
 MAX_LISTED_BAD_ROWS = 1000
 EXAMPLES_A_REASON = 4
 MAX_REASONS = 100  # Of a map function, which can give each row one of its own. Further ones are counted as "map".
 OWN_REASONS: dict[str, str | None] = {}  # Each with its advice. `own_reason` adds them.
-_AMOUNT = re.compile(r"\bN (\w+)s\b")
 
 
 def own_reason(reason: str, advice: str | None) -> str:
     """Declare a reason for drops, which is then never counted as "map", and return it.
 
-    A source that loses much to it gets a warning with the `advice`: the cause and the fix. None is for a loss that
-    the recipe asks for outright.
+    A source that loses much to it gets a message with the `advice`: the cause and the fix. None is for a loss whose
+    size the recipe gives outright.
     """
     OWN_REASONS[reason] = advice
     return reason
@@ -46,24 +44,42 @@ def add_to(totals: dict[Any, int], amounts: Mapping[Any, Any]) -> None:
             totals[key] = totals.get(key, 0) + int(amount)
 
 
+class Finding(NamedTuple):
+    """Something in a source that is probably not meant. stops.py decides by its share whether the write stops."""
+
+    word: AllowWord | None  # None if it never does.
+    problem: str  # It follows "7 of 9 rows (78%)". Counts are kept by it, so it must not hold a row's own values.
+    among: str = "rows"  # A key of `Tally.totals`.
+
+
 class Tally(SourceCounts):
     """A source's counts for the manifest, and those that end up elsewhere."""
 
-    warnings: dict[str, int] = {}  # How often each applies. See `warn`.
+    findings: dict[Finding, int] = {}
+    totals: dict[str, int] = {}  # Of what findings are counted among, such as "rows" or "tokens".
+    empty_rows: int = 0  # Those of the blank rows that have no value in any column, so that nothing is lost with them.
+    has_side_files: bool = False  # It has a map function, or its rows name image files.
+    sum_of_row_hashes: int = 0  # Where it may have. No division into tasks and batches changes a sum.
     blanks: dict[str, int] = {}  # By column path: the rows that its blanks dropped.
     filled: dict[str, int] = {}  # By a path that may be blank: the rows that have a value.
     examples: list[DroppedExample] = []
 
     def add(self, more: "Tally") -> None:
-        for name in ("read", "documents", "repeats", "tokens", "truncated_documents", "truncated_tokens"):
+        for name in ("read", "documents", "repeats", "tokens", "truncated_documents", "truncated_tokens", "empty_rows"):
             setattr(self, name, getattr(self, name) + getattr(more, name))
-        for name in ("dropped", "lengths", "warnings", "blanks"):
+        self.has_side_files |= more.has_side_files
+        self.sum_of_row_hashes = (self.sum_of_row_hashes + more.sum_of_row_hashes) % 2**64
+        for name in ("dropped", "lengths", "findings", "totals", "blanks"):
             add_to(getattr(self, name), getattr(more, name))
         for path, amount in more.filled.items():  # Zeros are kept, as they are what matters.
             self.filled[path] = self.filled.get(path, 0) + amount
         self._limit_reasons()
         self.list_bad_rows(more.bad_rows)
         self.add_examples(more.examples)
+
+    @property
+    def rows_checksum(self) -> str:
+        return f"{self.sum_of_row_hashes:016x}"
 
     def add_examples(self, examples: list[DroppedExample]) -> None:
         for example in examples:
@@ -79,17 +95,11 @@ class Tally(SourceCounts):
         surplus = sorted(given, key=lambda reason: (len(reason), reason))[MAX_REASONS:]
         self.count_drops("map", sum(map(self.dropped.pop, surplus)))
 
-    def warn(self, message: str, amount: Any = 1) -> None:
-        """Count a warning, which `write` and `preview` print once. Its "N rows", or "N chats", becomes the total.
+    def count_finding(self, finding: Finding, amount: Any = 1) -> None:
+        add_to(self.findings, {finding: amount})
 
-        Totals are kept by message, so a message must not hold a row's own values.
-        """
-        add_to(self.warnings, {message: amount})
-
-    def print_warnings(self, source_name: str) -> None:
-        for message, amount in sorted(self.warnings.items()):
-            total = console.counted(amount, r"\1")  # The pattern's group is the noun.
-            console.warn(f"sources.{source_name}: {_AMOUNT.sub(total, message, count=1)}")
+    def count_total(self, among: str, amount: Any) -> None:
+        add_to(self.totals, {among: amount})
 
     def list_bad_rows(self, problems: list[str]) -> None:
         self.bad_rows += problems[: MAX_LISTED_BAD_ROWS - len(self.bad_rows)]

@@ -9,8 +9,8 @@ from train_io.errors import printable, redact
 class WdsprepError(Exception):
     """The run failed: exit status 1."""
 
-    def __init__(self, message: str) -> None:
-        super().__init__(printable(redact(message)))
+    def __init__(self, *lines: str) -> None:
+        super().__init__(printable(redact("\n".join(lines))))
 
 
 class RecipeError(WdsprepError):

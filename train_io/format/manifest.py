@@ -96,7 +96,8 @@ class SourceCounts(Struct):
     truncated_documents: Count = 0
     truncated_tokens: Count = 0
     dropped: dict[str, Count] = {}
-    bad_rows: list[str] = []  # "file:line: what is wrong", for the first of them.
+    # "file:line: what is wrong", for the first of them. Like `dropped_examples`, it is stored empty.
+    bad_rows: list[str] = []
     lengths: dict[int, Count] = {}  # Documents by tokens before truncation; a key is the top of its bin.
     repeats: Count = 0  # Those of its documents that `repeat` added.
 
@@ -130,6 +131,8 @@ class Hashes(Struct):
 
     digests: list[Checksum]
     signatures: list[Checksum]
+    version: Positive = 1  # From 2 on, signatures leave out what a recipe adds to all rows, and labels count.
+    labels: str = ""  # A checksum of the labels' names and classes, if the rows have any.
 
 
 class Manifest(Struct, kw_only=True):

@@ -10,13 +10,14 @@ from train_io.format.manifest import Manifest, read_manifest
 from train_io.storage import Store
 from wdsprep.console import counted, drops_text, shape_text, size_text
 from wdsprep.counts import add_to
+from wdsprep.storage.examples import with_examples
 
 _BAD_ROWS_SHOWN = 5
 
 
 def info(url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """What `wdsprep info --json` prints. `samples` and `dropped` count rows."""
-    return facts_of(read_manifest(Store(url, storage_options)))
+    return facts_of(with_examples(read_manifest(Store(url, storage_options))))
 
 
 def facts_of(manifest: Manifest) -> dict[str, Any]:
@@ -27,10 +28,12 @@ def facts_of(manifest: Manifest) -> dict[str, Any]:
     dropped: dict[str, int] = {}
     for counts in manifest.sources.values():
         add_to(dropped, counts.dropped)
-    truncated = {
+    truncated: dict[str, Any] = {
         "documents": sum(counts.truncated_documents for counts in manifest.sources.values()),
         "tokens": sum(counts.truncated_tokens for counts in manifest.sources.values()),
     }
+    if manifest.kept_sequences:
+        truncated["sequences"] = {name: manifest.summaries[name].truncated_rows for name in manifest.kept_sequences}
     fields = {field.pop("name"): field for field in content["fields"]}
     hidden = ("shardlist", "other_shards", "wids_version", "source_names", "dropped_examples", "hashes")
     shown = {key: value for key, value in content.items() if key not in hidden}
@@ -48,15 +51,20 @@ def summary(facts: Mapping[str, Any]) -> str:
         truncated = "" if "image_size" in model else f"; {model['truncated_texts']:,} texts truncated"
         lines.append(("embedding", f"{name} from {model['model']}{truncated}"))
     for name, kept in facts["kept_sequences"].items():
-        cut = facts["summaries"].get(name, {}).get("truncated_rows", 0)
-        lines.append(("sequence", f"{name} of up to {kept['length']:,} tokens; {counted(cut, 'row')} truncated"))
+        lines.append(("sequence", f"{name} of up to {kept['length']:,} tokens"))
     if facts["sources"]:
         read, kept_tokens = (sum(counts[key] for counts in facts["sources"].values()) for key in ("read", "tokens"))
         documents, tokens = facts["truncated"]["documents"], facts["truncated"]["tokens"]
         lost = f"{documents:,} documents lost {tokens:,} tokens, {tokens / max(1, tokens + kept_tokens):.1%} of all"
         drops = [drops_text(facts["dropped"])] if facts["dropped"] else []
         drops += [f"{count:,} tokens of {_TOKEN_DROPS.get(k, k)}" for k, count in facts["dropped_tokens"].items()]
-        lines += [("read", counted(read, "row")), ("truncated", lost if documents else "nothing")]
+        cuts = [lost] if documents else []
+        cuts += [
+            f"{counted(rows, 'row')} of {name}"
+            for name, rows in facts["truncated"].get("sequences", {}).items()
+            if rows
+        ]
+        lines += [("read", counted(read, "row")), ("truncated", "; ".join(cuts) or "nothing")]
         lines.append(("dropped", ", ".join(drops) or "nothing"))
         if len(facts["sources"]) > 1 or any(counts["repeats"] for counts in facts["sources"].values()):
             lines += [("source", _source_text(name, counts, kept_tokens)) for name, counts in facts["sources"].items()]

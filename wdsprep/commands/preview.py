@@ -1,9 +1,10 @@
 """`wdsprep preview`: each source's first rows, decoded, and an estimate of the whole. It writes nothing."""
 
 import dataclasses
+import functools
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -16,16 +17,22 @@ from wdsprep.commands.show import RowPrinter, Sample
 from wdsprep.console import drops_text, size_text
 from wdsprep.counts import Tally
 from wdsprep.fields.row_spec import RowSpec
-from wdsprep.losses import warn_of_losses
-from wdsprep.recipe.load import RecipeLike, load_recipe, public_recipe
+from wdsprep.recipe.allow import Problem, stop_unless_allowed
+from wdsprep.recipe.load import RecipeLike, load_recipe
+from wdsprep.recipe.public import public_recipe
 from wdsprep.recipe.schema import Source
+from wdsprep.recipe.values import TRAIN
 from wdsprep.records import KeyedRecords
 from wdsprep.sources import Inputs, Part
 from wdsprep.sources.formats.parts import read_rows
+from wdsprep.sources.render.mapping import apart_if_mapped
+from wdsprep.stages.limit import require_no_weights
 from wdsprep.stages.long_documents import Measures, long_document_tasks
-from wdsprep.stages.plan import plan
+from wdsprep.stages.plan import load_env_file, plan
 from wdsprep.stages.read_task import ReadResult, ReadTask, records_by_split
+from wdsprep.stages.trial import sampled_problems, trial_tally
 from wdsprep.stages.units import parts_by_file
+from wdsprep.stops import empty_columns, problems_of, warn_of_the_rest
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.tar import sample_sizes
 from wdsprep.tokenizing.backend import Reference
@@ -74,17 +81,19 @@ def preview(recipe: RecipeLike, *, overrides: Mapping[str, Any] | None = None, c
     """`count` rows of each source, unshuffled and without their embeddings."""
     loaded = load_recipe(recipe, overrides)
     output = Folder(loaded.output.url, loaded.output.storage_options) if loaded.output.url else None
+    load_env_file()
     spec, inputs = plan(loaded, output, stream=True)
     sequences = {"input_ids": spec.mode.sequence} | spec.kept_sequences
     printer = RowPrinter(sequences, list(inputs), public_recipe(spec.recipe), spec.tokenizer_json)
     sampled: list[KeyedRecords] = []
     samples: list[Sample] = []
     tally, estimates = Tally(), {name: np.zeros(3) for name in inputs}
-    for name, found in inputs.items():
-        own_tally = Tally()
-        records, scale = _sample(spec, name, found, own_tally)
-        own_tally.print_warnings(name)
-        warn_of_losses(loaded, name, own_tally)
+    by_source = {name: apart_if_mapped(loaded.sources[name], _sample, spec, name, inputs[name]) for name in inputs}
+    whole = {name: each.tally for name, each in by_source.items() if each.is_whole}
+    problems = [problem for each in by_source.values() for problem in each.problems]
+    stop_unless_allowed(loaded.allow, *problems, *empty_columns(loaded, whole))
+    for name, (records, own_tally, scale, *_) in by_source.items():
+        warn_of_the_rest(loaded, name, own_tally)
         tally.add(own_tally)
         if records is not None:
             rows, sizes = _first_rows(spec, records, count)
@@ -92,6 +101,9 @@ def preview(recipe: RecipeLike, *, overrides: Mapping[str, Any] | None = None, c
             times = loaded.holdout + (1 - loaded.holdout) * loaded.sources[name].repeat
             estimates[name] = times * scale * np.array(sizes)
             sampled.append(records)
+    training_rows = sum(estimates[name][0] for name, source in loaded.sources.items() if source.into == TRAIN)
+    if training_rows > loaded.limit.get(TRAIN, np.inf):
+        require_no_weights(loaded)
     all_rows, tokens, size = map(int, np.sum(list(estimates.values()), axis=0).round())
     return Preview(
         samples=samples,
@@ -107,9 +119,16 @@ def preview(recipe: RecipeLike, *, overrides: Mapping[str, Any] | None = None, c
     )
 
 
-def _sample(spec: RowSpec, name: str, found: Inputs, tally: Tally) -> tuple[KeyedRecords | None, float]:
-    """A source's first records, and how many times that the whole source is."""
-    recipe, batches, covered_bytes = spec.recipe, [], 0.0
+class _SourceSample(NamedTuple):
+    records: KeyedRecords | None  # The first.
+    tally: Tally
+    scale: float  # How many times as large the whole source is.
+    is_whole: bool
+    problems: list[Problem]  # For which a write would stop.
+
+
+def _sample(spec: RowSpec, name: str, found: Inputs) -> _SourceSample:
+    recipe, tally, batches, covered_bytes, is_whole = spec.recipe, Tally(), [], 0.0, True
     backend = Reference.load(spec.tokenizer, recipe.parses_specials) if spec.tokenizer else None
     most_rows = _MAX_ROWS_WITH_IMAGES if recipe.image_templates else _MAX_ROWS
     quota = {recipe.sources[name].into: min(spec.mode.weight_of_rows(most_rows), _MAX_TOKENS)}
@@ -129,11 +148,16 @@ def _sample(spec: RowSpec, name: str, found: Inputs, tally: Tally) -> tuple[Keye
         else:
             covered_bytes += parts[0].file.size if parts[0].long and task.ends_document else parts[0].size
         if covered_bytes >= _SAMPLE_BYTES or len(parts) > 1 or result.stopped_early:
+            is_whole = number == len(found.files) - 1 and len(parts) == 1 and not result.stopped_early
             break
+    if is_whole:
+        problems = problems_of(recipe, name, tally)
+    else:
+        problems = sampled_problems(recipe, name, found.files, functools.partial(trial_tally, spec, backend))
     if not batches:
-        return None, 0
-    records = KeyedRecords.concat(batches)
-    return records.select(np.argsort(records.place)), sum(file.size for file in found.files) / covered_bytes
+        return _SourceSample(None, tally, 0, is_whole, problems)
+    records, scale = KeyedRecords.concat(batches), sum(file.size for file in found.files) / covered_bytes
+    return _SourceSample(records.select(np.argsort(records.place)), tally, scale, is_whole, problems)
 
 
 def _share_of_rows(source: Source, part: Part, rows: int) -> float:

@@ -18,6 +18,7 @@ from wdsprep.commands.show import show
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.images.checks import BadImageError
 from wdsprep.images.pixels import thumbnail
+from wdsprep.storage.examples import with_examples
 
 SAMPLES_A_SPLIT = 4
 MAX_BARS = 32
@@ -39,7 +40,7 @@ def report(
     if not is_local(os.fspath(output)):
         raise RecipeError(f"a report is a local file, so it cannot go to {output}. Give a path such as report.html.")
     store = Store(url, storage_options)
-    manifest = read_manifest(store)
+    manifest = with_examples(read_manifest(store))
     samples = {
         name: show(store.url, split=name, count=SAMPLES_A_SPLIT, storage_options=storage_options)
         for name, split in manifest.splits.items()

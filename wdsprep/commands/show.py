@@ -162,7 +162,7 @@ class RowPrinter:
         spans = {name: self._spans(row, name) for name in self._sequences}
         in_spans = [stored_name(name, each) for name in self._sequences for each in _SHOWN_AS_SPANS]
         extras = self._extras(row, hidden=[*in_spans, *_BOOKKEEPING])
-        if self._has_pairs:
+        if self._has_pairs and "token_type_ids" in row:
             extras["token_type_ids"] = _runs_text(row["token_type_ids"][_attended(row, "input_ids") > 0])
         images = {name: value for name, value in row.items() if isinstance(value, bytes)}
         source = self._source_names[int(row.get("source", 0))] if self._source_names else None

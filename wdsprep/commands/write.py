@@ -11,6 +11,7 @@ from train_io.errors import DatasetError
 from train_io.filesystems import is_hub_repository
 from train_io.format.manifest import Manifest
 from train_io.patience import DEFAULT_PATIENCE, checked_patience
+from wdsprep.commands.rerun import discard_stale_work, finished_dataset
 from wdsprep.console import note, warn
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.execution.device_process import head_start
@@ -20,11 +21,13 @@ from wdsprep.execution.local_engine import LocalEngine
 from wdsprep.execution.ray_engine import RayEngine
 from wdsprep.execution.tasks import Runner
 from wdsprep.fields.row_spec import RowSpec
-from wdsprep.recipe.load import RecipeLike, load_recipe, public_recipe
+from wdsprep.recipe.load import RecipeLike, load_recipe
+from wdsprep.recipe.public import public_recipe
 from wdsprep.recipe.schema import KeptText, Recipe
 from wdsprep.sources import Inputs
 from wdsprep.stages.plan import fingerprint, load_env_file, plan, scratch_bytes
 from wdsprep.stages.run import run_stages
+from wdsprep.storage.examples import with_examples
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.lease import Lease
 from wdsprep.storage.output import OutputFolder
@@ -69,14 +72,18 @@ def write(
         raise RecipeError("there is no output. Give -o FOLDER, or add output: to the recipe.")
     if loaded.output.shard_size < 4096:
         warn(f"output.shard_size is {loaded.output.shard_size} bytes, a row or two. Add a unit, as in 256MB.")
+    for place in (os.fspath(url), os.fspath(scratch or "")):
+        if is_hub_repository(place):
+            raise RecipeError(
+                f"{place} is a Hub repository, which limits commits, and would keep every unfinished file in its "
+                "history. Write to a folder, and then use `hf upload`."
+            )
     folder = Folder(url, loaded.output.storage_options, patience)
-    if is_hub_repository(folder.url) or is_hub_repository(str(scratch)):
-        warn("a Hub repository gets a commit every 2 s, and limits those. Write to a folder, and then use `hf upload`.")
     if folder.local and os.path.isfile(folder.url):
         raise RecipeError(f"the output {folder} is a file. Give a folder.")
     start_engine = functools.partial(ENGINES[engine], workers=workers, device=device)
     open_scratch = functools.partial(Scratch, folder, chosen=scratch, is_shared=engine == "ray")
-    load_env_file()  # A device's process inherits the environment.
+    load_env_file()  # First, since a device's process inherits the environment.
     with _own_errors(), head_start() if loaded.embed and engine == "local" else contextlib.nullcontext():
         try:
             spec, inputs = plan(loaded, folder, stream=engine == "ray" or limit is not None)
@@ -146,11 +153,6 @@ def _load_backend(spec: RowSpec, space: Scratch) -> Backend | None:
         from wdsprep.tokenizing.chats.encoder import chat_encoder_for
 
         chat_encoder_for(tokenizer, recipe.parses_specials)
-        if "strftime_now" in str(tokenizer.chat_template):
-            warn(
-                "the chat template reads today's date, so a chat's ids, its hash for dedup and its holdout split "
-                "depend on the day. Write a fixed date in a copy of it, and name that in tokenizer.chat_template."
-            )
     refused = dict.fromkeys(space.failed_backends(), "it failed in an earlier attempt at this job")
     if all(source.tokens for source in recipe.sources.values()):
         refused = {fast.name: "no source has plain text" for fast in FAST_BACKENDS}
@@ -169,28 +171,18 @@ def _write_alone(
         engine = stack.enter_context(contextlib.closing(start_engine(job)))
         stack.enter_context(job.lease.held())
         stack.callback(engine.close)
-        manifest = _finished_already(job, overwrite) or _write_anew(Runner(job, engine), inputs, space)
+        manifest = finished_dataset(job, engine, inputs, overwrite) or _write_anew(job, engine, inputs, space)
         engine.close()
         space.clear()
-        return manifest
+        return with_examples(manifest)
 
 
-def _finished_already(job: Job, overwrite: bool) -> Manifest | None:
-    replacement = finish_replacement(job.output)
-    if replacement and replacement.fingerprint == job.fingerprint:
-        note("Resumed: the new dataset was complete already, and is now in place.")
-        return replacement
-    manifest = None if overwrite else OutputFolder(job.output).finished(job.fingerprint)
-    if manifest:
-        note(f"Nothing to do: {job.output} already holds this dataset, complete.")
-    return manifest
-
-
-def _write_anew(runner: Runner, inputs: Mapping[str, Inputs], space: Scratch) -> Manifest:
-    recipe, output = runner.job.recipe, OutputFolder(runner.job.output)
+def _write_anew(job: Job, engine: Engine, inputs: Mapping[str, Inputs], space: Scratch) -> Manifest:
+    discard_stale_work(job, inputs)
+    runner, recipe, output = Runner(job, engine), job.recipe, OutputFolder(job.output)
     output.require_free([f"{split}-000000.tar" for split in recipe.splits])
     if not recipe.limit:
-        space.warn_if_smaller_than(scratch_bytes(runner.job.spec, inputs))
+        space.warn_if_smaller_than(scratch_bytes(job.spec, inputs))
     try:
         manifest = run_stages(runner, inputs, output)
     except DamagedScratchError as error:

@@ -13,7 +13,7 @@ from wdsprep.errors import RecipeError
 
 def devices(choice: str | None) -> list[str]:
     """The devices that `--device` names. By default every CUDA GPU, else Apple's GPU, else the CPU."""
-    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count() if torch.cuda.is_available() else 0)]
+    gpus = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     others = ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
     if choice in (None, "auto"):
         return gpus or others[:1]

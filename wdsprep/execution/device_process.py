@@ -25,6 +25,7 @@ from wdsprep.errors import WdsprepError
 from wdsprep.execution.engine import GO_ON, TASKS_A_DEVICE, Call, sendable
 from wdsprep.execution.job import Job
 from wdsprep.execution.resources import keep_freed_memory
+from wdsprep.processes import how_it_ended
 
 _SLOW_IMPORTS = ["wdsprep.embedding.embedder", "transformers.modeling_utils"]
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import main; main(*sys.argv[1:3])"
@@ -105,7 +106,7 @@ class DeviceProcess:
                     future.set_result(outcome)
         self._process.kill()  # In case only the connection failed.
         with self._lock:
-            self._death = WdsprepError(f"the process for {self._device} {_fate(self._process.wait())}. {GO_ON}.")
+            self._death = WdsprepError(f"the process for {self._device} {how_it_ended(self._process.wait())}. {GO_ON}.")
         for future in self._unanswered.values():
             future.set_exception(self._death)
 
@@ -118,12 +119,6 @@ def _launch(far_end: Connection) -> subprocess.Popen[bytes]:
         return subprocess.Popen(command, stdin=subprocess.DEVNULL, pass_fds=[far_end.fileno()])
     finally:
         signal.pthread_sigmask(signal.SIG_SETMASK, blocked)
-
-
-def _fate(exit_code: int) -> str:
-    if exit_code == -signal.SIGKILL:
-        return "was killed, which usually means that memory ran out"
-    return f"exited with status {exit_code}" if exit_code >= 0 else f"was ended by {signal.Signals(-exit_code).name}"
 
 
 def main(descriptor: str, slow_imports: str) -> None:

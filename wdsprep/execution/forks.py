@@ -55,6 +55,7 @@ class Steps(Generic[Item, State, Output]):
     ahead: Callable[[Item], Item]  # Relieves `in_turn`. It is left out while the task works alone.
     in_turn: Callable[[Item, State], Iterator[Any]]  # It may change the state, which passes on to the next item.
     finish: Callable[[Any], Output]  # For each value that `in_turn` yields.
+    may_fork: Callable[[], bool] = lambda: True  # The steps may change the answer, by starting threads or a GPU.
 
     def alone(self, items: Iterable[Item], state: State) -> Generator[Output, None, None]:
         for item in items:
@@ -67,7 +68,7 @@ class Steps(Generic[Item, State, Output]):
         while taken:
             cores = cores_on_offer() if time.monotonic() - started >= seconds_alone else 1
             taken.extend(islice(items, max(cores - len(taken), 0)))
-            if (size := min(cores, len(taken))) > 1:
+            if (size := min(cores, len(taken))) > 1 and self.may_fork():
                 state = yield from self._in_a_team(size, taken, items, state)
                 started, seconds_alone = time.monotonic(), 2 * seconds_alone  # In case no team ever gets far.
             if taken:

@@ -1,6 +1,7 @@
 """Everything that a task needs to know of its write."""
 
-from dataclasses import dataclass
+import uuid
+from dataclasses import dataclass, field
 
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.recipe.schema import Recipe
@@ -17,6 +18,7 @@ class Job:
     output: Folder
     scratch: Folder  # Of this fingerprint and back end alone.
     lease: Lease
+    run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 
     @property
     def recipe(self) -> Recipe:

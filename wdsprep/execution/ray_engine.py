@@ -10,13 +10,21 @@ from typing import Any
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.execution.engine import GO_ON, TASKS_A_DEVICE, Call, Need
 from wdsprep.execution.job import Job
+from wdsprep.user_modules import forget_user_modules
 
 RETRIES = 5
 _SECONDS_BETWEEN_COUNTS = 1.0
 
 
+_last_write: str | None = None  # In a worker, which Ray may keep from one write to the next.
+
+
 def _call_on_ray(job: Job, call: Call, *device: str) -> Any:
+    global _last_write
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
+    if job.recipe.has_maps and job.run_id != _last_write:
+        _last_write = job.run_id
+        forget_user_modules()
     try:
         return call(job, *device)
     except Exception as error:

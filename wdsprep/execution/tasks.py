@@ -17,6 +17,8 @@ from wdsprep.console import progress
 from wdsprep.execution.engine import Call, Engine, Need
 from wdsprep.execution.forks import offer_cores
 from wdsprep.execution.job import Job
+from wdsprep.storage.folder import Folder
+from wdsprep.storage.side_file_lists import save_noted
 
 _DONE = ".done"
 _RELEASED = ".released"
@@ -52,8 +54,15 @@ def _run(function: Callable[..., Result], task: Task, job: Job, *device: str) ->
     for folder in (job.output, job.scratch):
         folder.client.note_answer()  # It has answered the driver, after this process got its copy of the job.
     result = msgspec.msgpack.encode(function(job, task, *device))
+    save_noted(job.scratch)
     job.scratch.write(task.name + _DONE, file_checksum(result).encode(), result)
     return result
+
+
+def discard_work(scratch: Folder) -> None:
+    """The results go first, so that a kill halfway leaves no task that counts as finished."""
+    scratch.remove_in_batches([name for name in scratch.listing() if name.endswith(_DONE)])
+    scratch.remove_in_batches(list(scratch.listing()))
 
 
 @functools.cache

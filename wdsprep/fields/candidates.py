@@ -9,12 +9,14 @@ import numpy as np
 from train_io.errors import printable
 from train_io.ragged import Ragged
 from wdsprep.arrays import emptied, join_rows
-from wdsprep.counts import Tally
+from wdsprep.counts import Finding, Tally
 from wdsprep.errors import WdsprepError
 from wdsprep.images.found import NO_IMAGE, FoundImage
 from wdsprep.recipe.schema import Recipe, Source
+from wdsprep.records import TokenColumns
 from wdsprep.tokenizing.backend import Backend
 from wdsprep.tokenizing.chats.layouts import StoredChat
+from wdsprep.tokenizing.seams import UnbrokenTextError
 
 if TYPE_CHECKING:  # Chats need Jinja, which is slow to import.
     from wdsprep.tokenizing.chats.batches import EncodedChats
@@ -41,13 +43,15 @@ class Candidates:
         self.found_images: dict[str, list[FoundImage]] = {}
         self.stored_chats: dict[str, list[StoredChat]] = {}
         self.chats: EncodedChats | None = None  # Where the document is one.
+        self.tokens: TokenColumns | None = None  # As they are stored, once they are made.
         self.takes_chat_shortcuts = True
         self.kept_sequences: dict[str, Candidates] = {}
         self._backend, self._locate = backend, locate
 
-    def for_kept_sequence(self, key: str) -> "Candidates":
+    def for_kept_sequence(self, key: str, backend: Backend | None = None) -> "Candidates":
         """The same rows, with that field's templates or chats for their documents. A drop there is a drop here."""
         own = copy.copy(self)
+        own._backend = backend or self._backend
         names = {key: "text", f"{key}.tokens.prompt": "prompt", f"{key}.tokens.target": "target"}
         own.rendered = {names[name]: texts for name, texts in self.rendered.items() if name in names}
         own.stored_chats = {"text": self.stored_chats[key]} if key in self.stored_chats else {}
@@ -82,14 +86,22 @@ class Candidates:
         from wdsprep.tokenizing.chats.batches import encode_chats, parsing
         from wdsprep.tokenizing.chats.encoder import chat_encoder_for
 
-        assert self._backend is not None
-        encoder = chat_encoder_for(self._backend.tokenizer, recipe.parses_specials)
-        backend = parsing(self._backend) if self.takes_chat_shortcuts else None
+        encoder = chat_encoder_for(self.backend.tokenizer, recipe.parses_specials)
+        backend = parsing(self.backend) if self.takes_chat_shortcuts else None
         encoded = encode_chats(encoder, backend, self.stored_chats["text"], length)
         for row, problem in encoded.problems.items():
             self.reject(row, problem)
-        for message, count in encoded.warnings.items():
-            self.tally.warn(message, count)
+        problem = (
+            "have a message that spells out a control token, which is tokenized as plain text. "
+            "If it stands for that token, set tokenizer.special_tokens: parse."
+        )
+        self.tally.count_finding(Finding("control_tokens", problem), encoded.spelling_controls)
+        if token := encoder.foreign_stop_token:
+            problem = (
+                f"have answers that end with {token}, and never with the tokenizer's eos, so the model would not stop. "
+                "Save the tokenizer with that eos_token, and name its folder."
+            )
+            self.tally.count_finding(Finding("stop_token", problem), self.kept.sum())
         return encoded
 
     def origin(self, row: int) -> str:
@@ -106,9 +118,21 @@ class Candidates:
 
     def tokenize(self, key: str) -> Ragged:
         """The ids of those texts, without special tokens."""
-        assert self._backend is not None
-        self.tokenized[key] = self._backend.encode(self.texts(key))
+        self.tokenized[key] = self.encode(self.rendered[key])
         return self.tokenized[key]
+
+    def encode(self, texts: Ragged, encode: Callable[[Ragged], Ragged] | None = None) -> Ragged:
+        """The ids of a text for each document, by default from the back end. One that cannot get any is a bad row."""
+        while True:
+            try:
+                return (encode or self.backend.encode)(emptied(texts, ~self.kept))
+            except UnbrokenTextError as error:
+                self.reject(error.row, str(error))
+
+    @property
+    def backend(self) -> Backend:
+        assert self._backend is not None
+        return self._backend
 
     def drop(self, unwanted: np.ndarray, reason: str) -> None:
         """A document is counted under the first reason that drops it."""

@@ -1,31 +1,63 @@
 """What dedup and holdout know a document by."""
 
-from typing import NamedTuple
+import json
+from collections.abc import Iterable
+from typing import Any, NamedTuple
 
 import numpy as np
 import xxhash
 
 from train_io.ragged import Ragged
-from wdsprep.arrays import to_binary
+from wdsprep.arrays import from_arrow, to_binary
 from wdsprep.fields.candidates import Candidates
 from wdsprep.recipe.schema import Recipe
+from wdsprep.sources import Documents
+from wdsprep.tokenizing.chats.layouts import calls_of, standard_messages
 
 
 class Digests(NamedTuple):
-    whole: list[bytes]  # Of the text with any pair, kept sequences and images.
-    for_holdout: list[bytes] | None = None  # Where the text is not all: of the row's image, or else of the text.
+    # Two integers for the text with any pair, kept sequences and images. Labels change only the second.
+    whole: np.ndarray
+    for_holdout: np.ndarray | None = None  # Where that is not the first of them.
 
 
-def digests_of(candidates: Candidates, recipe: Recipe) -> Digests:
-    main = _hashed(candidates.rendered["text"])
-    pair = [candidates.rendered["pair"]] if "pair" in candidates.rendered else []
-    texts = [_hashed(each) for each in (*pair, *(kept.rendered["text"] for kept in candidates.sequences[1:]))]
-    images = candidates.image_digests(recipe)
-    if not texts and not images:
-        return Digests(main)
-    whole = [xxhash.xxh3_128_digest(b"".join(parts)) for parts in zip(main, *texts, *images, strict=True)]
-    own_images = candidates.own_images
-    return Digests(whole, main if own_images is None else [image.digest for image in own_images])
+def digests_of(candidates: Candidates, recipe: Recipe, prompts: Ragged | None, labels: np.ndarray | None) -> Digests:
+    main, *kept = map(_hashed_sequence, candidates.sequences)
+    pair = [_hashed(candidates.rendered["pair"])] if "pair" in candidates.rendered else []
+    others = [*pair, *kept, *candidates.image_digests(recipe)]
+    joined = [xxhash.xxh3_128_digest(b"".join(parts)) for parts in zip(main, *others, strict=True)] if others else main
+    whole = as_integers(joined).copy()
+    if labels is not None:
+        whole[:, 1] ^= labels
+    if not recipe.holdout or (not others and prompts is None):
+        return Digests(whole)
+    if (images := candidates.own_images) is not None:
+        return Digests(whole, as_integers([image.digest for image in images])[:, 0])
+    by_text = as_integers(main)[:, 0]
+    if prompts is None:
+        return Digests(whole, by_text)
+    return Digests(whole, np.where(prompts.lengths > 0, as_integers(_hashed(prompts))[:, 0], by_text))
+
+
+def _hashed_sequence(sequence: Candidates) -> list[bytes]:
+    """A chat's text holds the day if its template reads that, so then its messages are hashed."""
+    if not sequence.chats or "strftime_now" not in str(sequence.backend.tokenizer.chat_template):
+        return _hashed(sequence.rendered["text"])
+    chats = zip(sequence.stored_chats["text"], sequence.kept, strict=True)
+    return [_hashed_messages(*chat) if is_kept else bytes(16) for chat, is_kept in chats]
+
+
+def _hashed_messages(chat: Any, tools: Any) -> bytes:
+    said = [(message["role"], message["content"], calls_of(message)) for message in standard_messages(chat)]
+    return xxhash.xxh3_128_digest(json.dumps([said, tools], default=str).encode())
+
+
+def sum_of_hashes(documents: Documents) -> int:
+    """Of all that each document holds."""
+    columns: list[Iterable[bytes]] = [_hashed(from_arrow(texts)) for _, texts in sorted(documents.texts.items())]
+    columns += [(ascii(chat).encode() for chat in chats) for _, chats in sorted(documents.chats.items())]
+    columns += [(image.digest for image in images) for _, images in sorted(documents.images.items())]
+    return sum(xxhash.xxh3_64_intdigest(b"".join(row)) for row in zip(*columns, strict=True)) % 2**64
 
 
 def as_integers(digests: list[bytes]) -> np.ndarray:

@@ -1,4 +1,4 @@
-"""Examples of dropped rows, which the manifest keeps for `report`."""
+"""Examples of dropped rows, for `report`."""
 
 import contextlib
 

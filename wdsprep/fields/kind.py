@@ -20,6 +20,7 @@ class FieldKind(ABC):
 
     name: str
     key: str
+    label_form: Any = None  # For a label: what two datasets must share for its hashes to be comparable.
     format_version = 1  # The oldest whose readers know what it stores.
 
     @abstractmethod
@@ -37,6 +38,10 @@ class FieldKind(ABC):
     def member_outlines(self, columns: Columns) -> Columns:
         """The same for members that vary in size, of which only the lengths are used. Raggeds may be hollow."""
         return self.to_members(columns)
+
+    def label_hashes(self, columns: Columns) -> np.ndarray | None:
+        """For a label: a uint64 for each row's value. Rows with different labels are not copies of each other."""
+        return None
 
     def count(self, columns: Columns) -> Mapping[float, int]:
         """For `summary`: how often some values occur in rows that are kept. Raggeds may be hollow."""

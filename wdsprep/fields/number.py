@@ -1,23 +1,28 @@
 """A kept number, class, or list of one length of either."""
 
 import contextlib
+import functools
 import json
 import math
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from decimal import Decimal, InvalidOperation
 from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import pyarrow as pa
 import pydantic
+import xxhash
 
+from train_io.arithmetic import mix_bits
 from train_io.format.manifest import Field, Summary
 from train_io.ragged import Ragged
 from wdsprep.arrays import to_strings, to_texts
-from wdsprep.errors import closest
+from wdsprep.counts import own_reason
+from wdsprep.errors import RecipeError
 from wdsprep.fields.candidates import Candidates
+from wdsprep.fields.classes import Classes, SourceNames
 from wdsprep.fields.kind import KeptField
 from wdsprep.fields.tokens import TokenField
 from wdsprep.histograms import coarse_counts, histogram_of
@@ -32,6 +37,12 @@ _EXACT_IN_FLOAT32 = 1 << 24  # Every whole number up to this is.
 _MOST_VALUES_LISTED = 100  # Whole numbers with no more values than this are counted as classes are.
 
 
+_LABEL_NAMES = ("label", "labels")
+UNLABELLED = own_reason(
+    "unlabelled", "Their class is -1, which stands for none. Leave out the split that has no labels."
+)
+
+
 class _BadNumberError(Exception):
     """The message completes a sentence about the value."""
 
@@ -40,9 +51,15 @@ def _class_name(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, bool) else value  # As a template renders it.
 
 
-def _meaning_of(name: str) -> str:
-    """The same for the usual spellings of a whole number or a truth value."""
-    return name.lower() if name.lower() in _TRUTH_VALUES else re.sub(r"^(-?\d+)\.0+$", r"\1", name)
+def _float32_would_round(text: str, exact: Decimal) -> bool:
+    """For a whole number. A float32 of a table is written with its fewest digits, and so only seems to be rounded."""
+    if not _WHOLE.fullmatch(text) or int(np.float32(text)) == exact:
+        return False
+    return "." not in text or Decimal(str(np.float32(text))) != exact
+
+
+def _can_number(dtype: str, classes: int) -> bool:
+    return not classes or bool(np.array(classes - 1).astype(dtype) == classes - 1)
 
 
 class NumberField(KeptField):
@@ -59,7 +76,7 @@ class NumberField(KeptField):
                 return self
             if not self.classes or len({name.strip() for name in self.classes}) < len(self.classes):
                 raise ValueError("classes is empty, or has one name twice; list each class once")
-            if self.dtype and np.array(len(self.classes) - 1).astype(self.dtype) != len(self.classes) - 1:
+            if self.dtype and not _can_number(self.dtype, len(self.classes)):
                 raise ValueError(f"{self.dtype} cannot number {len(self.classes):,} classes; remove dtype")
             return self
 
@@ -67,10 +84,18 @@ class NumberField(KeptField):
 
     def __init__(self, name: str, settings: Settings, tokens: TokenField) -> None:
         super().__init__(name, settings, tokens)
-        self._places = {each.strip(): place for place, each in enumerate(settings.classes or [])}
-        self._places_by_meaning = {_meaning_of(each): place for each, place in self._places.items()}
-        self._dtype = np.dtype(settings.dtype or ("int64" if self._places or name == "labels" else "float32"))
         self._shape: tuple[int, ...] = ()
+        self.learn_classes([])
+
+    def learn_classes(self, by_source: Sequence[SourceNames]) -> None:
+        self._classes = Classes(self.key, self.settings.classes, by_source)
+        self._places = self._classes.places
+        self._dtype = np.dtype(self.settings.dtype or ("int64" if self._places or self.name == "labels" else "float32"))
+        if not _can_number(self._dtype.name, len(self._places)):
+            raise RecipeError(f"{self.key}: {self._dtype} cannot number {len(self._places):,} classes. Remove dtype.")
+        # Other numbers, such as ids and times, would make every row unique.
+        self.label_form = sorted(self._places) if self._places or self.name in _LABEL_NAMES else None
+        self._class_hashes = np.array([xxhash.xxh3_64_intdigest(name.encode()) for name in self._places], np.uint64)
 
     def learn_from(self, first_texts: Iterable[str]) -> None:
         """Whether rows hold lists, and of which length. The commonest wins, since the first row may be a bad one."""
@@ -89,12 +114,30 @@ class NumberField(KeptField):
         if (numbers := self._all_at_once(texts)) is not None:
             return {self.key: numbers}
         numbers = np.zeros((candidates.count, *self._shape), self._dtype)
+        value_of = functools.cache(functools.partial(self._value, candidates=candidates))  # Classes come again.
+        is_unlabelled = np.zeros(candidates.count, bool)
         for row, text in enumerate(to_texts(texts)):
             try:
-                numbers[row] = self._value(text)
+                numbers[row] = value_of(text)
             except _BadNumberError as fault:
-                candidates.reject(row, f"{self.key} is {excerpt(text)}, which {fault}")
+                is_unlabelled[row] = bool(self._places) and self._classes.is_unlabelled(text, candidates.source_number)
+                if not is_unlabelled[row]:
+                    candidates.reject(row, f"{self.key} is {excerpt(text)}, which {fault}")
+        candidates.drop(is_unlabelled, UNLABELLED)
         return {self.key: numbers}
+
+    def label_hashes(self, columns: Columns) -> np.ndarray | None:
+        """Of a class's name, so that another dataset may number it otherwise."""
+        if self.label_form is None:
+            return None
+        values = columns[self.key].reshape(len(columns[self.key]), math.prod(self._shape))
+        items = (
+            self._class_hashes[values.astype(np.int64)] if self._places else values.astype(np.float64).view(np.uint64)
+        )
+        hashes = np.full(len(items), xxhash.xxh3_64_intdigest(self.name.encode()), np.uint64)
+        for column in items.T:
+            hashes = mix_bits(hashes + column)
+        return hashes
 
     def _all_at_once(self, texts: Ragged) -> np.ndarray | None:
         """None unless every row is plainly one number that fits."""
@@ -112,12 +155,13 @@ class NumberField(KeptField):
         has_few_digits = texts.lengths.max() < 16  # So a float64 holds it exactly.
         return numbers if has_few_digits and (numbers == parsed).all() else None
 
-    def _value(self, text: str) -> Any:
+    def _value(self, text: str, candidates: Candidates) -> Any:
         items = self._items(text)
         if (() if items is None else (len(items),)) != self._shape:
             expected = f"lists of {self._shape[0]:,}" if self._shape else "single values"
             raise _BadNumberError(f"is unlike the first rows, since they hold {expected}")
-        return self._number(text) if items is None else [self._number(item) for item in items]
+        convert = functools.partial(self._place, candidates=candidates) if self._places else self._number
+        return convert(text.strip()) if items is None else [convert(item.strip()) for item in items]
 
     def _items(self, text: str) -> list[str] | None:
         """None for a single value."""
@@ -132,9 +176,6 @@ class NumberField(KeptField):
         return [item if isinstance(item, str) else json.dumps(item) for item in items]
 
     def _number(self, text: str) -> float:
-        text = text.strip()
-        if self._places:
-            return self._place(text)
         try:
             exact = Decimal(_TRUTH_VALUES.get(text.lower(), text))
         except InvalidOperation:
@@ -146,23 +187,21 @@ class NumberField(KeptField):
         if not Decimal(np.array(limits.min).item()) <= exact <= Decimal(np.array(limits.max).item()):
             raise _BadNumberError(f"does not fit {self._dtype}. Give the field a wider dtype")
         if self._dtype.kind == "f":
-            if self.settings.dtype is None and _WHOLE.fullmatch(text) and int(np.float32(text)) != exact:
+            if self.settings.dtype is None and _float32_would_round(text, exact):
                 raise _BadNumberError("float32 would round. Add dtype: int64 to the field, or float32 if that is meant")
             return float(exact)
         if exact != math.floor(exact):
             raise _BadNumberError(f"has a fraction that {self._dtype} cannot hold. Add dtype: float32 to the field")
         return int(exact)
 
-    def _place(self, name: str) -> int:
-        if name in self._places:
-            return self._places[name]
-        if (meaning := _meaning_of(name)) in self._places_by_meaning:  # As pandas writes 1.0 for 1, and True for true.
-            return self._places_by_meaning[meaning]
-        guess = closest(name, list(self._places))
-        fix = f"Add it there, or correct it to {guess}" if guess else "Add it there"
-        if name.isdecimal() and not any(map(str.isdecimal, self._places)):
-            fix = "If the column holds the classes' numbers already, remove classes"
-        raise _BadNumberError(f"is not among its classes. {fix}")
+    def _place(self, value: str, candidates: Candidates) -> int:
+        place = self._classes.place_of(value, candidates.source_number)
+        if place is None:
+            fix = self._classes.fix_for(
+                value, candidates.source_number, with_guess=candidates.source.on_error == "fail"
+            )
+            raise _BadNumberError(f"is not among its classes. {fix}")
+        return place
 
     @classmethod
     def describe_under(cls, entry: Any, value: Any) -> str:

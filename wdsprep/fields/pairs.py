@@ -10,6 +10,7 @@ from train_io.ragged import Ragged
 from wdsprep.arrays import join_rows, truncate
 from wdsprep.errors import RecipeError
 from wdsprep.fields.candidates import Candidates
+from wdsprep.fields.special_tokens import without_specials
 from wdsprep.fields.tokens import TokenField
 from wdsprep.records import TokenColumns
 from wdsprep.tokenizing.backend import Reference
@@ -41,13 +42,16 @@ class PairedTokenField(TokenField):
         super().__post_init__()
         assert self.tokenizer is not None
         self._layout = layout = _find_layout(Reference.load(self.tokenizer, self.recipe.parses_specials))
-        if self.eos and layout.suffix.ids[-1:] != self.eos:
+        if self.eos and self.eos[0] not in layout.suffix.ids:
             suffix = _Stretch(layout.suffix.ids + self.eos, [*layout.suffix.types, layout.second_type])
             self._layout = layout = layout._replace(suffix=suffix)
         self._specials = len(layout.prefix.ids) + len(layout.middle.ids) + len(layout.suffix.ids)
 
     def per_token_fields(self, highest_id: int) -> list[Field]:
-        return [*super().per_token_fields(highest_id), Field("token_type_ids", "uint8")]
+        """A model that takes no types would add them to its input as words, as GPT-2 does, or refuse them."""
+        assert self.tokenizer is not None
+        types = [Field("token_type_ids", "uint8")] if self.tokenizer.has_token_types else []
+        return [*super().per_token_fields(highest_id), *types]
 
     def leaves_room_for_text(self) -> bool:
         return super().leaves_room_for_text() and self.mode.length >= self._specials + 2
@@ -56,14 +60,16 @@ class PairedTokenField(TokenField):
         return self._from_pairs(candidates) if "pair" in candidates.rendered else super().from_candidates(candidates)
 
     def _from_pairs(self, candidates: Candidates) -> TokenColumns:
-        first, second, layout = candidates.tokenize("text"), candidates.tokenize("pair"), self._layout
+        layout = self._layout
+        first = without_specials(candidates.tokenize("text"), layout.prefix.ids, layout.middle.ids)
+        second = without_specials(candidates.tokenize("pair"), layout.middle.ids, layout.suffix.ids)
         full_lengths = first.lengths + second.lengths + self._specials
         self._count_lengths(candidates, full_lengths, overflows=full_lengths > self.mode.length)
         candidates.truncated_tokens = np.maximum(full_lengths - self.mode.length, 0)
         first_room = self._room_for_first(first.lengths, second.lengths)
         first = truncate(first, first_room, self.truncation_side)
         second = truncate(second, self.mode.length - self._specials - first.lengths, self.truncation_side)
-        self._drop_beyond_vocabulary(candidates, join_rows(first, second))
+        self._check_stored_ids(candidates, join_rows(first, second))
         ids = join_rows(layout.prefix.ids, first, layout.middle.ids, second, layout.suffix.ids)
         first_types, second_types = _all(first, layout.first_type), _all(second, layout.second_type)
         types = join_rows(layout.prefix.types, first_types, layout.middle.types, second_types, layout.suffix.types)

@@ -1,5 +1,6 @@
 """What a row of this recipe is: its mode, its tokens and its other fields."""
 
+from train_io.format.checksums import json_checksum
 from train_io.format.layout import member_suffix, row_key
 from train_io.format.manifest import Field, Sequence, kept_member
 from wdsprep.console import warn
@@ -12,7 +13,8 @@ from wdsprep.fields.pairs import PairedTokenField
 from wdsprep.fields.sieve import Sieve
 from wdsprep.fields.text_embedding import TextEmbeddingField
 from wdsprep.fields.tokens import SlottedTokenField, TokenField, narrowest_dtype
-from wdsprep.modes import Mode, mode_class
+from wdsprep.modes import mode_class
+from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.schema import Recipe
 from wdsprep.records import Columns, Records
 from wdsprep.storage.hashes import EarlierDataset
@@ -33,7 +35,7 @@ class RowSpec:
         self.earlier: list[EarlierDataset] = []  # Those of `dedup.against`, which the plan finds.
         self.mode = mode_class(recipe.sequence)(_sequence(recipe, self.tokenizer))
         self.mode.passes = max(source.passes for source in recipe.sources.values())
-        self.tokens = _token_field(recipe)(recipe, self.mode, self.tokenizer, _eos(recipe, self.mode, self.tokenizer))
+        self.tokens = _token_field(recipe)(recipe, self.mode, self.tokenizer)
         self._check_special_tokens()
         self.kept = [kept_kind(entry.model_dump())(name, entry, self.tokens) for name, entry in recipe.keep.items()]
         self.embeddings = [_embedding_field(recipe, name) for name in recipe.embed]
@@ -50,6 +52,12 @@ class RowSpec:
         if len(self.recipe.sources) > 1:
             stored.append(Field("source", narrowest_dtype(len(self.recipe.sources) - 1)))
         return stored + [each for field in self.fields for each in field.stored_fields()]
+
+    @property
+    def labels_checksum(self) -> str:
+        """Empty without labels."""
+        forms = {field.name: field.label_form for field in self.fields if field.label_form is not None}
+        return json_checksum(forms) if forms else ""
 
     def field_members(self, records: Records) -> Columns:
         """The stored values of the fields beside the tokens, which exist only where a record is a row."""
@@ -86,9 +94,15 @@ class RowSpec:
             length = self.mode.length
             raise RecipeError(f"sequence.length is {length}, and special tokens leave no room for text. Raise it.")
         size = self.recipe.filter.vocab_size
-        highest = max(filter(None, [*padding, *self.tokens.prefix, *self.tokens.suffix]), default=0)
+        highest = max(
+            filter(None, [*padding, *self.tokens.prefix, *self.tokens.suffix, *self.tokens.target_suffix]), default=0
+        )
         if size and highest >= size:
-            warn(f"filter.vocab_size is {size}, but padding or special tokens add the id {highest} to rows that pass.")
+            problem = (
+                f"filter.vocab_size is {size}, but padding or special tokens add the id {highest} to rows that pass. "
+                "Raise it, or set tokenizer.pad_token or sequence.eos: false."
+            )
+            stop_unless_allowed(self.recipe.allow, ("vocabulary", problem))
 
 
 def _token_field(recipe: Recipe) -> type[TokenField]:
@@ -132,12 +146,3 @@ def _pad_id(recipe: Recipe, tokenizer: ResolvedTokenizer) -> int | None:
             "Name one that is, or remove the key."
         )
     return pad_id
-
-
-def _eos(recipe: Recipe, mode: Mode, tokenizer: ResolvedTokenizer | None) -> list[int]:
-    is_wanted = mode.ends_documents_with_eos if recipe.sequence.eos is None else recipe.sequence.eos
-    if tokenizer is None or not is_wanted:
-        return []
-    if tokenizer.eos_id is None and not tokenizer.suffix:
-        raise RecipeError(f"{tokenizer.name} has no eos token to end documents with. Set sequence.eos: false.")
-    return tokenizer.suffix[-1:] if tokenizer.eos_id is None else [tokenizer.eos_id]

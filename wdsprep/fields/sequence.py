@@ -17,6 +17,8 @@ from wdsprep.modes.mode import token_members
 from wdsprep.recipe.schema import KeptSection, Section
 from wdsprep.recipe.values import Length, Strings
 from wdsprep.records import Columns, Records, TokenColumns
+from wdsprep.tokenizing.backend import Reference
+from wdsprep.tokenizing.resolve import ResolvedTokenizer
 
 _TRUNCATED = 1  # The value of `is_truncated` that is counted.
 
@@ -64,7 +66,9 @@ class SequenceField(KeptField):
         length = settings.length or tokens.mode.length
         self.sequence = msgspec.structs.replace(tokens.mode.sequence, length=length, prompt_length=None)
         self._mode = MODES[self.sequence.mode](self.sequence)
-        self._own_tokens = _KeptTokenField(tokens.recipe, self._mode, tokens.tokenizer, tokens.eos)
+        is_target = name == "labels" and isinstance(settings.tokens, str)
+        tokenizer = _for_targets(tokens.tokenizer) if is_target else tokens.tokenizer
+        self._own_tokens = _KeptTokenField(tokens.recipe, self._mode, tokenizer, self.key, bool(settings.length))
         self._own_tokens.has_loss_mask = not isinstance(settings.tokens, str)
         if not self._own_tokens.leaves_room_for_text():
             raise RecipeError(f"{self.key}.length is {length}, and special tokens leave no room for text. Raise it.")
@@ -74,9 +78,11 @@ class SequenceField(KeptField):
         return [msgspec.structs.replace(field, name=kept_member(self.name, field.name)) for field in stored]
 
     def to_columns(self, candidates: Candidates) -> Columns:
-        own = candidates.for_kept_sequence(self.key)
-        own.compose_text(self.tokens.recipe, self._mode.length)
-        tokens = self._own_tokens.from_candidates(own)
+        tokenizer, recipe = self._own_tokens.tokenizer, self.tokens.recipe
+        backend = Reference.load(tokenizer, recipe.parses_specials) if tokenizer and tokenizer.encodes_targets else None
+        own = candidates.for_kept_sequence(self.key, backend)
+        own.compose_text(recipe, self._mode.length)
+        tokens = own.tokens = self._own_tokens.from_candidates(own)
         columns = tokens.to_columns() | {"is_truncated": own.truncated_tokens > 0}
         return {f"{self.key}.{name}": column for name, column in columns.items()}
 
@@ -102,7 +108,20 @@ class SequenceField(KeptField):
         return Summary(truncated_rows=counts.get(_TRUNCATED, 0))
 
 
+def _for_targets(tokenizer: ResolvedTokenizer | None) -> ResolvedTokenizer | None:
+    if tokenizer and tokenizer.target.fault:
+        raise RecipeError(
+            f"keep.labels: {tokenizer.name} cannot tokenize a target, as {tokenizer.target.fault}. Load it with "
+            "AutoTokenizer.from_pretrained(name, src_lang=..., tgt_lang=...), save_pretrained it, and name that folder."
+        )
+    return tokenizer and tokenizer.for_targets()
+
+
 class _KeptTokenField(TokenField):
+    @property
+    def _has_targets(self) -> bool:
+        return f"{self.key}.tokens.target" in self.recipe.templates_of(next(iter(self.recipe.sources.values())))
+
     def _count_lengths(self, candidates: Candidates, full_lengths: np.ndarray, overflows: np.ndarray) -> None:
         """The manifest's histogram of lengths is the main sequence's."""
         self._drop_overflows(candidates, overflows)

@@ -10,12 +10,15 @@ from train_io.ragged import Ragged
 from wdsprep.arrays import from_arrow, to_strings
 from wdsprep.counts import EXAMPLES_A_REASON, Tally
 from wdsprep.fields.candidates import Candidates
-from wdsprep.fields.digests import Digests, as_integers, digests_of
+from wdsprep.fields.digests import Digests, digests_of, sum_of_hashes
 from wdsprep.fields.examples import dropped_example
-from wdsprep.fields.likeness import OWN_WORDS, near_signatures, own_words, template_phrases
+from wdsprep.fields.own_text import OWN_WORDS, OwnText
+from wdsprep.fields.preferences import drop_spoilt_pairs, without_shared_answers
 from wdsprep.fields.row_spec import RowSpec
+from wdsprep.fields.signatures import near_signatures
 from wdsprep.fields.text_checks import TextChecks
 from wdsprep.images.column import fetch_images
+from wdsprep.recipe.values import TRAIN
 from wdsprep.records import Columns, KeyedRecords, TokenColumns
 from wdsprep.sources import Documents
 from wdsprep.tokenizing.backend import Backend, Reference
@@ -36,7 +39,7 @@ class Shaper:
         self.recipe, self.source = self.spec.recipe, self.spec.recipe.sources[self.source_name]
         self._source_number = list(self.recipe.sources).index(self.source_name)
         self._examples_noted: Counter[str] = Counter()
-        self._phrases = template_phrases(self.recipe, self.source_name) if self.recipe.decontaminate else []
+        self._own_text = OwnText(self.recipe, self.source_name)
         checked = self.backend
         if checked and checked.tokenizer.own_json and self.source.messages:
             # The pipelines are compared as the recipe says, and the back end of chats always parses control tokens.
@@ -44,11 +47,7 @@ class Shaper:
         self._checks = TextChecks(checked, self.tally) if checked else None
 
     def shape(self, documents: Documents) -> KeyedRecords:
-        read = Tally(
-            documents.count + documents.dropped.total(), dropped=documents.dropped, bad_rows=documents.bad_rows
-        )
-        read.blanks, read.filled, read.warnings = documents.blanks, documents.filled, documents.warnings
-        self.tally.add(read)
+        self.tally.add(self._counts_of(documents))
         candidates = self._candidates(documents)
         candidates.compose_text(self.recipe, self.spec.mode.length)
         if least := self.recipe.filter.min_chars:
@@ -60,20 +59,45 @@ class Shaper:
             fields |= field.to_columns(candidates)
         for sequence in candidates.sequences:
             self._check_texts(sequence)
-        tokens = self.spec.tokens.from_candidates(candidates)
+        tokens = candidates.tokens = self.spec.tokens.from_candidates(candidates)
+        drop_spoilt_pairs(candidates, self.spec.tokens.truncation_side)
         if self.spec.format_version > 1:  # Other recipes are spared the time.
             self._note_examples(candidates)
-        digests = digests_of(candidates, self.recipe) if self.recipe.needs_digests else Digests([])
-        signatures = near_signatures(candidates, self.recipe) if self.recipe.near else None
-        if self.recipe.decontaminate:
-            fields[OWN_WORDS] = own_words(candidates, self._phrases)
+        labels = self._label_hashes(fields)
+        signatures = self._signatures(documents, candidates, labels) if self.recipe.near else None
+        prompts = self._own_text.prompts(documents) if self.recipe.holdout else None
+        digests = digests_of(candidates, self.recipe, prompts, labels) if self.recipe.needs_digests else None
+        if self.recipe.decontaminate and self.source.into == TRAIN:
+            fields[OWN_WORDS] = self._own_text.without_phrases(documents)
         return self.records(candidates, tokens, fields, digests, signatures)
+
+    def _counts_of(self, documents: Documents) -> Tally:
+        return Tally(
+            read=documents.count + documents.dropped.total(),
+            dropped=documents.dropped,
+            bad_rows=documents.bad_rows,
+            findings=documents.findings,
+            totals={"rows": documents.count},
+            empty_rows=documents.empty_rows,
+            has_side_files=bool(self.source.map) or documents.names_files,
+            sum_of_row_hashes=sum_of_hashes(documents) if self.source.map or documents.images else 0,
+            blanks=documents.blanks,
+            filled=documents.filled,
+        )
+
+    def _label_hashes(self, fields: Columns) -> np.ndarray | None:
+        hashes = [each for field in self.spec.fields if (each := field.label_hashes(fields)) is not None]
+        return np.bitwise_xor.reduce(hashes) if hashes else None
+
+    def _signatures(self, documents: Documents, candidates: Candidates, labels: np.ndarray | None) -> np.ndarray:
+        values = self._own_text.values(documents)
+        return near_signatures(candidates, self.recipe, values, self._own_text.has_fixed_words, labels)
 
     def _candidates(self, documents: Documents) -> Candidates:
         candidates = Candidates(documents.count, self.source, self.backend, self.tally, documents.locate)
         candidates.source_number, candidates.takes_chat_shortcuts = self._source_number, self.spec.takes_chat_shortcuts
         candidates.rendered = {key: from_arrow(texts) for key, texts in documents.texts.items()}
-        candidates.found_images, candidates.stored_chats = documents.images, documents.chats
+        candidates.found_images, candidates.stored_chats = documents.images, without_shared_answers(documents.chats)
         return candidates
 
     def records(
@@ -81,7 +105,7 @@ class Shaper:
         candidates: Candidates,
         tokens: TokenColumns,
         fields: Columns,
-        digests: Digests,
+        digests: Digests | None,
         signatures: np.ndarray | None,
     ) -> KeyedRecords:
         """The candidates that are kept. Their places and keys are their numbers among the candidates."""
@@ -94,8 +118,8 @@ class Shaper:
             truncated_tokens=candidates.truncated_tokens,
             place=places,
             key=places,
-            digest=as_integers(digests.whole) if self.recipe.needs_digests else None,
-            holdout_hash=None if digests.for_holdout is None else as_integers(digests.for_holdout)[:, 0],
+            digest=digests.whole if digests and self.recipe.needs_digests else None,
+            holdout_hash=digests.for_holdout if digests else None,
             signature=signatures,
         )
         return every.select(candidates.kept)
@@ -103,7 +127,7 @@ class Shaper:
     def _check_texts(self, candidates: Candidates) -> None:
         assert self._checks is not None
         if candidates.chats:  # Only the chat encoder can tell a message's control tokens from the template's.
-            self._checks.compare_pipelines(candidates.texts("text"), "chat")
+            self._checks.compare_pipelines(candidates.texts("text"))
             return
         self._checks.check_plain(candidates.texts("text"))
         if "pair" in candidates.rendered:

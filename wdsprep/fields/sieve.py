@@ -7,7 +7,6 @@ import numpy as np
 from train_io.format.manifest import DroppedExample, Field
 from train_io.ragged import Ragged
 from wdsprep.arrays import take, to_texts, truncate
-from wdsprep.console import warn
 from wdsprep.counts import own_reason
 from wdsprep.errors import RecipeError
 from wdsprep.fields.candidates import Candidates, bad_row_error
@@ -16,6 +15,7 @@ from wdsprep.fields.examples import TEXT_BYTES, dropped_example
 from wdsprep.fields.image_embedding import ImageEmbeddingField
 from wdsprep.fields.kind import FieldKind
 from wdsprep.images.column import ImageColumn
+from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.schema import Recipe
 from wdsprep.records import Columns, take_rows
 
@@ -37,7 +37,7 @@ class Sieve(FieldKind):
         by_name = {field.name: field for field in embeddings}
         self.compared = [by_name[name] for name in self.similarity.of] if self.similarity else []
         if self.compared:
-            _check_comparable(*self.compared)
+            _check_comparable(recipe, *self.compared)
         self.may_drop = bool(self.similarity) or any(each.on_error == "skip" for each in recipe.sources.values())
 
     def stored_fields(self) -> list[Field]:
@@ -110,14 +110,16 @@ def _text_at(texts: Ragged, row: int) -> str:
     return texts.row(row).tobytes().decode()
 
 
-def _check_comparable(first: EmbeddingField, second: EmbeddingField) -> None:
+def _check_comparable(recipe: Recipe, first: EmbeddingField, second: EmbeddingField) -> None:
     if first.encoder.width != second.encoder.width:
         raise RecipeError(
             f"filter.similarity compares {first.name} with {second.name}, but their vectors have "
             f"{first.encoder.width} and {second.encoder.width} values. Make both with one model."
         )
     if first.encoder.files != second.encoder.files:
-        warn(
+        problem = (
             f"filter.similarity compares the vectors of two models, {first.encoder.files.name} and "
-            f"{second.encoder.files.name}. That means something only if one was trained to match the other."
+            f"{second.encoder.files.name}. That means something only if one was trained to match the other. "
+            "Make both with one model."
         )
+        stop_unless_allowed(recipe.allow, ("two_models", problem))

@@ -1,4 +1,4 @@
-"""Counted warnings of text whose ids are AutoTokenizer's, and probably not what was meant. They change no row."""
+"""Findings of text whose ids are AutoTokenizer's, and probably not what was meant. They change no row."""
 
 import functools
 from collections import Counter, defaultdict
@@ -9,7 +9,7 @@ import pyarrow.compute as pc
 
 from train_io.ragged import Ragged
 from wdsprep.arrays import to_strings
-from wdsprep.counts import Tally
+from wdsprep.counts import Finding, Tally
 from wdsprep.tokenizing.backend import Backend, Reference
 from wdsprep.tokenizing.chats.needles import any_of
 from wdsprep.tokenizing.resolve import ResolvedTokenizer
@@ -27,26 +27,26 @@ class TextChecks:
         self._backend, self._tally = backend, tally
         self._sample_room = _SAMPLE_BYTES if isinstance(backend, Reference) else _FAST_SAMPLE_BYTES
 
-    def check_plain(self, texts: Ragged, noun: str = "row") -> None:
-        """`noun` is what each text is counted as."""
-        self._count_control_tokens(texts, noun)
-        self.compare_pipelines(texts, noun)
+    def check_plain(self, texts: Ragged) -> None:
+        self._count_control_tokens(texts)
+        self.compare_pipelines(texts)
 
-    def _count_control_tokens(self, texts: Ragged, noun: str) -> None:
+    def _count_control_tokens(self, texts: Ragged) -> None:
         if self._backend.parse_specials:
             return
+        self._tally.count_total("texts", np.count_nonzero(texts.lengths))
         for starts, pattern in _control_patterns(self._backend.tokenizer):
             # Nearly always there is none, which one search through all the bytes shows fastest.
             if pc.match_substring_regex(to_strings(Ragged.single(texts.values)), starts)[0].as_py():
                 first_tokens = pc.extract_regex(to_strings(texts), f"(?P<token>{pattern})").drop_null().field("token")
                 for token, count in Counter(first_tokens.to_pylist()).items():
-                    self._tally.warn(
-                        f"the text spells out {token} in N {noun}s, and it is tokenized as plain text. If it is meant "
-                        "as the control token, set tokenizer.special_tokens: parse; for chats, use messages.",
-                        count,
+                    problem = (
+                        f"spell out {token}, which is tokenized as plain text. For the control token, as in chats "
+                        "that are rendered already, set tokenizer.special_tokens: parse. Better, use messages."
                     )
+                    self._tally.count_finding(Finding("control_tokens", problem, "texts"), count)
 
-    def compare_pipelines(self, texts: Ragged, noun: str = "row") -> None:
+    def compare_pipelines(self, texts: Ragged) -> None:
         """AutoTokenizer's, and the one in the model's own tokenizer.json."""
         tokenizer = self._backend.tokenizer
         if tokenizer.own_json is None or self._sample_room <= 0:
@@ -56,29 +56,17 @@ class TextChecks:
         for row in range(len(texts)):
             start = texts.row(row)[: min(self._sample_room, _SAMPLE_ROW_BYTES)]
             text = start.tobytes().decode(errors="ignore")
+            self._tally.count_total("sampled texts", 1)
             if ours.encode_text(text) != own.encode_text(text):
-                self._tally.warn(
-                    f"AutoTokenizer and the tokenizer.json of {tokenizer.name} give different ids in N {noun}s of a "
-                    "small sample. The dataset has AutoTokenizer's. For the file's, load it with "
-                    "PreTrainedTokenizerFast.from_pretrained, save_pretrained it, and name that folder."
+                problem = (
+                    f"get other ids from the tokenizer.json of {tokenizer.name} than from AutoTokenizer. The dataset "
+                    "has AutoTokenizer's. For the file's, load it with PreTrainedTokenizerFast.from_pretrained, "
+                    "save_pretrained it, and name that folder."
                 )
+                self._tally.count_finding(Finding(None, problem, "sampled texts"))
             self._sample_room -= len(start)
             if self._sample_room <= 0:
                 return
-
-
-def starts_with(ids: Ragged, start: list[int]) -> np.ndarray:
-    """For each row, whether its first ids are `start`."""
-    matches = ids.lengths >= len(start)
-    for at, id_ in enumerate(start):
-        matches[matches] = ids.values[ids.offsets[:-1][matches] + at] == id_
-    return matches
-
-
-def ends_with(ids: Ragged, id_: int) -> np.ndarray:
-    matches = ids.lengths > 0
-    matches[matches] = ids.values[ids.offsets[1:][matches] - 1] == id_
-    return matches
 
 
 @functools.lru_cache(maxsize=2)

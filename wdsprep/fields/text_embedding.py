@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from train_io.ragged import Ragged
-from wdsprep.arrays import join_rows, to_texts, truncate
+from wdsprep.arrays import emptied, join_rows, to_texts, truncate
 from wdsprep.embedding.models import Encoder, describe
 from wdsprep.fields.candidates import Candidates
 from wdsprep.fields.embedding import EmbeddingField, ModelInputs
@@ -13,6 +13,7 @@ from wdsprep.recipe.schema import Embed
 from wdsprep.records import Columns
 from wdsprep.tokenizing.backend import Reference
 from wdsprep.tokenizing.resolve import resolve_tokenizer
+from wdsprep.tokenizing.seams import MAX_UNBROKEN_CHARS
 
 if TYPE_CHECKING:
     from wdsprep.embedding.embedder import Embedder
@@ -35,8 +36,10 @@ class TextEmbeddingField(EmbeddingField):
     def to_columns(self, candidates: Candidates) -> Columns:
         texts = candidates.texts("text" if self.settings.text is None else self.key)
         if not self._tokenizes_while_reading:
+            if (is_long := texts.lengths > MAX_UNBROKEN_CHARS).any():  # Later, it would be too late for a bad row.
+                candidates.encode(emptied(texts, ~is_long), self._tokenize)
             return {self.key: texts}
-        ids = self._tokenize(texts)
+        ids = candidates.encode(texts, self._tokenize)
         candidates.drop(ids.lengths > self._room, "embed_overflow")
         return {self.key: ids}
 

@@ -8,9 +8,11 @@ import numpy as np
 
 from train_io.format.manifest import Dtype, Field
 from train_io.ragged import Ragged, offsets_of
-from wdsprep.arrays import join_rows, truncate
+from wdsprep.arrays import emptied, join_rows, truncate
+from wdsprep.counts import Finding, Tally
+from wdsprep.errors import RecipeError
 from wdsprep.fields.candidates import Candidates
-from wdsprep.fields.text_checks import ends_with, starts_with
+from wdsprep.fields.special_tokens import OwnSpecials, has_id_at, without_specials
 from wdsprep.modes import Mode
 from wdsprep.recipe.schema import Recipe
 from wdsprep.records import TokenColumns
@@ -30,7 +32,8 @@ class TokenField:
     recipe: Recipe
     mode: Mode
     tokenizer: ResolvedTokenizer | None  # Token files need none.
-    eos: list[int]  # What the recipe appends to a document: one id, or none.
+    key: str | None = None  # That of a kept sequence.
+    has_own_length: bool = False  # A kept sequence that is given one is meant to be cut there.
 
     format_version: ClassVar[int] = 1
 
@@ -38,12 +41,32 @@ class TokenField:
         tokenizer, sources = self.tokenizer, self.recipe.sources.values()
         self.prefix = tokenizer.prefix if tokenizer else []
         self.own_suffix = tokenizer.suffix if tokenizer else []
-        self.suffix = self.own_suffix if self.own_suffix[-1:] == self.eos else self.own_suffix + self.eos
+        # What the recipe appends to a plain text, and to a target: one id, or none.
+        self.eos = self._eos(by_default=self.mode.ends_documents_with_eos)
+        self.target_eos = self._eos(by_default=self._has_targets)
+        self.suffix, self.target_suffix = self._suffix_with(self.eos), self._suffix_with(self.target_eos)
         self.truncation_side = tokenizer.truncation_side if tokenizer else "right"
         self.highest_id = tokenizer.highest_id if tokenizer else 0
         self.has_loss_mask = any(source.messages or source.prompt is not None for source in sources)
         may_be_wide = self.highest_id >= 1 << 16 or any(source.tokens for source in sources)
         self.column_dtype = np.dtype(np.uint32 if may_be_wide else np.uint16)
+
+    @property
+    def _has_targets(self) -> bool:
+        return any(source.prompt is not None for source in self.recipe.sources.values())
+
+    def _eos(self, by_default: bool) -> list[int]:
+        """Where a tokenizer names none, the token that it ends texts with counts as one, such as BERT's [SEP]."""
+        tokenizer, setting = self.tokenizer, self.recipe.sequence.eos
+        if tokenizer is None or not (by_default if setting is None else setting):
+            return []
+        if tokenizer.eos_id is None and not tokenizer.suffix:
+            raise RecipeError(f"{tokenizer.name} has no eos token to end documents with. Set sequence.eos: false.")
+        return tokenizer.suffix[-1:] if tokenizer.eos_id is None else [tokenizer.eos_id]
+
+    def _suffix_with(self, eos: list[int]) -> list[int]:
+        """mBART has its language after its eos."""
+        return self.own_suffix + [id_ for id_ in eos if id_ not in self.own_suffix]
 
     @functools.cached_property
     def bos_id(self) -> int | None:
@@ -62,7 +85,7 @@ class TokenField:
 
     def leaves_room_for_text(self) -> bool:
         limit = self.mode.token_limit(self.has_loss_mask)
-        return limit is None or limit > len(self.prefix) + len(self.suffix)
+        return limit is None or limit > len(self.prefix) + max(len(self.suffix), len(self.target_suffix))
 
     def from_candidates(self, candidates: Candidates) -> TokenColumns:
         if candidates.chats is not None:
@@ -79,34 +102,28 @@ class TokenField:
         char_offsets = offsets_of(token_chars[ids.values])
         prompt_ends = char_offsets[ids.offsets[:-1]] + prompt_ids.sums(token_chars[prompt_ids.values])
         in_target = char_offsets[1:] > np.repeat(prompt_ends, ids.lengths)
-        self._warn_of_bos_in_text(candidates, ids)
-        if not self.suffix:
-            self._warn_of_missing_eos(candidates, ids)
-        return self._finish(candidates, ids, Ragged(in_target.view(np.uint8), ids.offsets), self.prefix, self.suffix)
+        loss = Ragged(in_target.view(np.uint8), ids.offsets)
+        own = OwnSpecials.find(ids, self.prefix, self.target_suffix)
+        return self._finish(candidates, own.removed_from(ids), own.removed_from(loss), self.prefix, self.target_suffix)
 
     def from_chats(self, candidates: Candidates, chats: "EncodedChats") -> TokenColumns:
-        # A template places the special tokens itself, so eos is added only where the recipe asks for it outright.
-        eos = self.eos if self.recipe.sequence.eos else []
+        """A template places the special tokens itself."""
         ids, loss = chats.ids, chats.loss
-        if eos:
-            loss = join_rows(loss, Ragged.from_matrix(chats.needs_eos[:, None].view(np.uint8)))
         if self.bos_id is not None:
-            candidates.tally.warn(
-                "the BOS token is doubled in N chats. Remove one from the messages or the chat template.",
-                starts_with(ids, [self.bos_id] * 2).sum(),
-            )
-        if self.recipe.sequence.eos is None:
-            candidates.tally.warn(
-                "the last answer never ends in eos in N chats, since the chat template has no token that stops it. "
-                "Set sequence.eos: true, or name another template in tokenizer.chat_template.",
-                chats.needs_eos.sum(),
-            )
-        return self._finish(candidates, join_rows(ids, eos), loss, [], [])
+            start = np.zeros(len(ids), np.int64)
+            is_doubled = has_id_at(ids, start, self.bos_id) & has_id_at(ids, start + 1, self.bos_id)
+            ids, loss = (truncate(each, each.lengths - is_doubled, "left") for each in (ids, loss))
+        # It gets an eos where nothing else stops its last answer, or where the recipe asks for one outright.
+        is_wanted = chats.needs_eos | bool(self.recipe.sequence.eos)
+        if is_wanted.any() and (eos := self._eos(by_default=True)):
+            gets_none = ~is_wanted | has_id_at(ids, ids.lengths - 1, eos[0])
+            ids = join_rows(ids, emptied(Ragged.from_matrix(np.full((len(ids), 1), eos, ids.values.dtype)), gets_none))
+            loss = join_rows(loss, emptied(Ragged.from_matrix(chats.needs_eos[:, None].view(np.uint8)), gets_none))
+        return self._finish(candidates, ids, loss, [], [])
 
     def from_ids(self, candidates: Candidates, ids: Ragged) -> TokenColumns:
-        """From the ids of plain texts, without special tokens."""
-        self._warn_of_bos_in_text(candidates, ids)
-        return self._finish(candidates, ids, None, self.prefix, self.suffix)
+        """From the ids of plain texts, to which no special tokens have been added."""
+        return self._finish(candidates, without_specials(ids, self.prefix, self.suffix), None, self.prefix, self.suffix)
 
     def learnt_whole(self, ids: Ragged) -> TokenColumns:
         """Plain text has a loss mask only to line up with the prompts and chats of other sources."""
@@ -124,7 +141,7 @@ class TokenField:
             candidates.truncated_tokens = np.maximum(full_lengths - limit, 0)
             ids = truncate(ids, limit - specials, self.truncation_side)
             loss = None if loss is None else truncate(loss, limit - specials, self.truncation_side)
-        self._drop_beyond_vocabulary(candidates, ids)
+        self._check_stored_ids(candidates, ids)
         ids = join_rows(prefix, ids.astype(self.column_dtype), suffix)
         if loss is None:
             candidates.drop(ids.lengths == 0, "blank")
@@ -136,22 +153,6 @@ class TokenField:
         suffix_loss = np.repeat(has_its_end[:, None], len(suffix), axis=1).view(np.uint8)
         return TokenColumns(ids, join_rows([0] * len(prefix), loss, Ragged.from_matrix(suffix_loss)))
 
-    def _warn_of_bos_in_text(self, candidates: Candidates, ids: Ragged) -> None:
-        if self.prefix and self.recipe.parses_specials:
-            candidates.tally.warn(
-                "the BOS token is doubled in N rows. The tokenizer adds one, so remove it from the text.",
-                (starts_with(ids, self.prefix[-1:]) & candidates.kept).sum(),
-            )
-
-    def _warn_of_missing_eos(self, candidates: Candidates, targets: Ragged) -> None:
-        """Where none is appended, and the recipe does not say so outright."""
-        if self.recipe.sequence.eos is None and self.tokenizer and self.tokenizer.eos_id is not None:
-            candidates.tally.warn(
-                "the target never ends in eos in N rows, so the model does not learn to stop. "
-                "Set sequence.eos: true, or false if that is meant.",
-                (~ends_with(targets, self.tokenizer.eos_id) & candidates.kept).sum(),
-            )
-
     def _count_lengths(self, candidates: Candidates, full_lengths: np.ndarray, overflows: np.ndarray) -> None:
         candidates.tally.count_lengths(full_lengths[candidates.kept], self.mode.length)
         self._drop_overflows(candidates, overflows)
@@ -160,7 +161,24 @@ class TokenField:
         if self.recipe.sequence.overflow == "drop":
             candidates.drop(overflows, "overflow")
 
-    def _drop_beyond_vocabulary(self, candidates: Candidates, ids: Ragged) -> None:
+    def count_lost_tokens(self, tally: Tally, ids: Ragged, truncated: int = 0) -> None:
+        """`ids` are those that truncation has left."""
+        among = f"tokens of {self.key}" if self.key else "tokens"
+        tally.count_total(f"stored {among}", len(ids.values))
+        if not self.has_own_length:
+            other_modes = "" if self.key else ", use mode: pack or fit for plain text,"
+            problem = f"are cut off. Raise sequence.length{other_modes} or write sequence.overflow: truncate."
+            tally.count_total(among, len(ids.values) + truncated)
+            tally.count_finding(Finding("truncation", problem, among), truncated)
+        if self.tokenizer and self.tokenizer.unknown_id is not None:
+            unknown = np.count_nonzero(ids.values == self.tokenizer.unknown_id)
+            problem = "are the unknown token, as the tokenizer cannot spell their text. Use one for its language."
+            tally.count_finding(Finding("unknown_tokens", problem, f"stored {among}"), unknown)
+
+    def _check_stored_ids(self, candidates: Candidates, ids: Ragged) -> None:
+        """Those that truncation has left, without special tokens."""
+        kept = candidates.kept
+        self.count_lost_tokens(candidates.tally, emptied(ids, ~kept), int(candidates.truncated_tokens[kept].sum()))
         if size := self.recipe.filter.vocab_size:
             candidates.drop(ids.sums(ids.values >= size) > 0, "vocab_size")
 
@@ -173,24 +191,24 @@ class SlottedTokenField(TokenField):
         self.has_loss_mask = False  # The slots say what is learnt.
         prompt_slots = self.recipe.sequence.prompt_length or 0
         self._prompt_room = prompt_slots - len(self.prefix) - len(self.own_suffix)
-        self._target_room = self.mode.length - prompt_slots - len(self.eos)
+        self._target_room = self.mode.length - prompt_slots - len(self.target_eos)
 
     def leaves_room_for_text(self) -> bool:
         return min(self._prompt_room, self._target_room) > 0
 
     def from_prompts(self, candidates: Candidates) -> TokenColumns:
-        prompts, targets = candidates.tokenize("prompt"), candidates.tokenize("target")
-        self._warn_of_bos_in_text(candidates, prompts)
-        if not self.eos:
-            self._warn_of_missing_eos(candidates, targets)
-        text_lengths = prompts.lengths + targets.lengths
+        prompts = without_specials(candidates.tokenize("prompt"), self.prefix, self.own_suffix)
+        targets = without_specials(candidates.tokenize("target"), [], self.target_eos)
+        text_lengths, is_cut = prompts.lengths + targets.lengths, targets.lengths > self._target_room
         prompts = truncate(prompts, self._prompt_room, self.truncation_side).astype(self.column_dtype)
         targets = truncate(targets, self._target_room, self.truncation_side).astype(self.column_dtype)
         candidates.truncated_tokens = text_lengths - prompts.lengths - targets.lengths
         prompt_specials = len(self.prefix) + len(self.own_suffix)
-        full_lengths = text_lengths + prompt_specials + len(self.eos)
+        full_lengths = text_lengths + prompt_specials + len(self.target_eos)
         self._count_lengths(candidates, full_lengths, overflows=candidates.truncated_tokens > 0)
-        self._drop_beyond_vocabulary(candidates, join_rows(prompts, targets))
+        self._check_stored_ids(candidates, join_rows(prompts, targets))
         candidates.drop(targets.lengths == 0, "nothing_to_learn")
-        ids = join_rows(self.prefix, prompts, self.own_suffix, targets, self.eos)
+        ids = join_rows(self.prefix, prompts, self.own_suffix, targets, self.target_eos)
+        if self.truncation_side == "right":  # All of a target's slots are learnt, so one that was cut off gets no eos.
+            ids = truncate(ids, ids.lengths - len(self.target_eos) * is_cut)
         return TokenColumns(ids, prompt_lengths=prompts.lengths + prompt_specials)

@@ -1,4 +1,4 @@
-"""What is wrong with an image, as far as that shows without decoding its pixels."""
+"""What is wrong with an image."""
 
 import io
 import struct
@@ -7,12 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import IO, TYPE_CHECKING, cast
 
-from wdsprep.images.plain_jpeg import plain_jpeg_header
-
 if TYPE_CHECKING:
     from PIL import ImageFile
 
 MAX_PIXELS = 80 * 10**6  # 320 MB once decoded.
+MAX_SIDE = 65_535  # The most that a JPEG holds. Resizing takes memory by the side, however few the pixels.
 _JPEG_START, _JPEG_END = b"\xff\xd8\xff", b"\xff\xd9"
 _PNG_START = b"\x89PNG\r\n\x1a\n"
 _RIFF_HEADER = struct.Struct("<4sI4s")  # "RIFF", the size of what follows it, and the kind of content.
@@ -23,25 +22,19 @@ class BadImageError(Exception):
 
 
 def check_image(data: bytes) -> tuple[int, int]:
-    """The width and height of a JPEG, PNG or WebP that has its end and few enough pixels. Others are an error."""
-    if data.startswith(_JPEG_START):
-        return _check_jpeg(data)
+    """The width and height of a JPEG, PNG or WebP that decodes, and has few enough pixels. Others are an error."""
     image = open_image(data)
+    size = image.size
+    # An end mark within the header is its thumbnail's.
+    if data.startswith(_JPEG_START) and data.rfind(_JPEG_END) < cast(IO[bytes], image.fp).tell():
+        raise BadImageError(f"is a JPEG that is cut short after {len(data):,} bytes")
     with explaining_damage():
         if image.format == "PNG":
-            image.verify()  # Every chunk's checksum, up to the last chunk.
-    return image.size
-
-
-def _check_jpeg(data: bytes) -> tuple[int, int]:
-    if header := plain_jpeg_header(data):
-        size, header_end = header
-        require_few_pixels(*size)
-    else:
-        image = open_image(data)
-        size, header_end = image.size, cast(IO[bytes], image.fp).tell()
-    if data.rfind(_JPEG_END) < header_end:  # An end mark within the header is its thumbnail's.
-        raise BadImageError(f"is a JPEG that is cut short after {len(data):,} bytes")
+            open_image(data).verify()  # Every chunk's checksum, up to the last chunk.
+        image.draft(
+            "L", (1, 1)
+        )  # A JPEG decodes far faster in grey at an eighth of its size, and meets the same faults.
+        image.load()
     return size
 
 
@@ -57,6 +50,8 @@ def open_image(data: bytes) -> "ImageFile.ImageFile":
 def require_few_pixels(width: int, height: int, when: str = "") -> None:
     if width * height > MAX_PIXELS:
         raise BadImageError(f"has {width:,} x {height:,} pixels{when}, over the limit of {MAX_PIXELS // 10**6} million")
+    if max(width, height) > MAX_SIDE:
+        raise BadImageError(f"has {width:,} x {height:,} pixels{when}, over the limit of {MAX_SIDE:,} a side")
 
 
 def _decoder_for(data: bytes) -> "type[ImageFile.ImageFile]":

@@ -10,6 +10,16 @@ if TYPE_CHECKING:
 
 JPEG_QUALITY = 95
 _THUMBNAIL_SIDE, _THUMBNAIL_QUALITY = 128, 80
+_ORIENTATION_TAG = 274
+_TURNS = {
+    2: "FLIP_LEFT_RIGHT",
+    3: "ROTATE_180",
+    4: "FLIP_TOP_BOTTOM",
+    5: "TRANSPOSE",
+    6: "ROTATE_270",
+    7: "TRANSVERSE",
+    8: "ROTATE_90",
+}
 
 
 def decode(data: bytes) -> "Image.Image":
@@ -42,12 +52,22 @@ def shrunk(data: bytes, max_side: int, quality: int = JPEG_QUALITY) -> bytes:
 
 def _upright(image: "Image.Image") -> "Image.Image":
     """Turned as its EXIF says, and with 8 bits a channel."""
-    from PIL import ImageOps
+    from PIL import Image
 
-    ImageOps.exif_transpose(image, in_place=True)
+    image.load()
+    if turn := _TURNS.get(_orientation(image)):
+        image = image.transpose(Image.Transpose[turn])
     if image.mode.startswith("I"):  # Converting 16-bit grey would clip nearly all of it to white.
         return image.point(lambda level: level / 256).convert("L")
     return image
+
+
+def _orientation(image: "Image.Image") -> int:
+    """Pillow's own `exif_transpose` also writes the EXIF anew, and fails on any odd entry."""
+    try:
+        return int(image.getexif().get(_ORIENTATION_TAG, 1))
+    except Exception:  # Viewers show such an image as it is stored.
+        return 1
 
 
 def _on_white(image: "Image.Image") -> "Image.Image":

@@ -9,7 +9,6 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from train_io.errors import redact
 from train_io.filesystems import is_local
 from wdsprep.errors import RecipeError
 from wdsprep.fields import KEPT_KINDS
@@ -28,7 +27,6 @@ _FOR_DATA_FILES = (
     "or write it without one: wdsprep write FILE -o OUT --tokenizer NAME --pack 2048."
 )
 _KEPT_ENTRY = re.compile(r"\{\s*(number|tokens|image)\s*:\s")
-_SECRET_NAME = re.compile(r"(key|secret|token|password|credentials?|auth)$", re.IGNORECASE)
 
 
 def load_recipe(recipe: RecipeLike, overrides: Mapping[str, Any] | None = None, limit: int | None = None) -> Recipe:
@@ -76,21 +74,6 @@ def parse_setting(setting: str) -> tuple[str, Any]:
     if re.match(r"\{[^:}]*\}.", text) or text.startswith("*"):
         return key, text  # A pattern of files.
     return key, YamlText(text, f"--set {key}").parse(path)
-
-
-def public_recipe(recipe: Recipe) -> dict[str, Any]:
-    """The recipe as a manifest records it: without secrets, and without the output's URL, as datasets can move."""
-
-    def public(value: Any, path: KeyPath) -> Any:
-        if is_free_form(path) and _SECRET_NAME.search(str(path[-1])):
-            return "(hidden)"
-        if isinstance(value, dict):
-            return {key: public(item, (*path, key)) for key, item in value.items()}
-        if isinstance(value, list):
-            return [public(item, (*path, at)) for at, item in enumerate(value)]
-        return redact(value) if isinstance(value, str) and not is_template(path) else value
-
-    return public(recipe.model_dump(mode="json", exclude={"output": {"url"}}, exclude_none=True), ())
 
 
 def _read(path: Path, place: str) -> str:

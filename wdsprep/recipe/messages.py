@@ -37,6 +37,7 @@ _EXAMPLES: dict[KeyPath, str] = {
     ("sequence",): "sequence: {mode: pack, length: 2048}",
     ("sequence", "mode"): "mode: pack",
     ("sequence", "length"): "length: 2048",
+    ("allow",): "allow: [blank, bad_row]",
     ("limit",): "limit: {train: 50000}",
     ("shuffle",): "shuffle: true, or shuffle: [train]",
     ("output", "shard_size"): "shard_size: 256MB",

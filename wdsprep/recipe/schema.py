@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Discrimin
 
 from train_io.client import Client
 from wdsprep.recipe import checks
+from wdsprep.recipe.allow import AllowWord
 from wdsprep.recipe.values import (
     TRAIN,
     VALIDATION,
@@ -63,7 +64,7 @@ class Source(Section):
     delimiter: str | None = None
     columns: Strings | None = None  # For a table without a header.
     quoted: bool | None = None  # Whether a table's " marks wrap cells, or are text.
-    document: Literal["line", "paragraph", "file"] = "line"
+    document: Literal["line", "paragraph", "file"] | None = None  # Default: by the file's name.
     dtype: str | None = None
 
     map: Annotated[Map, shorthand_for("fn")] | None = None
@@ -82,6 +83,11 @@ class Source(Section):
 
     _patience: float | None = None  # The run's, and no key: it does not change the data.
     _image_templates: tuple[str, ...] = ()  # Its recipe's. They decide which members of a tar are read as bytes.
+    _allow: tuple[str, ...] = ()  # Its recipe's.
+
+    @property
+    def allow(self) -> tuple[str, ...]:
+        return self._allow
 
     @property
     def image_templates(self) -> tuple[str, ...]:
@@ -277,6 +283,7 @@ class Recipe(Section):
     keep: dict[FieldName, Annotated[pydantic.SerializeAsAny[KeptSection], BeforeValidator(_kept)]] = {}
     shuffle: bool | list[SplitName] = True  # Or the splits to shuffle.
     seed: Count = 0
+    allow: Annotated[list[AllowWord], BeforeValidator(as_list)] = []
     output: Annotated[OutputSection, shorthand_for("url")] = OutputSection()
 
     def splits_of(self, source: Source) -> list[str]:
@@ -332,6 +339,10 @@ class Recipe(Section):
         return {f"keep.{name}": entry.message_columns for name, entry in self.keep.items() if entry.message_columns}
 
     @property
+    def has_maps(self) -> bool:
+        return any(source.map for source in self.sources.values())
+
+    @property
     def has_pairs(self) -> bool:
         return any(source.pair is not None for source in self.sources.values())
 
@@ -345,7 +356,8 @@ class Recipe(Section):
         return self
 
     @model_validator(mode="after")
-    def _tell_sources_of_images(self) -> Self:
+    def _inform_sources(self) -> Self:
         for source in self.sources.values():
             source._image_templates = tuple(self.image_templates.values())
+            source._allow = tuple(self.allow)
         return self

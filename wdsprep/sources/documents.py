@@ -18,7 +18,7 @@ from wdsprep.sources.render.columns import absent_paths, require_columns
 from wdsprep.sources.render.images import images_of
 from wdsprep.sources.render.mapping import apply_map, load_map
 from wdsprep.sources.render.rendering import render
-from wdsprep.sources.render.templates import chat_columns, optional_paths, parse_templates, used_paths
+from wdsprep.sources.render.templates import chat_columns, optional_paths, parse_templates, used_paths, values_templates
 from wdsprep.sources.rows import RowBatch
 from wdsprep.sources.types import Documents, InputFile
 
@@ -34,6 +34,8 @@ class Converter:
         self._templates, self._paths = parse_templates(recipe, name, true_names), used_paths(recipe, name, true_names)
         self._required_paths = self._paths.keys() - optional_paths(self._templates.values())
         self._images = {key: self._templates.pop(key) for key in recipe.image_templates}
+        if recipe.holdout or recipe.near or recipe.decontaminate:
+            self._templates |= values_templates(self._templates)
         self._file, self._chat_columns = file, chat_columns(recipe, name)
         self._function = load_map(self._source.map, name) if self._source.map else None
         self.needed_paths = None if self._function else list(self._paths)  # A map function gets every column.
@@ -97,9 +99,11 @@ def joined(pieces: list[Documents]) -> Documents:
         [line for piece in pieces for line in piece.bad_rows],
         sum((piece.blanks for piece in pieces), Counter()),
         Counter({path: sum(piece.filled[path] for piece in pieces) for path in pieces[0].filled}),
-        sum((piece.warnings for piece in pieces), Counter()),
+        sum((piece.findings for piece in pieces), Counter()),
         batch_ends=[start + end for start, piece in zip(starts, pieces, strict=False) for end in piece.batch_ends],
         images={key: [image for piece in pieces for image in piece.images[key]] for key in pieces[0].images},
+        empty_rows=sum(piece.empty_rows for piece in pieces),
+        names_files=any(piece.names_files for piece in pieces),
     )
 
 

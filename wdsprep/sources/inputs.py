@@ -1,28 +1,30 @@
 """Finding every source's files, and everything that is wrong with them that shows before any long work."""
 
+import os
 from collections.abc import Collection
 
 import xxhash
 
-from train_io.filesystems import is_local
+from train_io.filesystems import is_hub_repository, is_local, is_web
+from wdsprep.errors import RecipeError
 from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.sources import limits
 from wdsprep.sources.find.access import open_stored, read_small
 from wdsprep.sources.find.listing import list_files
 from wdsprep.sources.formats.sniffing import suffix_of
 from wdsprep.sources.formats.tokens import token_layout
-from wdsprep.sources.render.columns import check_header, require_columns, true_names
-from wdsprep.sources.render.mapping import load_map
+from wdsprep.sources.render.columns import check_columns_of, check_header
 from wdsprep.sources.render.templates import parse_templates
 from wdsprep.sources.types import InputFile, Inputs
+
+_HEADERS_CHECKED = 100
 
 
 def find_inputs(recipe: Recipe, *, download: bool = True, own_output: Collection[str] = ()) -> dict[str, Inputs]:
     """The files of each source. Without `download`, Hub files that are not in the cache are left to be streamed."""
-    code = {}
-    for name, source in recipe.sources.items():
+    for name in recipe.sources:
         parse_templates(recipe, name)
-        code[name] = load_map(source.map, name).code if source.map else b""
+        _check_storage_options(name, recipe.sources[name])
     inputs, on_hub = {}, {}
     for name, source in recipe.sources.items():
         if source.hf is None:
@@ -35,15 +37,31 @@ def find_inputs(recipe: Recipe, *, download: bool = True, own_output: Collection
                 continue
             files = folder_files(name, source, source.hf)
         _check_first_file(recipe, name, files)
-        inputs[name] = Inputs(files, _fingerprint(source, files, code[name]))
+        inputs[name] = Inputs(files, _fingerprint(source, files))
     if on_hub:  # Last, so that no download precedes the news of a missing file.
         from wdsprep.sources.find.hub.sources import find_hub_sources
 
         for name, found in find_hub_sources(recipe, on_hub, download=download).items():
             _check_first_file(recipe, name, found.files)
-            fingerprint = _fingerprint(recipe.sources[name], found.pinned, code[name])
+            fingerprint = _fingerprint(recipe.sources[name], found.pinned)
             inputs[name] = Inputs(found.files, fingerprint, found.commit)
     return {name: inputs[name] for name in recipe.sources}
+
+
+def _check_storage_options(name: str, source: Source) -> None:
+    """fsspec's stores refuse what they do not know. Web servers and the Hub are read without it."""
+    remote = [url for url in source.files or source.shards or source.tokens or [source.hf or ""] if not is_local(url)]
+    if source.hf and not remote and not os.path.isabs(source.hf):
+        unused, known = [key for key in source.storage_options if key != "headers"], "headers. A token goes in HF_TOKEN"
+    elif remote and all(is_web(url) or is_hub_repository(url) for url in remote):
+        from train_io.web import unused_options
+
+        unused = unused_options(remote[0], source.storage_options)
+        known = "headers, auth, params, cookies and ssl: false, and for hf:// also token and endpoint"
+    else:
+        return
+    if unused:
+        raise RecipeError(f"sources.{name}.storage_options.{unused[0]} would be ignored. This source takes {known}.")
 
 
 def _check_first_file(recipe: Recipe, name: str, files: list[InputFile]) -> None:
@@ -52,17 +70,17 @@ def _check_first_file(recipe: Recipe, name: str, files: list[InputFile]) -> None
         if source.tokens:
             token_layout(source, first)
         else:
-            require_columns(recipe, name, first, true_names(recipe, name, first))
-            check_header(name, source, first)
+            check_columns_of(recipe, name, first)
+            for file in filter(lambda file: file.size, files[:_HEADERS_CHECKED] if is_local(first.url) else [first]):
+                check_header(name, source, file)
 
 
-def _fingerprint(source: Source, files: list[InputFile], code: bytes) -> str:
+def _fingerprint(source: Source, files: list[InputFile]) -> str:
     by_content = sum(file.size for file in files if is_local(file.url)) <= limits.HASHED_SOURCE_BYTES
     digest = xxhash.xxh3_128()
     for file in files:
         version = _content_hash(source, file) if by_content and is_local(file.url) else file.stamp
         digest.update(ascii((version, suffix_of(file.url), file.delimiter)).encode())  # All that decides its rows.
-    digest.update(code)
     return digest.hexdigest()
 
 

@@ -35,10 +35,11 @@ class JointBlocks:
         if len(raw) < max(len(blocks), 2):
             return None
         text = b"".join(each.text for each in raw)
-        if (columns := parser.columns(text)) is None:
+        if (parsed := parser.columns(text)) is None:
             return None
         row_edges = offsets_of([block.lines for block in unparsed])
-        rows = RowBatch(columns, int(row_edges[-1]), raw[0].locate, len(text))
+        columns, has_unread_columns = parsed
+        rows = RowBatch(columns, int(row_edges[-1]), raw[0].locate, len(text), has_unread_columns=has_unread_columns)
         return cls(rows, converter.rendered(rows), row_edges, [block.nbytes for block in unparsed])
 
     def counts_as_one_block(self, room_rows: int, room_bytes: int) -> bool:

@@ -30,6 +30,8 @@ class RowBatch:
     nbytes: int = 0  # About what they took in the file, decompressed.
     faults: dict[int, str] = field(default_factory=dict)  # Bad rows. They keep their places, with empty values.
     drop_reasons: dict[int, str] = field(default_factory=dict)  # Rows that the map function dropped, likewise.
+    has_unread_columns: bool = False  # The file has more than `data`, which the recipe does not use.
+    names_files: bool = False  # Finding the rows' images sets it, if one gives a path.
 
     @classmethod
     def header(cls, types: Mapping[str, pa.DataType]) -> "RowBatch":
@@ -58,6 +60,7 @@ class RowBatch:
             self.nbytes * (stop - start) // self.count,
             {row - start: fault for row, fault in self.faults.items() if start <= row < stop},
             {row - start: reason for row, reason in self.drop_reasons.items() if start <= row < stop},
+            self.has_unread_columns,
         )
 
 

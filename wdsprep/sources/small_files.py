@@ -66,8 +66,10 @@ def _mapped_rows(source: Source, part: Part, converter: Converter) -> list[RowBa
     return blocks if all(_layout(rows) == _layout(blocks[0]) for rows in blocks[1:]) else None
 
 
-def _layout(rows: RowBatch) -> list[tuple[str, pa.DataType]] | None:
-    return [(name, column.type) for name, column in rows.data.items()] if isinstance(rows.data, dict) else None
+def _layout(rows: RowBatch) -> tuple[bool, list[tuple[str, pa.DataType]]] | None:
+    if isinstance(rows.data, list):
+        return None
+    return rows.has_unread_columns, [(name, column.type) for name, column in rows.data.items()]
 
 
 class _Bundle:
@@ -122,6 +124,7 @@ def _joined_rows(blocks: list[RowBatch]) -> RowBatch:
     else:
         data = list(chain.from_iterable(parts))
     joined = RowBatch(data, starts[-1], joined_locator([rows.locate for rows in blocks], starts))
+    joined.has_unread_columns = blocks[0].has_unread_columns
     for start, rows in zip(starts, blocks, strict=False):
         joined.faults.update((start + row, fault) for row, fault in rows.faults.items())
         joined.drop_reasons.update((start + row, reason) for row, reason in rows.drop_reasons.items())

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from wdsprep.counts import Finding
 from wdsprep.images.found import FoundImage
 
 BY_CONTENT = "content-"  # Starts a stamp that is a hash of the file, which a server's headers cannot confirm.
@@ -44,7 +45,7 @@ class Inputs:
     """The files of one source, in order."""
 
     files: list[InputFile]
-    fingerprint: str  # Of the files and the map function, and not of where they lie.
+    fingerprint: str  # Of the files, and not of where they lie.
     revision: str | None = None  # The commit of a Hub source.
 
 
@@ -61,7 +62,9 @@ class Documents:
     bad_rows: list[str] = field(default_factory=list)  # "file:line: what is wrong", under `on_error: skip`.
     blanks: Counter[str] = field(default_factory=Counter)  # By column path: the rows that its blanks dropped.
     filled: Counter[str] = field(default_factory=Counter)  # By a path that may be blank: the rows that have a value.
-    warnings: Counter[str] = field(default_factory=Counter)  # For `Tally.warn`.
+    findings: Counter[Finding] = field(default_factory=Counter)
     kept_rows: np.ndarray | None = None  # Their numbers among the rows that were rendered together.
     batch_ends: list[int] = field(default_factory=list)  # After so many of them a batch ends. See batches.py.
     images: dict[str, list[FoundImage]] = field(default_factory=dict)  # By the keys of `Recipe.image_templates`.
+    empty_rows: int = 0  # As `Tally` counts them.
+    names_files: bool = False  # Some row, kept or not, gives the path of an image.

@@ -1,25 +1,31 @@
 """The count stage: the manifest without its shards, and the check that every row is accounted for."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from typing import Any
 
 import msgspec
 
+from train_io.format.checksums import json_checksum
 from train_io.format.manifest import Manifest, Summary
 from wdsprep import __version__
-from wdsprep.console import drops_text, warn
+from wdsprep.console import drops_text
 from wdsprep.counts import Tally, add_to
 from wdsprep.errors import WdsprepError
 from wdsprep.execution.job import Job
 from wdsprep.fields.sieve import SCORES
 from wdsprep.histograms import histogram_of
-from wdsprep.losses import advice_on, warn_of_a_coarse_share, warn_of_losses
-from wdsprep.recipe.load import public_recipe
+from wdsprep.recipe.allow import Problem, stop_unless_allowed
+from wdsprep.recipe.public import public_path, public_recipe
 from wdsprep.recipe.schema import Recipe
-from wdsprep.recipe.values import TRAIN
+from wdsprep.recipe.values import TRAIN, VALIDATION
 from wdsprep.sources import Inputs
+from wdsprep.stages import against, dedup, limit, near
 from wdsprep.stages.arrange import ArrangeResult, row_count
 from wdsprep.stages.intake import Intake
+from wdsprep.stops import advice_on, empty_columns, problems_of, warn_of_the_rest
+
+_LOSING_NOTHING = (dedup.REASON, against.REASON, near.REASON, limit.REASON)
+_MOST_SURPLUS_SHARE, _MOST_SURPLUS_ROWS = 0.1, 50  # That holdout may take beyond its share.
 
 
 def count_rows(
@@ -50,7 +56,7 @@ def count_rows(
         kept_sequences=job.spec.kept_sequences,
         tokenizer=_describe_tokenizer(job),
         models=_describe_models(job, every_result),
-        inputs={name: _describe_inputs(found) for name, found in inputs.items()},
+        inputs={name: _describe_inputs(found, tallies[name]) for name, found in inputs.items()},
         recipe=public_recipe(job.recipe),
         splits=splits,
         source_names=source_names,
@@ -60,14 +66,20 @@ def count_rows(
         dropped_examples=[example for example in total.examples if example.reason in total.dropped],
         shardlist=[],
     )
+    recipe, whole = job.recipe, {name: tallies[name] for name in intake.whole_sources}
+    # Under a limit, an empty column is the only sign of members that lie apart, far beyond what was read.
+    tars = {name: tally for name, tally in tallies.items() if recipe.sources[name].shards}
+    _require_rows(recipe, manifest, tallies, total)
+    stop_unless_allowed(
+        recipe.allow,
+        *(problem for name, tally in tallies.items() for problem in problems_of(recipe, name, tally)),
+        *empty_columns(recipe, whole | tars),
+        *_empty_sources(recipe, whole),
+        *_empty_splits(recipe, manifest),
+        *_swollen_holdout(recipe, intake),
+    )
     for name, tally in tallies.items():
-        tally.print_warnings(name)
-    _require_rows(job.recipe, manifest, tallies, total)
-    _warn_of_losses(manifest)
-    for name, tally in tallies.items():
-        warn_of_losses(job.recipe, name, tally)
-    for name in intake.whole_sources:
-        warn_of_a_coarse_share(job.recipe, name, tallies[name])
+        warn_of_the_rest(recipe, name, tally)
     return manifest
 
 
@@ -76,7 +88,11 @@ def _describe_models(job: Job, results: list[ArrangeResult]) -> dict[str, dict[s
     truncated: dict[str, int] = {}
     for result in results:
         add_to(truncated, result.truncated_texts)
-    return {each.name: each.record | {"truncated_texts": truncated.get(each.name, 0)} for each in job.spec.embeddings}
+    return {
+        each.name: each.record
+        | {"model": public_path(each.record["model"]), "truncated_texts": truncated.get(each.name, 0)}
+        for each in job.spec.embeddings
+    }
 
 
 def _summaries(job: Job, results: list[ArrangeResult]) -> dict[str, Summary]:
@@ -97,12 +113,16 @@ def _describe_tokenizer(job: Job) -> dict[str, Any] | None:
         return None
     tokenizer = job.backend.tokenizer
     identity = {key: getattr(tokenizer, key) for key in ("name", "revision", "fingerprint", "vocabulary")}
+    identity["name"] = public_path(tokenizer.name)
+    if job.recipe.has_chats:
+        identity["chat_template"] = json_checksum(tokenizer.chat_template)
     return identity | {"backend": job.backend.name, "truncation_side": tokenizer.truncation_side}
 
 
-def _describe_inputs(found: Inputs) -> dict[str, Any]:
+def _describe_inputs(found: Inputs, tally: Tally) -> dict[str, Any]:
     size = sum(file.size for file in found.files)
-    return {"fingerprint": found.fingerprint, "files": len(found.files), "bytes": size, "revision": found.revision}
+    described = {"fingerprint": found.fingerprint, "files": len(found.files), "bytes": size, "revision": found.revision}
+    return described | ({"rows_checksum": tally.rows_checksum} if tally.has_side_files else {})
 
 
 def _require_rows(recipe: Recipe, manifest: Manifest, tallies: Mapping[str, Tally], total: Tally) -> None:
@@ -125,10 +145,40 @@ def _require_rows(recipe: Recipe, manifest: Manifest, tallies: Mapping[str, Tall
     )
 
 
-def _warn_of_losses(manifest: Manifest) -> None:
+def _empty_sources(recipe: Recipe, tallies: Mapping[str, Tally]) -> Iterator[Problem]:
+    """A source that lies past a limit, or whose documents the dataset or an earlier one holds anyway, is none."""
+    for name, tally in tallies.items():
+        if not tally.documents and tally.dropped.keys().isdisjoint(_LOSING_NOTHING):
+            cause = "its files hold none. Check them."
+            if tally.dropped:
+                cause = f"{drops_text(tally.dropped, 'dropped as ')}. {advice_on(recipe, name, tally)}"
+            yield "empty_source", f"sources.{name} gives no rows: {cause}"
+
+
+def _empty_splits(recipe: Recipe, manifest: Manifest) -> Iterator[Problem]:
     for name, split in manifest.splits.items():
-        if not split.samples:
-            warn(f"the split {name} has no rows.")
-    for name, counts in manifest.sources.items():
-        if counts.read and not counts.documents and "limit" not in counts.dropped:
-            warn(f"every row of the source {name} was dropped: {drops_text(counts.dropped)}.")
+        if split.samples:
+            continue
+        if split.documents:
+            fix = "Its tokens fill no row, so lower sequence.length, or give it more text."
+        elif name == VALIDATION and recipe.holdout:
+            fix = "holdout moves whole documents, and a token file is one. Raise it, or give a source into: validation."
+        else:
+            fix = "Check the sources that go into it."
+        yield "empty_split", f"the split {name} has no rows. {fix}"
+
+
+def _swollen_holdout(recipe: Recipe, intake: Intake) -> Iterator[Problem]:
+    """All rows of one prompt go the same way, and a prompt can be that of most rows."""
+    if not recipe.holdout:
+        return
+    training, held_out = (
+        sum(spill.documents for spill in intake.spills[split] if recipe.sources[spill.source].into == TRAIN)
+        for split in (TRAIN, VALIDATION)
+    )
+    if held_out > (recipe.holdout + _MOST_SURPLUS_SHARE) * (training + held_out) + _MOST_SURPLUS_ROWS:
+        problem = (
+            f"holdout: {recipe.holdout:g} sends {held_out:,} of {training + held_out:,} rows to validation, since many "
+            "have the same prompt, text or image. Try another seed, or split the data yourself and use into."
+        )
+        yield "holdout", problem

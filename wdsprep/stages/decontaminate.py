@@ -15,22 +15,19 @@ from wdsprep.counts import EXAMPLES_A_REASON, own_reason
 from wdsprep.execution import exchange
 from wdsprep.execution.job import Job
 from wdsprep.execution.tasks import Result, Runner, Task
-from wdsprep.matching.word_runs import RUN_WORDS, excerpt, runs_of
+from wdsprep.matching.word_runs import RUN_WORDS, excerpt, held_out_runs, suspect_runs
 from wdsprep.recipe.values import TRAIN
 from wdsprep.records import Columns, concat_columns, take_rows
 from wdsprep.stages.intake import Intake, Tombstones
 from wdsprep.stages.matches import Document, Match, MatchResult, add_example, first_matches
-from wdsprep.stages.texts import Texts, texts_at, texts_in
+from wdsprep.stages.texts import Texts, held_out_texts, texts_at, texts_in
 from wdsprep.stages.tombstones import gathered, write_tombstones
 from wdsprep.storage.spill import Range, Spill, read_columns, write_columns, write_sorted
 
 REASON = own_reason(
     "contaminated",
-    f"Each shares {RUN_WORDS} words with a held-out document, and `wdsprep report` shows which. If those are "
-    "boilerplate, take it out of the held-out source with a map function.",
-)
-_TOO_SHORT = (
-    f"decontaminate cannot match N documents with fewer than {RUN_WORDS} words. dedup drops their exact copies."
+    f"Each has a short held-out text, or {RUN_WORDS} words of a longer one, and `wdsprep report` shows which. If "
+    "those are boilerplate, take it out of the held-out source with a map function.",
 )
 _SCREEN_BITS_A_RUN, _MOST_SCREEN_BITS = 64, 1 << 29
 _SHOWN_CHARS = 600
@@ -44,13 +41,15 @@ class _TextsTask(Task, frozen=True):
 
 
 class RunsTask(_TextsTask, frozen=True):
-    pass
+    number: int  # Among all such tasks. Its runs carry it, so that an example can be found again.
+
+    def identity(self) -> Any:
+        return self.texts.identity(), self.number
 
 
 class RunsResult(Result):
     spills: list[Spill]
     runs: int = 0  # At least as many as they hold.
-    documents_without_runs: int = 0
 
 
 class ScreenTask(Task, frozen=True):
@@ -75,7 +74,7 @@ class ContaminatedTask(Task, frozen=True):
 
 
 class ExcerptTask(_TextsTask, frozen=True):
-    place: int
+    place: int | None  # None for any of the texts.
     run_hash: int
 
     def identity(self) -> Any:
@@ -87,20 +86,21 @@ class ExcerptResult(Result):
 
 
 def find_contaminated(runner: Runner, intake: Intake) -> Tombstones:
-    held_out = [texts for split in runner.job.recipe.decontaminate for texts in texts_in(intake, split)]
-    found = runner.all(spill_runs, list(map(RunsTask, held_out)), "held-out words")
-    for texts, result in zip(held_out, found, strict=True):
-        intake.tallies[texts.source].warn(_TOO_SHORT, result.documents_without_runs)
+    recipe = runner.job.recipe
+    held_out = [texts for split in recipe.decontaminate for texts in held_out_texts(recipe, intake, split)]
+    found = runner.all(spill_runs, [RunsTask(texts, number) for number, texts in enumerate(held_out)], "held-out words")
     runs = [spill for result in found for spill in result.spills]
     if not runs:
         return {}
     screen = _screen(runner, runs, sum(result.runs for result in found))
-    screened = runner.all(spill_suspects, [SuspectsTask(texts, screen) for texts in texts_in(intake, TRAIN)], "words")
+    screened = runner.all(
+        spill_suspects, [SuspectsTask(texts, screen) for texts in texts_in(recipe, intake, TRAIN)], "words"
+    )
     suspects = [spill for result in screened for spill in result.spills]
     buckets = [each for each in exchange.exchange(runner, suspects, companions={REASON: runs}) if each.companions]
     tasks = [ContaminatedTask(some, each.companions[REASON]) for each in buckets for some in _task_sized(each.ranges)]
     results = runner.all(drop_contaminated, tasks, "decontaminate")
-    _add_examples(runner, intake, results)
+    _add_examples(runner, intake, held_out, results)
     return gathered(results)
 
 
@@ -118,22 +118,16 @@ def _task_sized(ranges: list[Range]) -> list[list[Range]]:
 
 
 def spill_runs(job: Job, task: RunsTask) -> RunsResult:
-    result, split = RunsResult([]), job.recipe.splits.index(task.texts.split)
-    every_place: set[int] = set()
-    places_with_runs: set[int] = set()
-
     def found() -> Iterator[Columns]:
-        for places, texts in task.texts.batches(job):
-            hashes, rows = runs_of(texts)
-            every_place.update(places.tolist())
-            places_with_runs.update(places[np.unique(rows)].tolist())
-            yield {"key": hashes, "place": places[rows], "split": np.full(len(rows), split, np.uint16)}
+        for _, texts in task.texts.batches(job):
+            hashes = held_out_runs(texts).hashes
+            yield {"key": hashes, "task": np.full(len(hashes), task.number, np.uint32)}
 
+    result = RunsResult([])
     for columns in _spill_sized(found()):
         distinct = take_rows(columns, np.unique(columns["key"], return_index=True)[1])
         result.runs += len(distinct["key"])
         _add_spill(job, task, distinct, result)
-    result.documents_without_runs = len(every_place - places_with_runs)
     return result
 
 
@@ -153,12 +147,14 @@ def _bytes_and_bits(hashes: np.ndarray, screen_bytes: int) -> tuple[np.ndarray, 
 def spill_suspects(job: Job, task: SuspectsTask) -> RunsResult:
     screen = read_columns(job.scratch, [task.screen])["screen"] if task.screen else np.full(1, 255, np.uint8)
 
+    def passes_screen(hashes: np.ndarray) -> np.ndarray:
+        screen_bytes, bits = _bytes_and_bits(hashes, len(screen))
+        return (screen[screen_bytes] & bits) > 0
+
     def found() -> Iterator[Columns]:
         for places, texts in task.texts.batches(job):
-            hashes, rows = runs_of(texts)
-            screen_bytes, bits = _bytes_and_bits(hashes, len(screen))
-            hits = np.flatnonzero(screen[screen_bytes] & bits)
-            yield {"key": hashes[hits], "place": places[rows[hits]]}
+            hashes, rows = suspect_runs(texts, passes_screen)
+            yield {"key": hashes, "place": places[rows]}
 
     result = RunsResult([])
     for columns in _spill_sized(found()):
@@ -187,33 +183,34 @@ def _add_spill(job: Job, task: Task, columns: Columns, result: RunsResult) -> No
 
 def drop_contaminated(job: Job, task: ContaminatedTask) -> MatchResult:
     suspects, runs = read_columns(job.scratch, task.suspects), read_columns(job.scratch, task.runs)
-    runs = take_rows(runs, np.lexsort((runs["place"], runs["key"])))
+    runs = take_rows(runs, np.lexsort((runs["task"], runs["key"])))
     nearest = np.minimum(np.searchsorted(runs["key"], suspects["key"]), len(runs["key"]) - 1)
     shared = np.flatnonzero(runs["key"][nearest] == suspects["key"])
     shared = shared[np.argsort(suspects["key"][shared], kind="stable")]
     places, first_of_each = np.unique(suspects["place"][shared], return_index=True)
     matches = []
     for place, run in zip(places[:EXAMPLES_A_REASON].tolist(), nearest[shared[first_of_each]], strict=False):
-        held_out = Document(int(runs["place"][run]), job.recipe.splits[runs["split"][run]])
-        matches.append(Match(Document(place, TRAIN), held_out, run_hash=int(runs["key"][run])))
+        matches.append(Match(Document(place, TRAIN), int(runs["task"][run]), run_hash=int(runs["key"][run])))
     written = write_tombstones(job, task, {TRAIN: places})
     return MatchResult(written.tombstones, matches, files=written.files)
 
 
-def _add_examples(runner: Runner, intake: Intake, results: list[MatchResult]) -> None:
-    def task_for(document: Document | int, run_hash: int) -> ExcerptTask:
-        assert isinstance(document, Document)
-        return ExcerptTask(texts_at(intake, document.split, document.place), document.place, run_hash)
-
+def _add_examples(runner: Runner, intake: Intake, held_out: list[Texts], results: list[MatchResult]) -> None:
     for match in first_matches(match for result in results for match in result.matches):
-        tasks = [task_for(document, match.run_hash) for document in (match.dropped, match.matched)]
+        assert isinstance(match.matched, int)
+        place, matched = match.dropped.place, held_out[match.matched]
+        tasks = [
+            ExcerptTask(texts_at(intake, TRAIN, place), place, match.run_hash),
+            ExcerptTask(matched, None, match.run_hash),
+        ]
         text, matched_text = (result.text for _, result in runner.each(find_excerpt, tasks))
-        add_example(runner.job, intake, REASON, match, text, matched_text)
+        add_example(intake, REASON, match, text, f"{matched.source}, in {matched.split}", matched_text)
 
 
 def find_excerpt(job: Job, task: ExcerptTask) -> ExcerptResult:
     for places, texts in task.texts.batches(job):
-        for row in np.flatnonzero(places == task.place):
-            if found := excerpt(texts[row], task.run_hash):
+        hashes, rows = suspect_runs(texts, lambda hashes: np.ones(len(hashes), bool))
+        for row in np.unique(rows[hashes == task.run_hash]).tolist():
+            if task.place in (None, places[row]) and (found := excerpt(texts[row], task.run_hash)):
                 return ExcerptResult(found[:_SHOWN_CHARS])
     return ExcerptResult("")  # Only if a long document's file has changed meanwhile.

@@ -1,12 +1,13 @@
 """What the read stage hands to the later ones."""
 
 from bisect import bisect_right
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import msgspec
 
 from wdsprep.counts import Tally
-from wdsprep.sources import InputFile
+from wdsprep.sources import InputFile, Inputs
 from wdsprep.storage.spill import Spill
 
 Tombstones = dict[str, list[Spill]]  # By split: spills that hold the keys of records to drop.
@@ -38,6 +39,7 @@ class LongDocument:
 
 @dataclass
 class Intake:
+    inputs: Mapping[str, Inputs]
     tallies: dict[str, Tally]  # By source.
     spills: dict[str, list[RecordSpill]]  # By split, in source order.
     # For a split with a source that was not read to its end: how many of its spills come before the gap.

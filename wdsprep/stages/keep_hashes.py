@@ -16,7 +16,7 @@ from wdsprep.stages.arrange import ArrangeResult
 from wdsprep.stages.places import is_repeat
 from wdsprep.stages.segments import Selection, kept_rows
 from wdsprep.storage.folder import Folder
-from wdsprep.storage.hashes import hashes_name
+from wdsprep.storage.hashes import HASHES_VERSION, hashes_name
 from wdsprep.storage.output import OutputFolder
 from wdsprep.storage.spill import Range, read_outlines
 
@@ -36,7 +36,8 @@ def keep_hashes(runner: Runner, arranged: Iterable[ArrangeResult], subfolder: st
     tasks = [HashesTask(subfolder, segments) for segments in _file_sized(arranged)]
     results = runner.all(write_hashes, tasks, "hashes", still_valid=lambda done: target.holds_hashes(done.hashes))
     digests = [checksum for result in results for checksum in result.hashes.digests]
-    return Hashes(digests, [checksum for result in results for checksum in result.hashes.signatures])
+    signatures = [checksum for result in results for checksum in result.hashes.signatures]
+    return Hashes(digests, signatures, HASHES_VERSION, runner.job.spec.labels_checksum)
 
 
 def _file_sized(arranged: Iterable[ArrangeResult]) -> Iterator[list[Range | Selection]]:

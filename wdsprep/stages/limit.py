@@ -7,6 +7,9 @@ import numpy as np
 
 from wdsprep.counts import own_reason
 from wdsprep.execution.job import Job
+from wdsprep.recipe.allow import stop_unless_allowed
+from wdsprep.recipe.schema import Recipe
+from wdsprep.recipe.values import TRAIN
 from wdsprep.records import KeyedRecords
 from wdsprep.stages.intake import Intake, Tombstones
 from wdsprep.storage.spill import read_columns, read_outlines
@@ -70,3 +73,14 @@ def _survivors_in_source_order(records: KeyedRecords, dropped_keys: np.ndarray |
     keys = records.key[order]
     nearest_dropped = dropped_keys.take(np.searchsorted(dropped_keys, keys), mode="clip")
     return order[nearest_dropped != keys]
+
+
+def require_no_weights(recipe: Recipe) -> None:
+    """For a limit that cuts `train`. It keeps the first rows in source order, whatever their shares should be."""
+    training = {name: source for name, source in recipe.sources.items() if source.into == TRAIN}
+    if len(training) > 1 and (weighted := [name for name, source in training.items() if source.repeat != 1]):
+        problem = (
+            f"limit keeps the first {recipe.limit[TRAIN]:,} rows of train in the order of the sources, which undoes "
+            f"the weight of sources.{weighted[0]}.repeat. Remove the limit, and lower every source's repeat instead."
+        )
+        stop_unless_allowed(recipe.allow, ("repeat", problem))

@@ -1,26 +1,30 @@
 """A text or token file that is one document of any size, read in bounded memory."""
 
+import contextlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import chain
+from itertools import chain, pairwise
 from typing import Any, ClassVar
 
 import numpy as np
 import xxhash
 from msgspec import structs
 
+from train_io.errors import printable, redact
 from train_io.ragged import Ragged
 from wdsprep.arrays import join_rows, truncate
 from wdsprep.counts import Tally
-from wdsprep.errors import WdsprepError
 from wdsprep.execution.job import Job
 from wdsprep.execution.tasks import Result, Runner, Task
-from wdsprep.fields.candidates import Candidates
-from wdsprep.fields.digests import Digests
+from wdsprep.fields.candidates import Candidates, bad_row_error
+from wdsprep.fields.digests import Digests, as_integers
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.fields.shaper import Shaper
+from wdsprep.fields.signatures import speller
+from wdsprep.fields.special_tokens import without_specials
 from wdsprep.fields.text_checks import TextChecks
 from wdsprep.matching.minhash import SLOTS, signature_of_stream
+from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.schema import Source
 from wdsprep.records import KeyedRecords, TokenColumns
 from wdsprep.sources import Part, read_text, read_tokens
@@ -29,7 +33,7 @@ from wdsprep.stages.places import ROW_BITS
 from wdsprep.stages.read_parts import Batches
 from wdsprep.stages.read_task import ReadResult, ReadTask
 from wdsprep.tokenizing.backend import Backend
-from wdsprep.tokenizing.seams import encode_pieces, up_to_seam
+from wdsprep.tokenizing.seams import UnbrokenTextError, encode_pieces, up_to_seam
 
 _TOKENS_A_PIECE = 1 << 20
 
@@ -60,9 +64,25 @@ def measure(job: Job, task: MeasureTask) -> Measures:
     measures = _measured_without_ids(job, task)
     if job.recipe.near and not measures.drop_reason:
         whole = _LongDocumentTask(**structs.asdict(task.unit), measures=measures, first_unit=task.unit.number)
-        ids = whole.ids(Shaper(job.spec, job.backend, task.unit.source, Tally()))
-        measures.signature = signature_of_stream(ids).tobytes()
+        with contextlib.suppress(UnbrokenTextError):  # Its unit makes it a bad row.
+            measures.signature = _signature(Shaper(job.spec, job.backend, task.unit.source, Tally()), whole).tobytes()
     return measures
+
+
+def _signature(shaper: Shaper, whole: "_LongDocumentTask") -> np.ndarray:
+    unknown_id = shaper.backend.tokenizer.unknown_id if shaper.backend and not shaper.source.tokens else None
+    has_unknown = False
+
+    def watched() -> Iterator[np.ndarray]:
+        nonlocal has_unknown
+        for ids in whole.ids(shaper):
+            has_unknown |= unknown_id is not None and unknown_id in ids
+            yield ids
+
+    signature = signature_of_stream(watched())
+    if has_unknown and shaper.backend:
+        return signature_of_stream(map(speller(shaper.backend), text_of(shaper.source, whole.parts)))
+    return signature
 
 
 def _measured_without_ids(job: Job, task: MeasureTask) -> Measures:
@@ -109,16 +129,24 @@ class _LongDocumentTask(ReadTask, frozen=True, kw_only=True):
     def batches(self, spec: RowSpec, backend: Backend | None, result: ReadResult) -> Generator[Batches, None, None]:
         result.tally.read = 1 if self.starts_document else 0
         result.drop_reason = self.measures.drop_reason
-        if not result.drop_reason:
+        if result.drop_reason:
+            return
+        try:
             for records in self._records(Shaper(spec, backend, self.source, result.tally), result):
                 yield Batches(records, [len(records)])
+        except UnbrokenTextError as error:
+            problem = printable(redact(f"{self.parts[0].file.url}: {error}"))
+            if spec.recipe.sources[self.source].on_error == "fail":
+                raise bad_row_error(problem) from None
+            result.tally.list_bad_rows([problem])
+            result.drop_reason = "bad_row"
 
     def _records(self, shaper: Shaper, result: ReadResult) -> Iterator[KeyedRecords]:
         raise NotImplementedError
 
     def _record(self, shaper: Shaper, candidates: Candidates, tokens: TokenColumns) -> KeyedRecords:
         signatures = np.frombuffer(self.measures.signature, np.uint8)[None] if shaper.recipe.near else None
-        return shaper.records(candidates, tokens, {}, Digests([self.measures.digest]), signatures)
+        return shaper.records(candidates, tokens, {}, Digests(as_integers([self.measures.digest])), signatures)
 
     def kept_spills(self, spec: RowSpec, results: Sequence[ReadResult], tally: Tally) -> list[RecordSpill]:
         if reasons := [result.drop_reason for result in results if result.drop_reason]:
@@ -145,7 +173,7 @@ class _LongDocumentTask(ReadTask, frozen=True, kw_only=True):
         checks = TextChecks(backend, shaper.tally)
 
         def encode(pieces: Ragged) -> Ragged:
-            checks.check_plain(pieces, "piece")
+            checks.check_plain(pieces)
             return backend.encode(pieces)
 
         yield from encode_pieces(encode, backend.probe, chunks, previous_units_end)
@@ -183,13 +211,26 @@ class ReadPiecesTask(_LongDocumentTask, frozen=True):
         field, vocab_size = shaper.spec.tokens, shaper.recipe.filter.vocab_size
         # A token file has the tokenizer's own special tokens already.
         prefix, suffix = ([], field.eos) if shaper.source.tokens else (field.prefix, field.suffix)
-        yield np.array(prefix if self.starts_document else [])
-        for ids in self.ids(shaper):
+        prefix, suffix = prefix if self.starts_document else [], suffix if self.ends_document else []
+        yield np.array(prefix)
+        for ids in _without_own_specials(self.ids(shaper), prefix, suffix):
             if vocab_size and ids.max(initial=0) >= vocab_size:
                 result.drop_reason = "vocab_size"
                 return
+            if shaper.source.tokens:
+                self._require_known_ids(shaper, int(ids.max(initial=0)))
+            field.count_lost_tokens(result.tally, Ragged.single(ids))
             yield ids
-        yield np.array(suffix if self.ends_document else [])
+        yield np.array(suffix)
+
+    def _require_known_ids(self, shaper: Shaper, highest: int) -> None:
+        tokenizer = shaper.spec.tokenizer
+        if tokenizer and highest > tokenizer.highest_id:
+            problem = (
+                f"{self.parts[0].file.url} holds the id {highest:,}, and the highest of {tokenizer.name} is "
+                f"{tokenizer.highest_id:,}. Check the tokenizer, and the source's dtype and its byte order."
+            )
+            stop_unless_allowed(shaper.recipe.allow, ("vocabulary", problem))
 
     def document_starts(self, places: np.ndarray) -> np.ndarray:
         return np.full_like(places, self.first_unit << ROW_BITS)
@@ -203,6 +244,14 @@ class ReadPiecesTask(_LongDocumentTask, frozen=True):
             tally.count_drops("overflow")
             return []
         return spills
+
+
+def _without_own_specials(pieces: Iterable[np.ndarray], prefix: list[int], suffix: list[int]) -> Iterator[np.ndarray]:
+    """Of the first piece and the last, so that adding `prefix` and `suffix` doubles none."""
+    end = np.zeros(0, np.uint32)
+    for piece, following in pairwise(chain(filter(len, pieces), [end])):
+        yield without_specials(Ragged.single(piece), prefix, suffix if following is end else []).values
+        prefix = []
 
 
 def text_of(source: Source, parts: list[Part]) -> Iterator[str]:
@@ -220,4 +269,4 @@ def _without_start(count: int, chunks: Iterable[str]) -> Iterator[str]:
         yield chunk[count:]
         count = max(0, count - len(chunk))
     if count:  # The next unit starts before this one does, so both would hold the text between.
-        raise WdsprepError("a long document has too few breaks between words to be cut. Split it into several files.")
+        raise UnbrokenTextError("the text has too few breaks between words to be cut")

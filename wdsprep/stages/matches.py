@@ -27,7 +27,7 @@ class Document(msgspec.Struct, frozen=True, order=True):
 
 class Match(msgspec.Struct, frozen=True):
     dropped: Document
-    matched: Document | int  # A number is a place in `dedup.against`.
+    matched: Document | int  # A number is a place in `dedup.against`, or for `decontaminate` among the held-out texts.
     score: float | None = None  # For a near copy.
     run_hash: int = 0  # For a shared run of words.
 
@@ -44,13 +44,13 @@ def first_matches(matches: Iterable[Match]) -> list[Match]:
     return list(by_document.values())[:EXAMPLES_A_REASON]
 
 
-def add_example(job: Job, intake: Intake, reason: str, match: Match, text: str, matched_text: str) -> None:
-    def described(document: Document) -> str:
-        return f"{intake.spill_at(document.split, document.place).source}, in {document.split}"
+def _described(intake: Intake, document: Document) -> str:
+    return f"{intake.spill_at(document.split, document.place).source}, in {document.split}"
 
-    matched = match.matched
-    matched_place = str(job.spec.earlier[matched].store) if isinstance(matched, int) else described(matched)
-    example = DroppedExample(reason, described(match.dropped), text, b"", match.score, matched_place, matched_text)
+
+def add_example(intake: Intake, reason: str, match: Match, text: str, matched_place: str, matched_text: str) -> None:
+    place = _described(intake, match.dropped)
+    example = DroppedExample(reason, place, text, b"", match.score, matched_place, matched_text)
     intake.tallies[intake.spill_at(match.dropped.split, match.dropped.place).source].add_examples([example])
 
 
@@ -75,7 +75,9 @@ def add_examples_of_copies(runner: Runner, intake: Intake, reason: str, results:
     tasks = [CopiesTask(list(map(located, pair))) for pair in pairs]
     for match, (_, shown) in zip(matches, runner.each(decode_copies, tasks), strict=True):
         if not shown.are_exact:  # Those are counted as duplicates.
-            add_example(runner.job, intake, reason, match, shown.texts[0], "".join(shown.texts[1:]))
+            matched, earlier = match.matched, runner.job.spec.earlier
+            place = str(earlier[matched].store) if isinstance(matched, int) else _described(intake, matched)
+            add_example(intake, reason, match, shown.texts[0], place, "".join(shown.texts[1:]))
 
 
 def decode_copies(job: Job, task: CopiesTask) -> CopiesResult:

@@ -23,7 +23,7 @@ from wdsprep.storage.spill import Range, Spill, read_columns, read_outlines, wri
 
 REASON = own_reason(
     "near_duplicate",
-    "Each is much like an earlier or held-out document, and fixed text in a template or a system prompt counts too. "
+    "Each is much like an earlier or held-out document. "
     "`wdsprep report` shows some. To keep them, raise dedup.near or remove it.",
 )
 _BYTES_A_BAND = 18 + SLOTS // 2

@@ -7,12 +7,17 @@ from typing import Any
 
 from train_io.filesystems import real_url
 from train_io.format.checksums import json_checksum
+from wdsprep import __version__
+from wdsprep.console import note
 from wdsprep.execution import exchange
+from wdsprep.fields.number import NumberField
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.recipe.schema import Recipe
-from wdsprep.sources import Documents, Inputs, Part, find_inputs, read_documents
+from wdsprep.sources import Inputs, Part, find_inputs, read_documents
+from wdsprep.sources.class_names import class_names
+from wdsprep.sources.render.mapping import apart_if_mapped
+from wdsprep.stages.earlier import find_earlier
 from wdsprep.storage.folder import Folder
-from wdsprep.storage.hashes import find_earlier
 from wdsprep.storage.output import read_ledger
 from wdsprep.storage.spill import GRID_BITS
 
@@ -23,23 +28,37 @@ _TEXT_BYTES_A_TOKEN = 3.3
 
 
 def load_env_file() -> None:
+    """Another user's, in a shared folder above the working one, could send HF_TOKEN to their own server."""
     from dotenv import find_dotenv, load_dotenv
 
-    load_dotenv(find_dotenv(usecwd=True))
+    if not (path := find_dotenv(usecwd=True)):
+        return
+    if os.lstat(path).st_uid == os.stat(path).st_uid == os.geteuid():
+        load_dotenv(path)
+    else:
+        note(f"Leaving out {path}, which another user owns.")
 
 
 def plan(recipe: Recipe, output: Folder | None, stream: bool) -> tuple[RowSpec, dict[str, Inputs]]:
     """With `stream`, Hub files are read where they lie. So are large ones under a limit, which needs only a start."""
-    load_env_file()
     spec = RowSpec(recipe)
-    spec.earlier = find_earlier(recipe, spec.tokenizer.vocabulary if spec.tokenizer else None, output)
     own_output = _own_files(recipe, output) if output else set()
     inputs = find_inputs(recipe, download=not (stream or recipe.limit), own_output=own_output)
     bytes_on_hub = sum(file.size for found in inputs.values() if found.revision for file in found.files)
     if recipe.limit and not stream and 0 < bytes_on_hub <= _WORTH_CACHING_BYTES:
         inputs = find_inputs(recipe, download=True, own_output=own_output)
+    _learn_classes(spec, inputs)
     _learn_from_first_rows(spec, inputs)
+    spec.earlier = find_earlier(spec, output)
     return spec, inputs
+
+
+def _learn_classes(spec: RowSpec, inputs: Mapping[str, Inputs]) -> None:
+    for field in spec.kept:
+        if isinstance(field, NumberField):
+            field.learn_classes(
+                [class_names(spec.recipe, name, field.key, found.files) for name, found in inputs.items()]
+            )
 
 
 def _learn_from_first_rows(spec: RowSpec, inputs: Mapping[str, Inputs]) -> None:
@@ -47,20 +66,19 @@ def _learn_from_first_rows(spec: RowSpec, inputs: Mapping[str, Inputs]) -> None:
     learners = [field for field in spec.kept if field.learns_from_rows]
     if not learners:
         return
-    first = next(filter(None, (_first_documents(spec.recipe, name, found) for name, found in inputs.items())), None)
+    first_texts = (
+        apart_if_mapped(source, _first_texts, spec.recipe, name, inputs[name], [field.key for field in learners])
+        for name, source in spec.recipe.sources.items()
+    )
+    first = next(filter(None, first_texts), {})
     for field in learners:
-        field.learn_from(first.texts[field.key].to_pylist() if first else [])
+        field.learn_from(first.get(field.key, []))
 
 
-def _first_documents(recipe: Recipe, name: str, found: Inputs) -> Documents | None:
+def _first_texts(recipe: Recipe, name: str, found: Inputs, keys: list[str]) -> dict[str, list[str]]:
     batches = (batch for file in found.files for batch in read_documents(recipe, name, Part.whole(file), trial=True))
-    return next((documents for documents in batches if documents.count), None)
-
-
-def _first_images(recipe: Recipe, name: str, found: Inputs) -> list[str]:
-    """Their digests. Two folders of images, as of two sizes, can have the same metadata file."""
-    first = None if recipe.sources[name].shards else _first_documents(recipe, name, found)
-    return [image.digest.hex() for images in first.images.values() for image in images] if first else []
+    first = next((documents for documents in batches if documents.count), None)
+    return {key: first.texts[key].to_pylist() for key in keys} if first else {}
 
 
 def _own_files(recipe: Recipe, output: Folder) -> set[str]:
@@ -74,17 +92,20 @@ def _own_files(recipe: Recipe, output: Folder) -> set[str]:
 
 
 def fingerprint(spec: RowSpec, inputs: Mapping[str, Inputs]) -> str:
-    """Of all that decides the stored bytes. Files, tokenizers and models count by content, and not by name."""
+    """Of all that decides the stored bytes, as far as that is known before the rows are read.
+
+    Files, tokenizers and models count by content, and not by name. rerun.py sees to map functions and image files.
+    """
     recipe = spec.recipe
     located: Any = {"files": True, "shards": True, "tokens": True, "hf": True, "revision": True, "map": {"fn"}}
     settings = recipe.model_dump(
         mode="json",
-        exclude_defaults=True,  # So that a key added in a later release changes nothing.
         exclude={
             "tokenizer": {"name", "revision", "chat_template"},
             "sources": {"__all__": located},
             "embed": {"__all__": {"model", "revision"}},
             "dedup": {"against"},
+            "allow": True,
             "output": True,
         },
     )
@@ -94,10 +115,9 @@ def fingerprint(spec: RowSpec, inputs: Mapping[str, Inputs]) -> str:
         [name, inputs[name].fingerprint, source.map and source.map.fn.rpartition(":")[2]]
         for name, source in recipe.sources.items()
     ]
-    images = [_first_images(recipe, name, found) for name, found in inputs.items()] if recipe.image_templates else []
     earlier = [[dataset.digests, dataset.signatures] for dataset in spec.earlier]
     tokenizer = spec.tokenizer and spec.tokenizer.fingerprint
-    return json_checksum([settings, layout, tokenizer, models, sources, *images, *earlier])
+    return json_checksum([__version__, settings, layout, tokenizer, models, sources, earlier])
 
 
 def scratch_bytes(spec: RowSpec, inputs: Mapping[str, Inputs]) -> float:

@@ -12,6 +12,7 @@ from wdsprep.stages.embed import with_vectors
 from wdsprep.stages.keep_hashes import keep_hashes
 from wdsprep.stages.shard_plan import plan_shards, share_cores
 from wdsprep.stages.shards import write_shard
+from wdsprep.storage.examples import save_examples, without_examples
 from wdsprep.storage.output import OutputFolder
 from wdsprep.storage.replacement import REPLACEMENT_FOLDER, finish_replacement
 
@@ -45,7 +46,8 @@ def write_dataset(
     manifest.other_shards = [shard for shard in stamps if shard.split != listed_split]
     target.complete(manifest, stamps, job.spec.tokenizer_json)
     job.lease.check()
-    folder.publish(MANIFEST_NAME, [manifest.to_bytes()])
+    save_examples(manifest)
+    folder.publish(MANIFEST_NAME, [without_examples(manifest).to_bytes()])
     folder.sync()
     if subfolder:
         finish_replacement(job.output)

@@ -9,11 +9,13 @@ from tqdm import tqdm
 from wdsprep.console import progress
 from wdsprep.counts import Tally
 from wdsprep.execution.tasks import Runner
+from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.sources import Inputs
 from wdsprep.sources.meter import bytes_read
 from wdsprep.stages.intake import Intake, LongDocument
 from wdsprep.stages.read_task import ReadResult, ReadTask, read
 from wdsprep.stages.units import Units, input_bytes
+from wdsprep.stops import problems_of
 
 
 def read_sources(runner: Runner, inputs: Mapping[str, Inputs], quotas: Mapping[str, int]) -> Intake:
@@ -23,6 +25,7 @@ def read_sources(runner: Runner, inputs: Mapping[str, Inputs], quotas: Mapping[s
         if quotas:
             for name in inputs:
                 stage.read_up_to(quotas, name, bar)
+                stage.check(name)
         else:
             stage.read_everything(bar)
     return stage.intake
@@ -31,18 +34,26 @@ def read_sources(runner: Runner, inputs: Mapping[str, Inputs], quotas: Mapping[s
 class _ReadStage:
     def __init__(self, runner: Runner, inputs: Mapping[str, Inputs]) -> None:
         self._runner, self._recipe, self._units = runner, runner.job.recipe, Units(runner, inputs)
-        self.intake = Intake({name: Tally() for name in inputs}, {split: [] for split in self._recipe.splits})
+        self.intake = Intake(inputs, {name: Tally() for name in inputs}, {split: [] for split in self._recipe.splits})
         self._kept_weights: Counter[str] = Counter()
         self._placed_documents: Counter[str] = Counter()  # By source.
         self._unsettled: list[ReadResult] = []  # Of a long document, which a later unit may yet drop.
 
     def read_everything(self, bar: tqdm) -> None:
-        start = bytes_read()
+        start, current = bytes_read(), next(iter(self.intake.tallies))
         for task, result in self._runner.each(read, self._all_tasks(), bar, meter=lambda: bytes_read() - start):
+            if task.source != current:
+                self.check(current)
+                current = task.source
             self._add(task, result)
+        self.check(current)
+
+    def check(self, name: str) -> None:
+        """Once a source has been read."""
+        stop_unless_allowed(self._recipe.allow, *problems_of(self._recipe, name, self.intake.tallies[name]))
 
     def _all_tasks(self) -> Iterator[ReadTask]:
-        for name in self._recipe.sources:
+        for name in self.intake.tallies:
             yield from self._units.tasks(name, None)
             self.intake.whole_sources[name] = self._units.end_source(name)
 

@@ -15,7 +15,7 @@ from wdsprep.counts import Tally
 from wdsprep.execution import exchange
 from wdsprep.execution.job import Job
 from wdsprep.execution.tasks import Result, Task
-from wdsprep.fields.likeness import OWN_WORDS
+from wdsprep.fields.own_text import OWN_WORDS
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.recipe.schema import Recipe
 from wdsprep.recipe.values import TRAIN, VALIDATION
@@ -25,6 +25,7 @@ from wdsprep.stages import dedup
 from wdsprep.stages.intake import RecordSpill
 from wdsprep.stages.places import ROW_BITS, keys_of
 from wdsprep.stages.read_parts import Batches, read_parts
+from wdsprep.storage.side_file_lists import save_noted
 from wdsprep.storage.spill import write_sorted
 from wdsprep.tokenizing.backend import Backend
 
@@ -150,6 +151,7 @@ def _divide_into_splits(recipe: Recipe, into: str, records: KeyedRecords) -> dic
 
 
 def _spill(job: Job, task: ReadTask, held: dict[str, list[KeyedRecords]], result: ReadResult) -> None:
+    save_noted(job.scratch)  # So that a task with millions of image files does not hold all their names.
     for split in list(held):
         name, records = f"{task.name}-{len(result.spills)}", KeyedRecords.concat(held.pop(split))
         digests = texts = None

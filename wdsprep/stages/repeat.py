@@ -15,6 +15,7 @@ from wdsprep.arrays import seeded_hash
 from wdsprep.counts import own_reason
 from wdsprep.execution.job import Job
 from wdsprep.execution.tasks import Result, Runner, Task
+from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.values import TRAIN
 from wdsprep.records import KeyedRecords
 from wdsprep.stages.intake import Intake, RecordSpill, Tombstones
@@ -23,6 +24,8 @@ from wdsprep.stages.tombstones import TombstoneResult, gathered, write_tombstone
 from wdsprep.storage.spill import Range, read_columns, read_outlines, write_sorted
 
 REASON = own_reason("repeat", advice=None)
+_FEW_DOCUMENTS = 100
+_MOST_ERROR = 1.5  # The factor by which the share of so few may miss.
 _GOLDEN_STEP = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio.
 
 
@@ -95,9 +98,32 @@ def add_repeats(runner: Runner, intake: Intake, drops: Mapping[str, Tombstones])
         ]
         for name, units in intake.whole_sources.items()
     }
+    for name in intake.whole_sources:
+        _require_close_share(runner.job, intake, name)
     if any(passes.values()):
         _repeat_records(runner, intake, passes)
         _repeat_tombstones(runner, drops, passes)
+
+
+def _require_close_share(job: Job, intake: Intake, name: str) -> None:
+    """A share is of whole documents, so with few of them its tokens can be far from what was asked for."""
+    repeat = job.recipe.sources[name].repeat
+    spills, share = [spill for spill in intake.spills.get(TRAIN, []) if spill.source == name], repeat % 1
+    documents = sum(spill.documents for spill in spills)
+    if not share or not 0 < documents < _FEW_DOCUMENTS:
+        return
+    all_weight = weight_in_share = 0
+    for spill in spills:
+        records = KeyedRecords.from_columns(read_outlines(job.scratch, [spill.records.whole]))
+        is_in_share = _in_share(spill, places_of(job.recipe, TRAIN, records.key), share, job.recipe.seed)
+        all_weight += spill.weight
+        weight_in_share += int(job.spec.mode.weights(records)[is_in_share].sum())
+    if not share / _MOST_ERROR <= (actual := weight_in_share / all_weight) <= share * _MOST_ERROR:
+        problem = (
+            f"sources.{name}: repeat: {repeat:g} comes out as {repeat // 1 + actual:.2g}, since a share is of whole "
+            f"documents, and it has only {documents}. A token file is one. Give more and smaller ones, or use a Mix."
+        )
+        stop_unless_allowed(job.recipe.allow, ("repeat", problem))
 
 
 def _repeat_records(runner: Runner, intake: Intake, passes: Mapping[str, list[_Pass]]) -> None:

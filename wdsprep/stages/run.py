@@ -1,11 +1,25 @@
 """The stages of a write, in their order. docs/architecture.md follows a document through them."""
 
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
 from train_io.format.manifest import Manifest
 from wdsprep.execution.tasks import Runner
+from wdsprep.recipe.values import TRAIN
 from wdsprep.sources import Inputs
-from wdsprep.stages import against, arrange, count, decontaminate, dedup, embed, limit, near, publish, read, repeat
+from wdsprep.stages import (
+    against,
+    arrange,
+    count,
+    decontaminate,
+    dedup,
+    embed,
+    limit,
+    near,
+    publish,
+    read,
+    repeat,
+    trial,
+)
 from wdsprep.stages.arrange import ArrangeResult
 from wdsprep.stages.intake import Intake
 from wdsprep.stages.sift import Sifter
@@ -24,13 +38,26 @@ Arranged = dict[str, list[ArrangeResult]]  # By split.
 
 def run_stages(runner: Runner, inputs: Mapping[str, Inputs], output: OutputFolder) -> Manifest:
     job = runner.job
+    trial.try_sources(runner, inputs)
     embed.check_models(runner)
-    if job.spec.drops_after_embedding:
-        intake, arranged = _read_arrange_and_sift(runner, inputs)
-    else:
-        intake, arranged = _read_and_arrange(runner, inputs, limit.limit_weights(job))
+    intake, arranged = _choose_rows(runner, inputs)
     manifest = count.count_rows(job, inputs, intake, arranged)
     return publish.write_dataset(runner, arranged, manifest, output)  # It embeds what is not embedded yet, on the way.
+
+
+def rows_checksums(runner: Runner, inputs: Mapping[str, Inputs], names: Collection[str]) -> dict[str, str]:
+    """What a write would record for those sources now. Under a limit, how much it reads depends on all stages."""
+    if runner.job.recipe.limit:
+        intake, _ = _choose_rows(runner, inputs)
+    else:
+        intake = read.read_sources(runner, {name: inputs[name] for name in names}, {})
+    return {name: intake.tallies[name].rows_checksum for name in names}
+
+
+def _choose_rows(runner: Runner, inputs: Mapping[str, Inputs]) -> tuple[Intake, Arranged]:
+    if runner.job.spec.drops_after_embedding:
+        return _read_arrange_and_sift(runner, inputs)
+    return _read_and_arrange(runner, inputs, limit.limit_weights(runner.job))
 
 
 def _read_and_arrange(
@@ -46,6 +73,8 @@ def _read_and_arrange(
         if not (raised := limit.raised_quotas(quotas, intake, cutoffs)):
             break
         quotas |= raised
+    if cutoffs.get(TRAIN):
+        limit.require_no_weights(runner.job.recipe)
     splits = intake.spills
     return intake, {split: arrange.arrange_split(runner, intake, drops, cutoffs.get(split), split) for split in splits}
 

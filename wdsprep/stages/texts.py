@@ -1,4 +1,4 @@
-"""The documents' texts after the read stage, which keeps them only for `decontaminate`."""
+"""The documents' texts for `decontaminate`: those that the read stage has kept, and those that are read again."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -7,51 +7,94 @@ from typing import Any
 
 import numpy as np
 
+from train_io.ragged import Ragged
 from wdsprep.arrays import group_starts, to_texts
 from wdsprep.execution.job import Job
+from wdsprep.fields.own_text import OwnText
 from wdsprep.matching import word_runs
-from wdsprep.sources import Part
+from wdsprep.recipe.schema import Recipe
+from wdsprep.recipe.values import TRAIN
+from wdsprep.sources import Part, read_documents
 from wdsprep.stages.intake import Intake, LongDocument
 from wdsprep.stages.long_documents import text_of
+from wdsprep.stages.units import parts_by_file
 from wdsprep.storage.spill import Range, read_columns
 
 Batch = tuple[np.ndarray, list[str]]  # Short texts, and for each the place of the document that it is a part of.
+_PART_BYTES = 16 << 20
 
 
 @dataclass(frozen=True)
 class Texts:
-    """Of some documents of one source and split."""
+    """Of some documents of one source and split. They are either `spilled`, or read again from a `part` of a file."""
 
     source: str
     split: str
-    stored: Range | LongDocument  # A long one is read again from its file.
+    spilled: Range | None = None
+    part: Part | None = None
+    file_number: int = 0
+    place: int = 0  # Of a long document in train. No other that is read again needs one.
 
     def identity(self) -> Any:
         """Without a URL, which differs between runs if it is signed."""
-        if isinstance(self.stored, Range):
-            return self.stored
-        return self.source, self.split, self.stored.file_number, self.stored.place
+        span = self.part and (self.part.start, self.part.end)
+        return self.source, self.split, self.spilled, span, self.file_number, self.place
 
     def batches(self, job: Job) -> Iterator[Batch]:
-        if isinstance(self.stored, LongDocument):
-            chunks = text_of(job.recipe.sources[self.source], [Part.whole(self.stored.file, long=True)])
-            place = np.array([self.stored.place], np.uint64)
+        if self.part is None:
+            assert self.spilled is not None
+            columns = read_columns(job.scratch, [self.spilled])
+            yield from _in_passages(columns["key"], columns["text"])
+        elif self.part.long:
+            place = np.array([self.place], np.uint64)
+            chunks = text_of(job.recipe.sources[self.source], [self.part])
             yield from ((place, [passage]) for passage in word_runs.passages(chunks))
-            return
-        columns = read_columns(job.scratch, [self.stored])
-        places, texts = columns["key"], columns["text"]
-        for start, end in pairwise(group_starts(texts.offsets[1:] // word_runs.PASSAGE_CHARS)):
-            first, *others = to_texts(texts[start:end])  # Only the first can be longer than a passage.
-            if len(first) <= 2 * word_runs.PASSAGE_CHARS:
-                yield places[start:end], [first, *others]
-                continue
-            yield from ((places[start : start + 1], [passage]) for passage in word_runs.passages([first]))
-            yield places[start + 1 : end], others
+        else:
+            for texts in _every_form(job.recipe, self.source, self.part):
+                yield from _in_passages(np.zeros(len(texts), np.uint64), texts)
 
 
-def texts_in(intake: Intake, split: str) -> list[Texts]:
+def _every_form(recipe: Recipe, name: str, part: Part) -> Iterator[Ragged]:
+    """A test can be quoted without its template's words, and without its answer."""
+    own_text = OwnText(recipe, name)
+    for documents in read_documents(recipe, name, part):
+        yield own_text.without_phrases(documents)
+        if own_text.has_fixed_words:
+            yield own_text.values(documents)
+        if (prompts := own_text.prompts(documents)) is not None:
+            yield prompts
+
+
+def _in_passages(places: np.ndarray, texts: Ragged) -> Iterator[Batch]:
+    for start, end in pairwise(group_starts(texts.offsets[1:] // word_runs.PASSAGE_CHARS) if len(texts) else []):
+        first, *others = to_texts(texts[start:end])  # Only the first can be longer than a passage.
+        if len(first) <= 2 * word_runs.PASSAGE_CHARS:
+            yield places[start:end], [first, *others]
+            continue
+        yield from ((places[start : start + 1], [passage]) for passage in word_runs.passages([first]))
+        yield places[start + 1 : end], others
+
+
+def texts_in(recipe: Recipe, intake: Intake, split: str) -> list[Texts]:
+    """Of the sources that go into train: there, or in the split that `holdout` fills."""
     spilled = [Texts(spill.source, split, spill.texts.whole) for spill in intake.spills[split] if spill.texts]
-    return spilled + [Texts(each.source, split, each) for each in intake.long_documents if each.split == split]
+    long = [each for each in intake.long_documents if each.split == split and recipe.sources[each.source].into == TRAIN]
+    return spilled + list(map(_long_text, long))
+
+
+def _long_text(document: LongDocument) -> Texts:
+    part = Part.whole(document.file, long=True)
+    return Texts(document.source, document.split, None, part, document.file_number, document.place)
+
+
+def held_out_texts(recipe: Recipe, intake: Intake, split: str) -> list[Texts]:
+    """A source that goes into that split is read again, since a test that a filter drops is still a test."""
+    found = texts_in(recipe, intake, split)
+    for name in (name for name, source in recipe.sources.items() if source.into == split):
+        for number, parts in enumerate(parts_by_file(recipe, name, intake.inputs[name].files, _PART_BYTES)):
+            whole = [Part.whole(parts[0].file, long=True)] if parts[0].long else parts
+            found += [Texts(name, split, None, part, number) for part in whole]
+    return found
 
 
 def texts_at(intake: Intake, split: str, place: int) -> Texts:
@@ -59,4 +102,4 @@ def texts_at(intake: Intake, split: str, place: int) -> Texts:
     spill = intake.spill_at(split, place)
     if spill.texts:
         return Texts(spill.source, split, spill.texts.slice_with(place))
-    return Texts(spill.source, split, next(each for each in intake.long_documents if each.place == place))
+    return _long_text(next(each for each in intake.long_documents if each.place == place))

@@ -9,6 +9,7 @@ from wdsprep.errors import WdsprepError
 from wdsprep.execution.tasks import Runner
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import InputFile, Inputs, Part, cut_into_parts
+from wdsprep.sources.formats.sniffing import document_of
 from wdsprep.sources.render.columns import true_names
 from wdsprep.stages.long_documents import long_document_tasks, measured
 from wdsprep.stages.read_task import ReadTask
@@ -79,11 +80,10 @@ def _grouped(files: Iterable[list[Part]], least_bytes: int) -> Iterator[tuple[in
 def parts_by_file(recipe: Recipe, name: str, files: list[InputFile], size: int) -> Iterator[list[Part]]:
     """Files are opened only as they are needed, so that a trial of a huge source is quick."""
     source = recipe.sources[name]
-    if source.document == "file" and (recipe.embed or recipe.keep):
-        size = 1 << 62  # They need the whole text in one row.
 
     def cut(file: InputFile) -> list[Part]:
-        return _with_true_names(recipe, name, cut_into_parts(source, file, size))
+        needs_one_row = (recipe.embed or recipe.keep) and document_of(source, file.url) == "file"
+        return _with_true_names(recipe, name, cut_into_parts(source, file, 1 << 62 if needs_one_row else size))
 
     if is_local(files[0].url if files else ""):
         yield from map(cut, files)
@@ -98,8 +98,8 @@ def parts_by_file(recipe: Recipe, name: str, files: list[InputFile], size: int) 
 
 
 def _with_true_names(recipe: Recipe, name: str, parts: list[Part]) -> list[Part]:
-    """Or each part would read its file's start to find them."""
-    if len(parts) == 1 or parts[0].long:
+    """Or each part would read its file's start to find them, as it does after a map, which the driver never runs."""
+    if len(parts) == 1 or parts[0].long or recipe.sources[name].map:
         return parts
     try:
         names = tuple(true_names(recipe, name, parts[0].file))

@@ -17,6 +17,7 @@ from train_io.format.manifest import (
     Shard,
     read_manifest,
 )
+from wdsprep import __version__
 from wdsprep.errors import WdsprepError
 from wdsprep.storage.data_card import CARD_NAME, data_card
 from wdsprep.storage.folder import Folder
@@ -62,6 +63,11 @@ class OutputFolder:
             return None
         if self._manifest is None:
             raise WdsprepError(f"{self._damage} Or add --overwrite to write it anew.")
+        if self._manifest.writer != f"wdsprep {__version__}":
+            raise WdsprepError(
+                f"{self._folder} holds a finished dataset from {self._manifest.writer}, and {__version__} "
+                "may store other rows for the same recipe. Add --overwrite to replace it, or choose another output."
+            )
         if self._manifest.fingerprint != fingerprint:
             raise WdsprepError(
                 f"{self._folder} holds a finished dataset from another recipe, tokenizer or input. "

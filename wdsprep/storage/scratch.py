@@ -1,12 +1,12 @@
 """Where a write keeps its unfinished work."""
 
+import errno
 import os
 import shutil
 import tempfile
 
 from train_io.format.checksums import json_checksum
 from train_io.format.manifest import PRIVATE_FOLDER
-from wdsprep import __version__
 from wdsprep.cache import cache_folder
 from wdsprep.console import size_text, warn
 from wdsprep.errors import WdsprepError
@@ -29,8 +29,8 @@ class Scratch:
             same_store = str(url).partition("://")[0] == output.url.partition("://")[0]
             self._parent = Folder(url, output.options if same_store else None, output.client.patience)
             self._name = f"wdsprep-{json_checksum(str(output))[:16]}"
-            _require_writable(self._parent)
-        self._work = f"{self._name}/{json_checksum([fingerprint, __version__])}"
+            _make_private(self._parent.sub(self._name))
+        self._work = f"{self._name}/{fingerprint}"
 
     def folder(self, backend_name: str) -> Folder:
         return self._parent.sub(f"{self._work}-{backend_name}")
@@ -48,6 +48,7 @@ class Scratch:
         self._output.remove_tree(REPLACEMENT_FOLDER)  # What an abandoned --overwrite left.
 
     def tidy(self) -> None:
+        self._parent.remove_if_empty(self._name)
         self._output.remove_if_empty(PARTIAL_FOLDER, CLAIMS_FOLDER, PRIVATE_FOLDER)
 
     def warn_if_smaller_than(self, needed: float) -> None:
@@ -63,13 +64,16 @@ class Scratch:
             )
 
 
-def _require_writable(folder: Folder) -> None:
-    """On a cluster, the home folder is often read-only."""
+def _make_private(folder: Folder) -> None:
+    """Outside the output, nothing shields it from other users, who could also have made it first."""
     if not folder.local:
         return
     try:
-        os.makedirs(folder.url, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder.url).close()
+        os.makedirs(folder.url, 0o700, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder.url).close()  # On a cluster, the home folder is often read-only.
+        if os.lstat(folder.url).st_uid != os.geteuid():
+            raise PermissionError(errno.EPERM, "another user owns it")
+        os.chmod(folder.url, 0o700)
     except OSError as error:
         raise WdsprepError(
             f"cannot keep scratch files in {folder}: {error.strerror}. Give --scratch a folder that you may write to."

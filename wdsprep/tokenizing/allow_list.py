@@ -1,6 +1,5 @@
 """What gigatoken is trusted with. Add a shape only after `python -m tests.compare_tokenizers` passes for it."""
 
-from collections.abc import Iterable
 from typing import Any
 
 Step = dict[str, Any]
@@ -64,21 +63,16 @@ def objection(pipeline: dict[str, Any]) -> str | None:
         return f"its BPE has the option {extras[0]}"
     if model.get("byte_fallback"):
         return _byte_fallback_objection(pipeline)
-    return _byte_level_objection(pipeline, SPLITS.values())
+    return _byte_level_objection(pipeline)
 
 
-def fingerprinted_objection(pipeline: dict[str, Any]) -> str | None:
-    """What a shorter list objects. Datasets' fingerprints include these words, so they can never change."""
-    return _byte_level_objection(pipeline, [SPLITS["Qwen 2 and 3"], SPLITS["Llama 3"]])
-
-
-def _byte_level_objection(pipeline: dict[str, Any], splits: Iterable[list[Step]]) -> str | None:
+def _byte_level_objection(pipeline: dict[str, Any]) -> str | None:
     model = pipeline["model"]
     if model["type"] != "BPE" or any(model.get(extra) for extra in (*_BPE_EXTRAS, "byte_fallback")):
         return f"its model is not plain byte-level BPE but {model['type']}"
     if pipeline["normalizer"] not in (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []}):
         return "its normalizer is not on the allow-list"
-    if not _known_pre_tokenizer(pipeline["pre_tokenizer"] or {}, splits):
+    if not _known_pre_tokenizer(pipeline["pre_tokenizer"] or {}):
         return "its pre-tokenizer is not on the allow-list"
     if _entangled(pipeline["added_tokens"]):
         return "its added tokens are not on the allow-list"
@@ -98,12 +92,12 @@ def _byte_fallback_objection(pipeline: dict[str, Any]) -> str | None:
     return None
 
 
-def _known_pre_tokenizer(step: Step, splits: Iterable[list[Step]]) -> bool:
+def _known_pre_tokenizer(step: Step) -> bool:
     def byte_level(step: Step, use_regex: bool) -> bool:
         return step.get("type") == "ByteLevel" and not step["add_prefix_space"] and step["use_regex"] == use_regex
 
     steps = step.get("pretokenizers", [])
-    return byte_level(step, True) or (steps[:-1] in splits and byte_level(steps[-1], False))
+    return byte_level(step, True) or (steps[:-1] in SPLITS.values() and byte_level(steps[-1], False))
 
 
 def _entangled(added: list[dict[str, Any]]) -> bool:

@@ -92,7 +92,9 @@ class Reference(Backend):
         if self.rust:
             return self.rust.encode_batch_fast([text], add_special_tokens=False)[0].ids
         options = {"add_special_tokens": False, "split_special_tokens": not self.parse_specials, "verbose": False}
-        return self.python(text, **options)["input_ids"]
+        return self.python(**{"text_target" if self.tokenizer.encodes_targets else "text": text}, **options)[
+            "input_ids"
+        ]
 
     def decode(self, ids: list[int]) -> str:
         return (self.rust or self.python).decode(ids, skip_special_tokens=False)

@@ -25,21 +25,31 @@ def outline(text: str) -> dict[str, Any]:
 
 
 def load_tokenizer(text: str) -> Any:
-    """What `Tokenizer.from_str` gives for the result of `to_str`, and for BPE in a quarter less time."""
+    """The tokenizer that `to_str` was called on.
+
+    `Tokenizer.from_str` reads a Unigram model's scores inexactly, which changes ids, and is slower for BPE.
+    """
     from tokenizers import AddedToken, Tokenizer, models
 
     pipeline = outline(text)
-    model = pipeline["model"]
-    if model.pop("type") != "BPE":
+    options = {key: value for key, value in pipeline["model"].items() if value is not None}
+    kind = options.pop("type")
+    model: models.Model
+    if kind == "BPE":
+        vocabulary = msgspec.json.decode(options.pop("vocab"))
+        merges = msgspec.json.decode(options.pop("merges"), type=list[tuple[str, str]])
+        model = models.BPE(vocabulary, merges, **options)
+    elif kind == "Unigram":
+        model = models.Unigram(msgspec.json.decode(options.pop("vocab"), type=list[tuple[str, float]]), **options)
+    else:
         return Tokenizer.from_str(text)
-    vocabulary = msgspec.json.decode(model.pop("vocab"))
-    merges = msgspec.json.decode(model.pop("merges"), type=list[tuple[str, str]])
     tokenizer = Tokenizer.from_str(msgspec.json.encode(pipeline | {"model": _NO_MODEL, "added_tokens": []}).decode())
-    tokenizer.model = models.BPE(
-        vocabulary, merges, **{key: value for key, value in model.items() if value is not None}
-    )
+    tokenizer.model = model
     # They come last, since their ids follow from the model's.
     added = pipeline["added_tokens"]
     tokenizer.add_tokens([AddedToken(**{key: token[key] for key in token if key != "id"}) for token in added])
     ids_are_kept = all(tokenizer.token_to_id(token["content"]) == token["id"] for token in added)
-    return tokenizer if ids_are_kept else Tokenizer.from_str(text)
+    if not ids_are_kept:
+        tokenizer = Tokenizer.from_str(text)
+        tokenizer.model = model
+    return tokenizer

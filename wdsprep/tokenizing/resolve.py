@@ -19,27 +19,40 @@ from wdsprep import __version__
 from wdsprep.cache import cache_folder
 from wdsprep.errors import RecipeError, WdsprepError, first_line
 from wdsprep.storage.folder import Folder
-from wdsprep.tokenizing.allow_list import fingerprinted_objection
 from wdsprep.tokenizing.own_pipeline import differing_own_json
+from wdsprep.tokenizing.pipeline_json import load_tokenizer
 
 _PROBE = 'Hello,  wörld 12345!\n\tsay "it\'s" 你好 🙂 e\u0301 '
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf", ".ot", ".tar")
+_WHISPERS_START = "<|startoftranscript|>"  # The model puts it before its labels itself, so its collator removes it.
 _MAX_FILE_BYTES = 256 << 20
 
 
+class TargetForm(msgspec.Struct, frozen=True):
+    """How a tokenizer encodes `text_target`, which for mBART, NLLB and Marian differs from a source text."""
+
+    prefix: list[int] = []
+    suffix: list[int] = []
+    probe_ids: list[int] = []
+    fault: str | None = None  # Why it cannot encode one.
+
+
 class ResolvedTokenizer(msgspec.Struct, frozen=True, kw_only=True):
-    """All that decides the ids. Datasets are known by its fingerprint, so its attributes cannot be renamed."""
+    """All that decides the ids."""
 
     name: str = ""
     revision: str | None = None
     fingerprint: str = ""  # Of everything below.
     json: str | None  # What `tokenizers` loads. None where only transformers' own Python gives the right ids.
-    slow_because: str | None  # It only counts in the fingerprint. A back end's `objection` says what may run.
     prefix: list[int]  # The special tokens around a text.
     suffix: list[int]
     highest_id: int
     eos_id: int | None
     pad_id: int | None
+    unknown_id: int | None  # What stands for text that the vocabulary cannot spell.
+    has_token_types: bool  # Whether its model takes token_type_ids.
+    target: TargetForm
+    encodes_targets: bool = False  # True in the result of `for_targets`.
     padding_side: Literal["left", "right"]
     truncation_side: Literal["left", "right"]
     chat_template: str | dict[str, str] | None
@@ -53,13 +66,21 @@ class ResolvedTokenizer(msgspec.Struct, frozen=True, kw_only=True):
     def __hash__(self) -> int:
         return hash(self.fingerprint)
 
+    def for_targets(self) -> "ResolvedTokenizer":
+        """The tokenizer of `labels`. Only transformers' own Python can switch to a target's vocabulary."""
+        changed = msgspec.structs.replace(self, prefix=self.target.prefix, suffix=self.target.suffix)
+        if self.target.probe_ids == self.probe_ids:
+            return changed
+        return msgspec.structs.replace(changed, json=None, own_json=None, encodes_targets=True)
+
 
 @functools.lru_cache(maxsize=4)
 def _load_auto_tokenizer(name: str, revision: str | None, content: str) -> Any:
     from transformers import AutoTokenizer
 
     try:
-        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False)
+        # Where mistral-common is installed, Tekken would otherwise get a class without a pipeline or a chat template.
+        return AutoTokenizer.from_pretrained(name, revision=revision, trust_remote_code=False, mistral_format=False)
     except Exception as error:
         raise WdsprepError(
             f"cannot load the tokenizer {name}: {first_line(error)}\n"
@@ -152,19 +173,21 @@ def _inspect(tokenizer: Any, name: str, revision: str | None) -> ResolvedTokeniz
     if len(vocabulary) <= len(set(tokenizer.all_special_tokens)):  # transformers builds such a one without a word.
         raise WdsprepError(f"the tokenizer {name} has no vocabulary. Its folder needs tokenizer.json or the like.")
     body, whole = encode(_PROBE, False), encode(_PROBE, True)
-    start = next((at for at in range(len(whole) + 1) if whole[at : at + len(body)] == body), None)
-    if start is None:
+    if (around := _around(body, whole)) is None:
         raise WdsprepError(f"the tokenizer {name} changes a text's ids when it adds special tokens; use another.")
     serialised = _serialised(tokenizer, body)
     pipeline = json.loads(serialised) if serialised else None
     resolved = ResolvedTokenizer(
         json=serialised,
-        slow_because=fingerprinted_objection(pipeline) if pipeline else "it is written in Python",
-        prefix=whole[:start],
-        suffix=whole[start + len(body) :],
+        prefix=around[0],
+        suffix=around[1],
         highest_id=max(*vocabulary.values(), *whole),
         eos_id=tokenizer.eos_token_id,
         pad_id=tokenizer.pad_token_id,
+        # Vocabularies that can spell anything, such as GPT-2's, name their eos for it.
+        unknown_id=None if tokenizer.unk_token_id == tokenizer.eos_token_id else tokenizer.unk_token_id,
+        has_token_types="token_type_ids" in tokenizer(_PROBE, _PROBE, verbose=False),
+        target=_target_form(tokenizer),
         padding_side=tokenizer.padding_side,
         truncation_side=tokenizer.truncation_side,
         chat_template=tokenizer.chat_template,
@@ -176,13 +199,36 @@ def _inspect(tokenizer: Any, name: str, revision: str | None) -> ResolvedTokeniz
     return msgspec.structs.replace(resolved, fingerprint=_fingerprint(resolved))
 
 
-def _serialised(tokenizer: Any, probe_ids: list[int]) -> str | None:
-    from tokenizers import Tokenizer
+def _around(body: list[int], whole: list[int]) -> tuple[list[int], list[int]] | None:
+    """The special tokens before and after a text's own ids."""
+    start = next((at for at in range(len(whole) + 1) if whole[at : at + len(body)] == body), None)
+    return None if start is None else (whole[:start], whole[start + len(body) :])
 
+
+def _target_form(tokenizer: Any) -> TargetForm:
+    if getattr(tokenizer, "tgt_lang", "") is None:
+        return TargetForm(fault="it has no target language")
     try:
-        backend = Tokenizer.from_str(tokenizer.backend_tokenizer.to_str())
+        body, whole = (
+            tokenizer(text_target=_PROBE, add_special_tokens=specials, split_special_tokens=True)["input_ids"]
+            for specials in (False, True)
+        )
+    except Exception as error:
+        return TargetForm(fault=first_line(error))
+    prefix, suffix = _around(body, whole) or ([], [])
+    if tokenizer.unk_token_id in {*prefix, *suffix} - {tokenizer.eos_token_id}:
+        return TargetForm(fault="its target language is not in its vocabulary")
+    if tokenizer.convert_ids_to_tokens(prefix[:1]) == [_WHISPERS_START]:
+        prefix = prefix[1:]
+    return TargetForm(prefix, suffix, body)
+
+
+def _serialised(tokenizer: Any, probe_ids: list[int]) -> str | None:
+    """It passes through Python's json and never Rust's, which reads a Unigram model's scores inexactly."""
+    try:
+        pipeline = json.loads(tokenizer.backend_tokenizer.to_str()) | {"padding": None, "truncation": None}
+        text = json.dumps(pipeline, ensure_ascii=False, separators=(",", ":"))
+        ids = load_tokenizer(text).encode(_PROBE, add_special_tokens=False).ids
     except Exception:  # It has no Rust back end, or one with Python parts.
         return None
-    backend.no_padding()
-    backend.no_truncation()
-    return backend.to_str() if backend.encode(_PROBE, add_special_tokens=False).ids == probe_ids else None
+    return text if ids == probe_ids else None

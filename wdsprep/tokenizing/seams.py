@@ -12,7 +12,7 @@ from itertools import islice
 import numpy as np
 
 from train_io.ragged import Ragged
-from wdsprep.arrays import emptied, replaced, take, to_texts
+from wdsprep.arrays import emptied, replaced, to_texts
 from wdsprep.errors import WdsprepError
 
 Encode = Callable[[str], Sequence[int] | np.ndarray]
@@ -29,6 +29,12 @@ _CANDIDATES = (
     re.compile(r"(?<=[^\W_])(?=\W)"),
     re.compile(r"(?<=\S)(?=\s)"),
 )
+
+
+class UnbrokenTextError(WdsprepError):
+    """A text is too long to tokenize whole, and has no seam. Whoever catches it knows its place."""
+
+    row = 0  # Among the texts that were encoded together.
 
 
 def find_seam(probe: Encode, text: str, start: int, end: int) -> int | None:
@@ -60,17 +66,17 @@ def up_to_seam(probe: Encode, chunks: Iterator[str]) -> str:
 
 def encode_pieces(encode: EncodeRows, probe: Encode, chunks: Iterable[str], before: str = "") -> Iterator[np.ndarray]:
     """The ids of the text in `chunks`, a piece at a time. It starts a document, or at a seam that follows `before`."""
-    pieces = _pieces(probe, chunks, before)
+    pieces = pieces_of(probe, chunks, before)
     while batch := list(islice(pieces, _PIECES_A_CALL)):
         ids = encode(Ragged.from_texts([context + piece for context, piece in batch]))
         for row, (context, piece) in enumerate(batch):
             known = probe(context) if context else []
             if not np.array_equal(ids.row(row)[: len(known)], known):
-                raise WdsprepError(f"cannot cut a long document safely before {piece[:40]!r}. Split it into several.")
+                raise UnbrokenTextError(f"the text cannot be cut safely before {piece[:40]!r}")
             yield ids.row(row)[len(known) :]
 
 
-def _pieces(probe: Encode, chunks: Iterable[str], before: str) -> Iterator[tuple[str, str]]:
+def pieces_of(probe: Encode, chunks: Iterable[str], before: str = "") -> Iterator[tuple[str, str]]:
     """Each with the end of the text before it."""
     before, text, searched = before[-CONTEXT_CHARS:], "", PIECE_CHARS // 2
     for chunk in chunks:
@@ -89,18 +95,23 @@ def _pieces(probe: Encode, chunks: Iterable[str], before: str) -> Iterator[tuple
 def in_bounded_memory(encode: EncodeRows, probe: Encode, texts: Ragged) -> Ragged:
     """`encode(texts)`, with long rows in pieces: tokenizing takes up to a hundred times a text's size."""
 
-    def pieces(text: str) -> Ragged:
-        return Ragged.single(np.concatenate(list(encode_pieces(encode, probe, [text]))))
+    def in_pieces(row: int) -> Ragged:
+        try:
+            pieces = list(encode_pieces(encode, probe, to_texts(texts[row : row + 1])))
+        except UnbrokenTextError as error:
+            error.row = row
+            raise
+        return Ragged.single(np.concatenate(pieces))
 
     is_long = texts.lengths > 4 * PIECE_CHARS  # In bytes.
     if not is_long.any():
         return encode(texts)
-    long_ids = Ragged.concat([pieces(text) for text in to_texts(take(texts, is_long))])
+    long_ids = Ragged.concat([in_pieces(row) for row in np.flatnonzero(is_long).tolist()])
     return replaced(encode(emptied(texts, is_long)), is_long, long_ids)
 
 
-def _unbroken_error(text: str) -> WdsprepError:
-    return WdsprepError(
-        f"a document runs for over {MAX_UNBROKEN_CHARS:,} characters without a break between words, from "
-        f"{text[:40]!r}. Remove it, or set max_chars."
+def _unbroken_error(text: str) -> UnbrokenTextError:
+    return UnbrokenTextError(
+        f"the text runs for over {MAX_UNBROKEN_CHARS:,} characters without a break between words, from "
+        f"{text[:40]!r}, unless max_chars cuts it"
     )

@@ -13,12 +13,14 @@ from train_io.filesystems import filesystem, is_local, is_web, real_url, stamp_o
 from train_io.patterns import WILDCARD, existing_start, expand_braces, files_under, local_matches, remote_matches
 from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError, closest
+from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.schema import Source
+from wdsprep.recipe.values import TRAIN
 from wdsprep.sources import limits
 from wdsprep.sources.find.access import explaining_stores
 from wdsprep.sources.find.stamps import local_file, remote_file
-from wdsprep.sources.formats.registry import FORMAT_OF_SUFFIX
-from wdsprep.sources.formats.sniffing import suffix_of
+from wdsprep.sources.formats.registry import FORMAT_OF_SUFFIX, MARKDOWN_SUFFIXES
+from wdsprep.sources.formats.sniffing import document_of, suffix_of
 from wdsprep.sources.types import InputFile
 
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|(__MACOSX|__pycache__|_temporary|_delta_log)/)")
@@ -27,6 +29,7 @@ _SIDE_FILE = re.compile(
     r"|_SUCCESS|_(common_)?metadata|thumbs\.db|desktop\.ini|(dataset_(info|infos|dict)|manifest)\.json"
 )
 _DATASETS_CACHE = re.compile(r"/cache-[0-9a-f]{16}[^/]*\.arrow$")  # What `Dataset.map` leaves beside saved data.
+_HELD_OUT_NAME = re.compile(r"(?i)(?<![a-z])(test(ing|s)?|eval(uation)?|val(id|idation)?|dev)(_?set)?(?![a-z])")
 _SUFFIXES = {"shards": (".tar", ".tgz"), "tokens": (".npy", ".bin")}  # Other sources take those of the formats.
 # A file, and what it shares only with links to the same file: its inode, or else its URL.
 FoundFile = tuple[InputFile, object]
@@ -158,7 +161,25 @@ class _Lister:
             raise WdsprepError(f"{self._setting}: {pattern} has no data files. {fix}")
         if others:
             note(f"{self._setting}: leaving out {listed}: not data")
+        self._check_held_out_names(sorted(data), root, pattern)
         return sorted(data)
+
+    def _check_held_out_names(self, paths: list[str], root: str, pattern: str) -> None:
+        """A pattern that matches nothing but such files means them. So does one that spells out their folder."""
+
+        def is_held_out(path: str) -> bool:
+            is_one_document = document_of(self._source, path) == "file"  # Its name tells what it is about.
+            name = path[len(root) :]
+            return bool(_HELD_OUT_NAME.search(name.rpartition("/")[0] if is_one_document else name))
+
+        held_out = list(filter(is_held_out, paths)) if self._source.into == TRAIN else []
+        if 0 < len(held_out) < len(paths):
+            more = f" and {len(held_out) - 1:,} more like it" if len(held_out) > 1 else ""
+            problem = (
+                f"{self._setting}: {pattern} puts {held_out[0]}{more} into train. Narrow the pattern, and give "
+                "held-out files a source of their own, with into: validation or into: test."
+            )
+            stop_unless_allowed(self._source.allow, ("held_out_files", problem))
 
     def _refuse_saved_dataset(self, data: set[str], visible: set[str]) -> None:
         for path in sorted(data):
@@ -171,7 +192,7 @@ class _Lister:
 
     def _data_suffixes(self, present: set[str]) -> set[str]:
         known = present.intersection(_SUFFIXES.get(self._kind, FORMAT_OF_SUFFIX))
-        known = known - {".md"} or known  # Beside data, Markdown describes it.
+        known = known - set(MARKDOWN_SUFFIXES) or known  # Beside data, Markdown describes it.
         if not self._source.format:
             return known
         format = "jsonl" if self._source.format == "json" else self._source.format

@@ -29,7 +29,7 @@ def needed_columns(source: Source, names: Sequence[str], paths: Sequence[str] | 
     with suppress(BadRow):
         found = [match_column(path, names) for path in paths or []]
         if found and all(found):
-            found += [match_column(name, names) for name in source.unread_chat_columns]  # To warn of them.
+            found += [match_column(name, names) for name in source.unread_chat_columns]  # To check them.
             return list(dict.fromkeys(match.name for match in found if match))
     return list(names)
 
@@ -58,6 +58,18 @@ def _parquet(stream: Any) -> Any:
     # With a buffer, a column is read page by page, however large its row group.
     size = 4 << 20 if isinstance(stream, pa.PythonFile) else 1 << 20
     return ParquetFile(stream, buffer_size=size, pre_buffer=False, page_checksum_verification=True)
+
+
+def _arrow(stream: Any) -> Any:
+    has_footer = stream.read(6) == b"ARROW1"
+    stream.seek(0)
+    options = pa.ipc.IpcReadOptions(use_threads=False)
+    return (pa.ipc.open_file if has_footer else pa.ipc.open_stream)(stream, options=options)
+
+
+def schema_of(sniffed: SniffedFile) -> pa.Schema:
+    with _open(sniffed) as stream:
+        return _parquet(stream).schema_arrow if sniffed.format == "parquet" else _arrow(stream).schema
 
 
 def _group_positions(metadata: Any, size: int) -> list[int]:
@@ -91,7 +103,7 @@ def read_parquet(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) 
             if part.start <= position < part.end:
                 count = 1 if sniffed.source.image_templates else _FIRST_PARQUET_ROWS
                 for batch in file.iter_batches(count, [group], columns, use_threads=False):
-                    yield from _rows(sniffed, batch, columns, first_row)
+                    yield from _rows(sniffed, batch, columns, len(file.schema_arrow), first_row)
                     first_row += len(batch)
                     fitting = len(batch) * limits.BATCH_BYTES // 2 // max(batch.nbytes, 1)
                     count = max(min(4 * count, fitting, _MAX_PARQUET_ROWS), 1)
@@ -103,10 +115,8 @@ def read_parquet(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) 
 
 def read_arrow(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Iterator[Block]:
     with _open(sniffed) as stream:
-        has_footer = stream.read(6) == b"ARROW1"
-        stream.seek(0)
-        options = pa.ipc.IpcReadOptions(use_threads=False)
-        reader = (pa.ipc.open_file if has_footer else pa.ipc.open_stream)(stream, options=options)
+        reader = _arrow(stream)
+        has_footer = isinstance(reader, pa.ipc.RecordBatchFileReader)
         yield _header(reader.schema)
         columns = needed_columns(sniffed.source, reader.schema.names, paths)
         batches = _listed_batches(sniffed, reader, part) if has_footer else _streamed_batches(reader, stream, part)
@@ -114,7 +124,7 @@ def read_arrow(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) ->
             batch = batch.select([batch.schema.names.index(name) for name in columns])
             for column in batch.columns:  # Arrow's reader trusts the offsets.
                 column.validate(full=True)
-            yield from _rows(sniffed, batch, columns, first_row)
+            yield from _rows(sniffed, batch, columns, len(reader.schema), first_row)
 
 
 def _listed_batches(sniffed: SniffedFile, reader: Any, part: Part) -> Iterator[tuple[pa.RecordBatch, RowCount]]:
@@ -149,10 +159,13 @@ def _header(schema: pa.Schema) -> RowBatch:
     return RowBatch.header(dict(zip(schema.names, schema.types, strict=True)))
 
 
-def _rows(sniffed: SniffedFile, batch: pa.RecordBatch, columns: list[str], first_row: RowCount) -> Iterator[Block]:
+def _rows(
+    sniffed: SniffedFile, batch: pa.RecordBatch, columns: list[str], file_columns: int, first_row: RowCount
+) -> Iterator[Block]:
     """The batch, which has `first_row` rows before it in the file, in slices of a bounded size."""
     data = {name: batch.column(batch.schema.names.index(name)) for name in columns}
     rows = RowBatch(data, len(batch), functools.partial(_place, sniffed.name, first_row), batch.nbytes)
+    rows.has_unread_columns = len(columns) < file_columns
     size = sum(map(_decoded_size, data.values()))
     step = max(len(batch) * limits.BATCH_BYTES // max(size, 1), 1)
     for start in range(0, len(batch), step):

@@ -139,12 +139,21 @@ class _Parser:
         if not len(table):
             return None
         columns = {name: table[name].combine_chunks() for name in self._columns}
-        return RowBatch(columns, len(table), _LateLocator(self, data, size, line), size)
+        has_unread_columns = len(columns) < len(dialect.names)
+        if has_unread_columns and np.logical_and.reduce(list(map(strings.is_blank, columns.values()))).any():
+            return None  # Only the other cells tell whether that row is empty.
+        locate = _LateLocator(self, data, size, line)
+        return RowBatch(columns, len(table), locate, size, has_unread_columns=has_unread_columns)
 
     def with_python(self, data: bytes, start: int, stop: int, is_last_block: bool, line: int) -> RowBatch:
         parsed = self._parse(data, start, stop, is_last_block, line)
-        columns = {name: strings.from_strings([row[i] for row in parsed.rows]) for name, i in self._columns.items()}
-        return RowBatch(columns, len(parsed.rows), locator(self._name, parsed.lines), parsed.nbytes, parsed.faults)
+        names = self._dialect.names
+        has_empty_row = not all(any(map(str.strip, row)) for row in parsed.rows)  # As spreadsheets save them.
+        places = {name: names.index(name) for name in names} if has_empty_row else self._columns
+        columns = {name: strings.from_strings([row[i] for row in parsed.rows]) for name, i in places.items()}
+        rows = RowBatch(columns, len(parsed.rows), locator(self._name, parsed.lines), parsed.nbytes, parsed.faults)
+        rows.has_unread_columns = len(columns) < len(names)
+        return rows
 
     def _parse(self, data: bytes, start: int, stop: int, is_last_block: bool, line: int) -> _Parsed:
         """The whole rows that begin from `start` up to `stop`."""

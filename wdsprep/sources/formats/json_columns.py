@@ -24,7 +24,7 @@ class JsonColumns:
     def __init__(self, names: Sequence[str]) -> None:
         self._names, self._refusals = names, 0
 
-    def columns(self, lines: bytes) -> dict[str, pa.Array] | None:
+    def columns(self, lines: bytes) -> tuple[dict[str, pa.Array], bool] | None:
         """None unless each line is an object like the first, and has a string under each of those very names."""
         if self._refusals >= _MOST_REFUSALS:
             return None
@@ -36,7 +36,7 @@ class JsonColumns:
         self._refusals = 0
         return columns
 
-    def _parse(self, lines: bytes) -> dict[str, pa.Array]:
+    def _parse(self, lines: bytes) -> tuple[dict[str, pa.Array], bool]:
         import pyarrow.json
 
         line_ends = _ends_of_object_lines(lines)
@@ -51,7 +51,7 @@ class JsonColumns:
         columns = {name: table[name].chunk(0) for name in self._names}
         _require(all(len(column) == len(table) and not column.null_count for column in columns.values()))
         # Without a bitmap of nulls, which would count in the size of a batch.
-        return {name: to_strings(from_arrow(column)) for name, column in columns.items()}
+        return {name: to_strings(from_arrow(column)) for name, column in columns.items()}, len(first) > len(columns)
 
 
 def _require(is_plain: bool) -> None:

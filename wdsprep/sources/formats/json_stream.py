@@ -1,17 +1,23 @@
-"""JSON that is not one value a line: an array of rows, or objects spread over lines. It is never held whole."""
+"""JSON that is not one value a line: an array of rows, bare or in an object, or objects spread over lines.
+
+It is never held whole.
+"""
 
 import codecs
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
+from typing import Any
 
 from wdsprep.errors import WdsprepError
 from wdsprep.sources import limits
+from wdsprep.sources.column_paths import match_column
 from wdsprep.sources.formats.encodings import encoding_fault
 from wdsprep.sources.formats.json_lines import as_row, syntax_fault
 from wdsprep.sources.formats.lines import unix_line_ends
 from wdsprep.sources.formats.sniffed import SniffedFile
-from wdsprep.sources.rows import BadRow, FoundRow, RowBatch, in_batches
+from wdsprep.sources.rows import BadRow, FoundRow, Row, RowBatch, in_batches
 from wdsprep.sources.types import Part
 
 _SPACE = re.compile("[ \t\n\ufeff\x1a]*")
@@ -20,7 +26,26 @@ _LONGEST_TOKEN = 16  # An error this near the end of what is held may only mean 
 
 
 def read(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Iterator[RowBatch]:
-    return in_batches(_Scanner(sniffed).rows(), sniffed.name)
+    key = _key_of_rows(sniffed, paths) if paths else None
+    scanner = _Scanner(sniffed)
+    return in_batches(scanner.rows() if key is None else scanner.rows_under(key), sniffed.name)
+
+
+def _key_of_rows(sniffed: SniffedFile, paths: Sequence[str]) -> str | None:
+    """If the file is one object around one list of rows, which have more of the recipe's columns than it has itself."""
+    outline = _Scanner(sniffed).outline()
+    first_rows = {key: value[0] for key, value in outline.items() if isinstance(value, list) and value}
+    first_rows = {key: row for key, row in first_rows.items() if isinstance(row, dict)}
+    if len(first_rows) != 1:
+        return None
+
+    def columns_in(row: Row) -> int:
+        with suppress(BadRow):
+            return sum(match_column(path, row) is not None for path in paths)
+        return 0
+
+    ((key, first_row),) = first_rows.items()
+    return key if columns_in(first_row) > columns_in(outline) else None
 
 
 class _Scanner:
@@ -34,19 +59,60 @@ class _Scanner:
 
     def rows(self) -> Iterator[FoundRow]:
         while mark := self._peek():
-            if mark != "[":
+            if mark == "[":
+                yield from (self._next_row() for _ in self._items("]"))
+            else:
                 yield self._next_row()
-                continue
+
+    def rows_under(self, wanted: str) -> Iterator[FoundRow]:
+        for key in self._keys():
+            if key == wanted and self._peek() == "[":
+                yield from (self._next_row() for _ in self._items("]"))
+            else:
+                self._shortened_value()
+
+    def outline(self) -> Row:
+        """The file's one object, with only the first item of each list. Empty if the file is anything else."""
+        if self._peek() != "{":
+            return {}
+        outline = {key: self._shortened_value() for key in self._keys()}
+        return {} if self._peek() else outline
+
+    def _shortened_value(self) -> Any:
+        if self._peek() != "[":
+            return self._next_value()[0]
+        first: list[Any] = []
+        for _ in self._items("]"):
+            item = self._next_value()[0]
+            first = first or [item]
+        return first
+
+    def _keys(self) -> Iterator[str]:
+        """Of the object that starts here. The caller takes each one's value."""
+        self._peek()
+        for _ in self._items("}"):
+            key = self._next_value()[0]
+            if not isinstance(key, str) or self._peek() != ":":
+                raise self._error("this is not valid JSON: a key in double quotes and a colon must come here")
             self._position += 1
-            while self._peek() != "]":
-                if not self._peek():
-                    raise self._error("the file ends before the array's closing ]. It is cut short; copy it again")
-                yield self._next_row()
-                if self._peek() == ",":
-                    self._position += 1
-                elif self._peek() not in ("]", ""):
-                    raise self._error(f"this is not valid JSON: {self._peek()!r} follows a row, in place of , or ]")
-            self._position += 1
+            self._peek()
+            yield key
+
+    def _items(self, closing: str) -> Iterator[None]:
+        """Stops at each item of the array or object that starts here, for the caller to take."""
+        self._position += 1
+        while self._peek() != closing:
+            if not self._peek():
+                kind = "array" if closing == "]" else "object"
+                raise self._error(
+                    f"the file ends before the {kind}'s closing {closing}. It is cut short; copy it again"
+                )
+            yield
+            if self._peek() == ",":
+                self._position += 1
+            elif self._peek() not in (closing, ""):
+                raise self._error(f"this is not valid JSON: {self._peek()!r} follows a row, in place of , or {closing}")
+        self._position += 1
 
     def _peek(self) -> str:
         """Go to the next character that is not a space. It is "" at the end."""
@@ -57,6 +123,14 @@ class _Scanner:
                 return self._text[self._position : self._position + 1]
 
     def _next_row(self) -> FoundRow:
+        line = self._line
+        value, text = self._next_value()
+        if not text.isascii() and _UNDECODED.search(text):
+            return BadRow(encoding_fault(text.encode(errors="surrogateescape"), self._encoding)), line, len(text)
+        return as_row(value), line, len(text)
+
+    def _next_value(self) -> tuple[Any, str]:
+        """With its text."""
         while True:
             try:
                 value, end = self._decode(self._text, self._position)
@@ -75,11 +149,9 @@ class _Scanner:
                 raise self._too_long()
             if end <= len(self._text) - _LONGEST_TOKEN or not self._read_more():  # A number may go on.
                 break
-        text, line = self._text[self._position : end], self._line
+        text = self._text[self._position : end]
         self._advance(end)
-        if not text.isascii() and _UNDECODED.search(text):
-            return BadRow(encoding_fault(text.encode(errors="surrogateescape"), self._encoding)), line, len(text)
-        return as_row(value), line, len(text)
+        return value, text
 
     def _advance(self, position: int) -> None:
         self._line += self._text.count("\n", self._position, position)

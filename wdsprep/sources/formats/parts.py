@@ -9,7 +9,7 @@ from wdsprep.sources.find.access import read_small
 from wdsprep.sources.formats.compression import compression_of
 from wdsprep.sources.formats.registry import FORMATS
 from wdsprep.sources.formats.sniffed import SniffedFile
-from wdsprep.sources.formats.sniffing import sniff
+from wdsprep.sources.formats.sniffing import document_of, sniff
 from wdsprep.sources.formats.tokens import token_layout
 from wdsprep.sources.rows import RowBatch, parsed
 from wdsprep.sources.types import InputFile, Part
@@ -22,7 +22,7 @@ def cut_into_parts(source: Source, file: InputFile, size: int) -> list[Part]:
         step = max(size // layout.dtype.itemsize, 1) * layout.dtype.itemsize
         return _parts(file, range(layout.offset + step, file.size, step), long=True)
     is_plain = not source.map and not source.clean and source.templates == {"text": "{text}"}
-    may_be_long = source.document == "file" and is_plain
+    may_be_long = document_of(source, file.url) == "file" and is_plain
     is_small = file.size <= size and not (may_be_long and _may_be_compressed(source, file))
     if is_small or not (sniffed := sniff(source, file)):  # A small file is spared the sniffing.
         return [Part.whole(file)]

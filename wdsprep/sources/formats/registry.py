@@ -14,8 +14,11 @@ from wdsprep.sources.types import Part
 
 
 class ColumnParser(Protocol):
-    def columns(self, lines: bytes) -> dict[str, pa.Array] | None:
-        """What the format's reader would give, with a row for each line. None leaves the lines to that reader."""
+    def columns(self, lines: bytes) -> tuple[dict[str, pa.Array], bool] | None:
+        """What the format's reader would give, with a row for each line, and whether the lines have more columns.
+
+        None leaves the lines to that reader.
+        """
 
 
 @dataclass(frozen=True)
@@ -33,9 +36,10 @@ class Format:
     column_parser: Callable[[Sequence[str]], ColumnParser] | None = None
 
 
+MARKDOWN_SUFFIXES = (".md", ".markdown")
 # Where a Hub dataset has equally many files of two formats, the later is read.
 FORMATS = {
-    "text": Format(text.read, (".txt", ".text", ".md"), text.part_starts),
+    "text": Format(text.read, (".txt", ".text", *MARKDOWN_SUFFIXES), text.part_starts),
     "csv": Format(delimited.read, (".csv", ".psv")),
     "tsv": Format(delimited.read, (".tsv", ".tab")),
     "jsonl": Format(

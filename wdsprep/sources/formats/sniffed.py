@@ -27,6 +27,7 @@ class SniffedFile:
     encoding: str = UTF8
     mark_bytes: int = 0  # The length of its byte-order mark.
     stored: bytes | None = None  # All the bytes of a small file, which is then not opened again.
+    document: str = "line"  # In a text file.
 
     @property
     def name(self) -> str:

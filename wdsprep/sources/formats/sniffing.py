@@ -10,7 +10,7 @@ from wdsprep.sources import limits
 from wdsprep.sources.find.access import read_small
 from wdsprep.sources.formats.compression import SUFFIXES, compression_of, decompressed
 from wdsprep.sources.formats.encodings import encoding_of, to_utf8
-from wdsprep.sources.formats.registry import FORMAT_OF_SUFFIX, FORMATS
+from wdsprep.sources.formats.registry import FORMAT_OF_SUFFIX, FORMATS, MARKDOWN_SUFFIXES
 from wdsprep.sources.formats.sniffed import SniffedFile, open_unless_held
 from wdsprep.sources.types import InputFile
 
@@ -28,6 +28,7 @@ _STRANGERS = {
     rb"\x80[\x02-\x05]": "a Python pickle, which is never loaded. Save the data in another format",
 }
 _ANY_STRANGER = re.compile(b"|".join(_STRANGERS))
+_LONE_LINE_WITH_ROWS = re.compile(rb'(?=\s*+[^\r\n]*+\s*+\Z)\s*\{.*?": *\[ *\{')
 _WEB_PAGE = re.compile(rb"(?i)\s*(<!doctype html|<html[\s>]|<\?xml[^>]*>\s*<Error>)")
 
 
@@ -82,11 +83,13 @@ def sniff(source: Source, file: InputFile) -> SniffedFile | None:
     if len(text) > 100 and text.count(0) * 4 > len(text):
         raise WdsprepError(f"{file.url} holds binary data, not text. Remove it, or set the source's encoding")
     if format in ("json", "jsonl") or (format is None and text.lstrip().startswith((b'{"', b"[{"))):
-        format = "jsonl" if _is_one_value_a_line(text.decode(errors="replace")) else "json"
+        may_wrap_rows = (source.format == "json" or suffix_of(file.url) == ".json") and _LONE_LINE_WITH_ROWS.match(text)
+        format = "jsonl" if _is_one_value_a_line(text.decode(errors="replace")) and not may_wrap_rows else "json"
     if format is None:
         names = ", ".join(dict.fromkeys(FORMAT_OF_SUFFIX.values()))
         raise RecipeError(f"cannot tell the format of {file.url} from its name. Add format: to its source: {names}")
-    return SniffedFile(source, file, format, compression, encoding, mark_bytes, whole)
+    document = document_of(source, file.url)
+    return SniffedFile(source, file, format, compression, encoding, mark_bytes, whole, document)
 
 
 def _is_shard(source: Source, file: InputFile, head: bytes) -> bool:
@@ -116,3 +119,8 @@ def _is_one_value_a_line(head: str) -> bool:
         return json.JSONDecoder().raw_decode(head)[1] <= len(lines[0])
     except (ValueError, RecursionError):
         return len(lines) < 2 or not (lines[0] == "{" or re.search(r'":\s*\[$', lines[0]))
+
+
+def document_of(source: Source, url: str) -> str:
+    """What a document of a text file is. Markdown's lines mean nothing alone."""
+    return source.document or ("file" if suffix_of(url) in MARKDOWN_SUFFIXES else "line")

@@ -12,6 +12,7 @@ from train_io.errors import DatasetError
 from train_io.format.tars import Member, TarReader
 from wdsprep.errors import WdsprepError
 from wdsprep.images.found import LocatedBytes
+from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.sources import limits
 from wdsprep.sources.column_paths import folded, look_up, match_column, row_dicts
 from wdsprep.sources.find.access import location_in
@@ -48,7 +49,7 @@ def _samples(sniffed: SniffedFile, paths: Sequence[str] | None) -> Iterator[Foun
             for key, members in groupby(files, lambda member: member.key):
                 try:
                     row, nbytes = _sample(sniffed, tar, members, wanted)
-                    _require_adjacent(key, _used_members(row, wanted.paths), used_before)
+                    _require_adjacent(sniffed, key, _used_members(row, wanted.paths), used_before)
                 except BadRow as fault:
                     yield BadRow(str(fault)), f"sample {key}", _LEAST_SAMPLE_BYTES
                 else:
@@ -142,14 +143,19 @@ def _used_suffixes(suffixes: tuple[str, ...], paths: tuple[str, ...] | None) -> 
     return frozenset(filter(is_used, suffixes))
 
 
-def _require_adjacent(key: str, used: frozenset[str], used_before: dict[str, frozenset[str]]) -> None:
+def _require_adjacent(
+    sniffed: SniffedFile, key: str, used: frozenset[str], used_before: dict[str, frozenset[str]]
+) -> None:
     """A key that comes back with the same members is another sample, as stock webdataset has it."""
     earlier = used_before.get(key)
     if earlier and used and not earlier & used:
-        raise BadRow(
+        problem = (
             f"its members are not adjacent, as {key}.{min(used)} comes after other samples. "
             "Make the tar again with `tar --sort=name`"
         )
+        # Skipping this half would not undo the first, which has passed for a whole sample.
+        stop_unless_allowed(sniffed.source.allow, ("members_apart", f"{sniffed.name}:sample {key}: {problem}."))
+        raise BadRow(problem)
     if used:
         used_before[key] = used
 

@@ -17,11 +17,11 @@ _HEADER = RowBatch.header({"text": pa.large_string()})
 
 def read(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Iterator[Block]:
     yield _HEADER
-    yield from {"line": _lines, "paragraph": _paragraphs, "file": _file}[sniffed.source.document](sniffed, part)
+    yield from {"line": _lines, "paragraph": _paragraphs, "file": _file}[sniffed.document](sniffed, part)
 
 
 def part_starts(sniffed: SniffedFile, part_bytes: int) -> list[int]:
-    return sniffed.even_starts(part_bytes) if sniffed.seekable and sniffed.source.document != "file" else []
+    return sniffed.even_starts(part_bytes) if sniffed.seekable and sniffed.document != "file" else []
 
 
 def _rows(sniffed: SniffedFile, texts: list[bytes], locate: Callable[[int], str]) -> RowBatch:

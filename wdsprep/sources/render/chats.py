@@ -1,4 +1,4 @@
-"""A row's chat from its columns, and warnings of chats that a recipe reads in part or as text."""
+"""A row's chat from its columns, and findings of chats that a recipe reads in part or as text."""
 
 import json
 import re
@@ -11,6 +11,7 @@ import numpy as np
 import pyarrow as pa
 
 from wdsprep.arrays import from_arrow
+from wdsprep.counts import Finding
 from wdsprep.recipe.schema import Source
 from wdsprep.sources.column_paths import MISSING, folded, to_python, values_of
 from wdsprep.sources.render.templates import column_name
@@ -35,11 +36,11 @@ def chats_of(source: Source, message_columns: list[str], rows: RowBatch) -> list
     return list(zip(chats, tools, strict=True))
 
 
-def unread_column_warnings(source: Source, rows: RowBatch, chats: list[Any], kept: np.ndarray) -> Counter[str]:
+def unread_chat_columns(source: Source, rows: RowBatch, chats: list[Any], kept: np.ndarray) -> Counter[Finding]:
     """For columns that, by their names, hold a part of the chat. `chats` are those of the rows `kept`."""
-    warnings: Counter[str] = Counter()
+    findings: Counter[Finding] = Counter()
     if not source.unread_chat_columns:
-        return warnings
+        return findings
     names = set().union(*rows.data) if isinstance(rows.data, list) else rows.data
     present = {folded(str(name)) for name in names}
     for column, key in source.unread_chat_columns.items():
@@ -50,16 +51,17 @@ def unread_column_warnings(source: Source, rows: RowBatch, chats: list[Any], kep
         for row, (chat, _) in zip(kept.tolist(), chats, strict=True):
             text = texts[row].strip()
             if text not in ("", "[]") and text not in (system_text(chat) or ""):
-                warnings[f"the column {column} is left out of N chats. To use it, add {key}: {column}."] += 1
-    return warnings
+                problem = f"have a value in the column {column}, which is left out. To use it, add {key}: {column}."
+                findings[Finding("unread_column", problem)] += 1
+    return findings
 
 
-def list_warnings(path: str, texts: pa.LargeStringArray, kept: np.ndarray, is_main: bool) -> Counter[str]:
+def lists_as_text(path: str, texts: pa.LargeStringArray, kept: np.ndarray, is_main: bool) -> Counter[Finding]:
     """For a column of the main sequence, or a kept one, that holds messages or ids, whose JSON would be learnt."""
-    warnings: Counter[str] = Counter()
+    findings: Counter[Finding] = Counter()
     values = from_arrow(texts)
     if not len(values.values):
-        return warnings
+        return findings
     if is_main:
         for_chats = f"in place of the templates: messages: {path}, or messages: [prompt, completion]"
         for_ids = "save them as a .npy or .bin file, and name that in tokens"
@@ -71,16 +73,17 @@ def list_warnings(path: str, texts: pa.LargeStringArray, kept: np.ndarray, is_ma
     for row in opened[values.values[values.offsets[opened + 1] - 1] == ord("]")].tolist():
         value = values.row(row).tobytes()
         if _MESSAGES.match(value):
-            warnings[
-                f"{{{path}}} is a list of messages in N rows, and is tokenized as JSON text. For chats, name such "
-                f"columns in messages, {for_chats}."
-            ] += 1
+            problem = (
+                f"have messages in {{{path}}}, which are tokenized as JSON text. Name it in messages, {for_chats}."
+            )
+            findings[Finding("json_text", problem)] += 1
         elif _IDS.fullmatch(value):
-            warnings[
-                f"{{{path}}} is a list of whole numbers in N rows, and is tokenized as JSON text. "
+            problem = (
+                f"have a list of whole numbers in {{{path}}}, which is tokenized as JSON text. "
                 f"If they are token ids, {for_ids}."
-            ] += 1
-    return warnings
+            )
+            findings[Finding("json_text", problem)] += 1
+    return findings
 
 
 def _json_values(rows: RowBatch, setting: str) -> list[Any]:

@@ -9,14 +9,14 @@ from typing import Any
 import pyarrow as pa
 
 from train_io.errors import redact
-from wdsprep.console import warn
 from wdsprep.errors import RecipeError, WdsprepError, closest
+from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.sources import limits
 from wdsprep.sources.column_paths import MISSING, folded, look_up, match_column, row_dicts
 from wdsprep.sources.formats.parts import read_rows
 from wdsprep.sources.formats.sniffing import sniff, suffix_of
-from wdsprep.sources.render.mapping import apply_map, load_map
+from wdsprep.sources.render.mapping import apart_if_mapped, apply_map, load_map
 from wdsprep.sources.render.templates import marked_paths, optional_paths, parse_templates, used_paths
 from wdsprep.sources.rows import BadRow, RowBatch, excerpt
 from wdsprep.sources.types import InputFile, Part
@@ -54,23 +54,27 @@ def true_names(recipe: Recipe, name: str, file: InputFile) -> list[str]:
 
 
 def check_header(name: str, source: Source, file: InputFile) -> None:
-    """Warn where a table's first row seems to be data and is taken for its header, or the other way round."""
+    """Stop where a table's first row seems to be data and is taken for its header, or the other way round."""
+    if not (source.columns or source.map):  # Then the templates' names were found in the header.
+        return
     is_table = _is_table(source, file)
     if source.columns and not is_table:
         raise RecipeError(f"sources.{name}.columns names the columns of a table, and {file.url} is none. Remove it")
-    if not is_table or not (source.columns or source.map):  # Then the templates' names were found in the header.
+    if not is_table:
         return
     batches = read_rows(source, Part.whole(file), None)  # The first has the header's names, and no rows.
     rows = next(islice(batches, 1, None) if source.columns else batches, None)
     if rows is None or not isinstance(rows.data, dict):
         return
     if source.columns and (cell := _cell_like_a_name(rows.data)):
-        warn(
-            f"sources.{name}: the first row of {file.url} holds {excerpt(cell)}, which looks like a header. "
-            "With columns it is read as data. If the table has a header, remove columns and use its names."
+        problem = (
+            f"the first row of {file.url} holds {excerpt(cell)}, which looks like a header, and with columns it is "
+            "read as data. If the table has a header, remove columns and use its names."
         )
+        stop_unless_allowed(source.allow, ("header", f"sources.{name}: {problem}"))
     if not source.columns and (cell := _name_like_data(rows.data)):
-        warn(f"sources.{name}: the header of {file.url} holds {excerpt(cell)}, which looks like data. {_NO_HEADER}")
+        problem = f"the header of {file.url} holds {excerpt(cell)}, which looks like data. {_NO_HEADER}"
+        stop_unless_allowed(source.allow, ("header", f"sources.{name}: {problem}"))
 
 
 def _cell_like_a_name(columns: Mapping[str, pa.Array]) -> str | None:
@@ -94,6 +98,15 @@ def _name_like_data(names: Iterable[str]) -> str | None:
 def _is_table(source: Source, file: InputFile) -> bool:
     sniffed = sniff(source, file)
     return sniffed is not None and sniffed.format in ("csv", "tsv")
+
+
+def check_columns_of(recipe: Recipe, name: str, file: InputFile) -> None:
+    """`require_columns`, for the driver."""
+    apart_if_mapped(recipe.sources[name], _load_and_require_columns, recipe, name, file)
+
+
+def _load_and_require_columns(recipe: Recipe, name: str, file: InputFile) -> None:
+    require_columns(recipe, name, file, true_names(recipe, name, file))
 
 
 def require_columns(recipe: Recipe, name: str, file: InputFile, named: Collection[str]) -> None:
@@ -147,7 +160,7 @@ def _require_in_schema(
 
 def _refuse_wrapped_rows(source: Source, file: InputFile, paths: list[str]) -> None:
     """A .json file that is one object usually holds a whole table, which must not become a single document."""
-    first = list(islice((row for rows in read_rows(source, Part.whole(file), None) for row in row_dicts(rows)), 2))
+    first = list(islice((row for rows in read_rows(source, Part.whole(file), paths) for row in row_dicts(rows)), 2))
     if len(first) != 1 or not any(isinstance(value, list | dict) for value in first[0].values()):
         return
     with suppress(BadRow):
@@ -155,8 +168,9 @@ def _refuse_wrapped_rows(source: Source, file: InputFile, paths: list[str]) -> N
         has_rows = any(isinstance(value, list) and value and isinstance(value[0], dict) for value in first[0].values())
         if all(isinstance(value, list | dict) or (value is MISSING and has_rows) for value in values):
             raise WdsprepError(
-                f"{file.url} is one object around all its rows. Save them as an array or as JSONL, as pandas does "
-                "with orient='records'; or, if it is one row, name the file .jsonl"
+                f"{file.url} is one object, and not around one list of rows with the recipe's columns. Save "
+                "the rows as an array or as JSONL, as pandas does with orient='records'; or, if it is one row, name "
+                "the file .jsonl"
             )
 
 

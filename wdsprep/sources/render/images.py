@@ -1,5 +1,6 @@
 """A row's image: the bytes in a member or a column, or the file that a path names."""
 
+import functools
 import os
 import posixpath
 import threading
@@ -12,13 +13,14 @@ import pyarrow as pa
 
 from train_io.client import concurrently
 from train_io.errors import NotFoundError, redact
-from train_io.filesystems import is_local, is_web, store_of
+from train_io.filesystems import is_local, is_web, real_url, store_of
 from train_io.storage import read_range
 from wdsprep.images.checks import BadImageError
 from wdsprep.images.column import BYTES_AT_ONCE, REQUESTS_AT_ONCE
 from wdsprep.images.found import NO_IMAGE, FoundImage, LocatedBytes, Location
+from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.schema import Source
-from wdsprep.sources import limits
+from wdsprep.sources import limits, side_files
 from wdsprep.sources.column_paths import MISSING, to_python, values_of
 from wdsprep.sources.find.access import explaining_stores, location_in
 from wdsprep.sources.render.templates import Template
@@ -30,14 +32,21 @@ _LONGEST_PATH = 1024
 _FEWEST_REQUESTS = 4  # At once: for large images, and until their size is known.
 
 
+class _OutsideError(BadImageError):
+    """It is no bad row: skipping those would make the stored rows depend on `allow`."""
+
+
 def images_of(
     source: Source, template: Template, rows: RowBatch, file: InputFile, blank: np.ndarray
 ) -> list[FoundImage]:
     """Each row's checked image. Rows that have none are added to `rows.faults`, unless they are `blank` or lost."""
-    values, beside = _values(template, rows), _Beside(source, file)
+    values, beside = _values(template, rows), _Beside(source, file, template)
     wanted = [row for row in np.flatnonzero(~blank).tolist() if row not in rows.faults and row not in rows.drop_reasons]
+    rows.names_files |= any(_path_in(values[row]) for row in wanted)
     images = [NO_IMAGE] * rows.count
     for row, loaded in zip(wanted, _each_loaded([values[row] for row in wanted], beside, file), strict=True):
+        if isinstance(loaded, _OutsideError):
+            stop_unless_allowed((), ("outside_paths", f"{rows.locate(row)}: the image {template.text} {loaded}"))
         try:
             images[row] = _checked(loaded)
         except BadImageError as fault:
@@ -83,15 +92,25 @@ class _Loaded(NamedTuple):
 def _load(value: Any, beside: "_Beside", cancelled: threading.Event | None) -> _Loaded:
     if isinstance(value, LocatedBytes) and value.location:
         return _Loaded(value, value.location)
-    if isinstance(value, Mapping) and value.keys() & {"bytes", "path"}:  # As the datasets library stores one.
-        value = value.get("path") if value.get("bytes") is None else value["bytes"]
+    if path := _path_in(value):
+        return beside.load(path, cancelled)
+    value = _unwrapped(value)
     if isinstance(value, bytes | bytearray | memoryview):
         return _Loaded(bytes(value), None)
-    if value is None or value is MISSING or (isinstance(value, str) and not value.strip()):
+    if value is None or value is MISSING or isinstance(value, str):
         raise BadImageError("is missing")
-    if not isinstance(value, str | os.PathLike):
-        raise BadImageError(f"is of the type {type(value).__name__}. Give the bytes of an image file, or its path")
-    return beside.load(os.fspath(value), cancelled)
+    raise BadImageError(f"is of the type {type(value).__name__}. Give the bytes of an image file, or its path")
+
+
+def _unwrapped(value: Any) -> Any:
+    if isinstance(value, Mapping) and value.keys() & {"bytes", "path"}:  # As the datasets library stores one.
+        return value.get("path") if value.get("bytes") is None else value["bytes"]
+    return value
+
+
+def _path_in(value: Any) -> str | None:
+    value = _unwrapped(value)
+    return os.fspath(value) if isinstance(value, str | os.PathLike) and os.fspath(value).strip() else None
 
 
 def _checked(loaded: _Loaded | BadImageError) -> FoundImage:
@@ -106,41 +125,62 @@ def _checked(loaded: _Loaded | BadImageError) -> FoundImage:
 
 
 class _Beside:
-    """The files that a data file may name: those on its own disk, or in its own bucket or on its own server."""
+    """The files that a data file may name: those in or below its folder, or the one that the template starts with.
 
-    def __init__(self, source: Source, file: InputFile) -> None:
+    Downloaded data could otherwise put any image that the user can read into the shards.
+    """
+
+    def __init__(self, source: Source, file: InputFile, template: Template) -> None:
         self._source, self._file = source, file
+        self._folder = (file.url.partition("?")[0] if is_web(file.url) else file.url).rpartition("/")[0]
+        self._store, self._start = store_of(self._folder), template.literals[0]
+
+    @functools.cached_property
+    def _open_folders(self) -> tuple[str, ...]:
+        # In the Hugging Face cache, the data file and its images are links into one folder.
+        folders = [self._folder, real_url(self._file.url).rpartition("/")[0]]
+        named = self._url_of(self._start[: self._start.replace("\\", "/").rfind("/") + 1])
+        if not f"{posixpath.normpath(named)}/".startswith(f"{posixpath.normpath(self._folder)}/"):
+            folders.append(named)
+        return tuple(f"{real_url(folder or '/').rstrip('/')}/" for folder in folders)
 
     def load(self, path: str, cancelled: threading.Event | None) -> _Loaded:
         if len(path) > _LONGEST_PATH:
             raise BadImageError(f"is {excerpt(path)}, which is no path. For base64, have a map function decode it")
-        url = self._url_of(path.removeprefix("file://") if is_local(self._file.url) else path)
+        url = self._url_of(path)
+        if "outside_paths" not in self._source.allow and not real_url(url).startswith(self._open_folders):
+            raise _OutsideError(
+                f"is {excerpt(path)}, which leads to {redact(real_url(url))}, outside the folder of its data file. "
+                "Check that you trust the data."
+            )
         if (data := self._read(url, cancelled)) is None:
             raise BadImageError(f"names {redact(url)}, which does not exist")
         return _Loaded(data, location_in(self._source, replace(self._file, url=url), 0), redact(url))
 
     def _url_of(self, path: str) -> str:
-        folder = self._file.url.partition("?")[0] if is_web(self._file.url) else self._file.url
-        folder = folder.rpartition("/")[0]
-        store = store_of(folder)
+        folder, store = self._folder, self._store
+        path = path if store else path.removeprefix("file://")
+        if "\\" in path and (store or not os.path.lexists(posixpath.join(folder, path))):  # It was written on Windows.
+            path = path.replace("\\", "/")
         if "://" in path and not (store and path.startswith(f"{store}/")):
             raise BadImageError(f"is the URL {excerpt(redact(path))}. Download such images first, with img2dataset")
         if "\0" in path or (store and "::" in path):
             raise BadImageError(f"is {excerpt(path)}, which is no path")
         inside = posixpath.join(folder.removeprefix(store) or "/", path.removeprefix(store))
-        url = store + posixpath.normpath(inside) if store else inside
-        if self._source.hf is not None and not posixpath.normpath(url).startswith(posixpath.normpath(folder) + "/"):
-            raise BadImageError(f"is {excerpt(path)}, which lies outside the folder of its data file")
-        return url
+        return store + posixpath.normpath(inside) if store else inside
 
     @explaining_stores()
     def _read(self, url: str, cancelled: threading.Event | None) -> bytes | None:
         most_bytes = limits.ROW_BYTES + 1
         if is_local(url):
+            side_files.note_local(url)
             if not os.path.isfile(url):
                 return None
             most_bytes = min(most_bytes, os.path.getsize(url) + 1)  # A read allocates all that it may need.
         try:
-            return read_range(self._source.client(url).until(cancelled), url, None, most_bytes)
+            data = read_range(self._source.client(url).until(cancelled), url, None, most_bytes)
         except NotFoundError:
-            return None
+            data = None
+        if not is_local(url):
+            side_files.note({url: side_files.content_stamp(data)})
+        return data

@@ -4,29 +4,52 @@ import functools
 import importlib
 import inspect
 import os
+import re
 import sys
 import traceback
 import types
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import xxhash
 
 from wdsprep.errors import RecipeError, WdsprepError, closest
-from wdsprep.recipe.schema import Map
+from wdsprep.processes import ProcessEndedError, run_apart
+from wdsprep.recipe.schema import Map, Source
+from wdsprep.sources import side_files
 from wdsprep.sources.column_paths import row_dicts
 from wdsprep.sources.rows import Row, RowBatch, excerpt
 
+T = TypeVar("T")
 _MAX_REASON_CHARS = 100
+_ONE_WORD = re.compile(r"[\w-]{1,40}", re.ASCII)
 
 
 @dataclass(frozen=True)
 class MapFunction:
     call: Callable[[Row], Any]
     name: str
-    code: bytes  # Of its whole file.
+    code: str  # Of its whole file.
+
+    def public_reason(self, returned: str | None) -> str:
+        """Reasons are published, and a string that is neither one word nor in the code may be the row's own text."""
+        is_a_label = returned and (_ONE_WORD.fullmatch(returned) or returned in self.code)
+        return returned[:_MAX_REASON_CHARS] if returned and is_a_label else "map"
+
+
+def apart_if_mapped(source: Source, function: Callable[..., T], *arguments: Any) -> T:
+    """For the driver, to call what may run the source's map function. processes.py says why."""
+    if not source.map:
+        return function(*arguments)
+    try:
+        return run_apart(functools.partial(function, *arguments))
+    except ProcessEndedError as error:
+        raise WdsprepError(
+            f"the process that ran the map function {source.map.fn} on its first rows {error}, so nothing was "
+            "written. Look at that function, and at what it calls."
+        ) from None
 
 
 def load_map(spec: Map, source_name: str) -> MapFunction:
@@ -35,7 +58,8 @@ def load_map(spec: Map, source_name: str) -> MapFunction:
     if not place or not name.isidentifier():
         raise RecipeError(f"{setting} is {spec.fn!r}. Write it as file.py:function or package.module:function")
     try:
-        module = _run_file(place, Path(place).read_bytes()) if place.endswith(".py") else importlib.import_module(place)
+        with side_files.watching():
+            module = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
     except (Exception, SystemExit) as error:
         raise RecipeError(f"{setting}: cannot load {place}: {_describe(error, place)}") from error
     if not callable(function := getattr(module, name, None)):
@@ -47,20 +71,27 @@ def load_map(spec: Map, source_name: str) -> MapFunction:
         raise RecipeError(f"{setting}: {name}(row, **args) does not fit the args {list(spec.args)}: {error}") from None
     except ValueError:  # Some built-in functions have no signature.
         pass
+    for value in spec.args.values():  # A compiled library may open them.
+        if isinstance(value, str) and os.path.isfile(value):
+            side_files.note_local(value)
     path = getattr(module, "__file__", None)
-    code = Path(path).read_bytes() if path and os.path.isfile(path) else b""
+    code = Path(path).read_text(errors="replace") if path and os.path.isfile(path) else ""
     return MapFunction(functools.partial(function, **spec.args), name, code)
 
 
-@functools.cache
-def _run_file(path: str, code: bytes) -> types.ModuleType:
-    """Compiled here because Python's own bytecode cache misses an edit made within the same second."""
-    module = types.ModuleType(f"wdsprep_map_{xxhash.xxh3_64_hexdigest(os.fsencode(path) + code)}")
-    module.__file__ = path
-    sys.modules[module.__name__] = module  # Dataclasses look for it there.
+def _import_file(path: str) -> types.ModuleType:
+    name = f"wdsprep_map_{xxhash.xxh3_64_hexdigest(os.fsencode(path))}"
+    if name in sys.modules:
+        return sys.modules[name]
     if (folder := os.path.dirname(path)) not in sys.path:
         sys.path.append(folder)  # So that it can import its neighbours.
-    exec(compile(code, path, "exec"), vars(module))
+    module = sys.modules[name] = types.ModuleType(name)  # Dataclasses look for it there.
+    module.__file__ = path
+    try:
+        exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
     return module
 
 
@@ -72,6 +103,7 @@ def _describe(error: BaseException, path: str | None = None) -> str:
     return f"{type(error).__name__}: {str(error)[:300]}{place}"
 
 
+@side_files.watching()
 def apply_map(function: MapFunction, rows: RowBatch) -> RowBatch:
     mapped: list[Row] = []
     for row, values in enumerate(row_dicts(rows)):
@@ -87,7 +119,7 @@ def apply_map(function: MapFunction, rows: RowBatch) -> RowBatch:
         except Exception as error:
             rows.faults[row] = f"the map function {function.name} raised {_describe(error)}"
         if result is None or isinstance(result, str):
-            rows.drop_reasons[row] = (result or "map")[:_MAX_REASON_CHARS].encode(errors="replace").decode()
+            rows.drop_reasons[row] = function.public_reason(result)
         elif not isinstance(result, Mapping):
             rows.faults[row] = f"{function.name} returned {excerpt(result)}, not a dict or the reason for a drop"
         mapped.append(dict(result) if isinstance(result, Mapping) else {})

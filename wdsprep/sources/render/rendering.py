@@ -1,7 +1,9 @@
 """From rows to documents: clean, the templates, max_chars, and the count of what is dropped."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
@@ -11,10 +13,11 @@ from wdsprep.arrays import from_arrow, take
 from wdsprep.images.found import FoundImage
 from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits, strings
-from wdsprep.sources.render.chats import chats_of, list_warnings, unread_column_warnings
+from wdsprep.sources.column_paths import to_python
+from wdsprep.sources.render.chats import chats_of, lists_as_text, unread_chat_columns
 from wdsprep.sources.render.cleaning import clean
-from wdsprep.sources.render.templates import Template, optional_paths
-from wdsprep.sources.render.values import filled_in, texts_of
+from wdsprep.sources.render.templates import Template, optional_paths, values_key
+from wdsprep.sources.render.values import filled_in, is_no_value, texts_of
 from wdsprep.sources.rows import RowBatch
 from wdsprep.sources.types import Documents
 
@@ -49,7 +52,8 @@ def render(
         for key, template in templates.items()
     }
     if source.max_chars:
-        texts["text"] = pc.utf8_slice_codeunits(texts["text"], 0, min(source.max_chars, 2 * limits.ROW_BYTES))
+        for key in texts.keys() & {"text", values_key("text")}:
+            texts[key] = pc.utf8_slice_codeunits(texts[key], 0, min(source.max_chars, 2 * limits.ROW_BYTES))
     for text in texts.values():
         if text.get_total_buffer_size() > limits.ROW_BYTES:
             for row in np.flatnonzero(from_arrow(text).lengths > limits.ROW_BYTES).tolist():
@@ -70,10 +74,10 @@ def render(
         texts = {key: take(text, kept) for key, text in texts.items()}
         chats = {key: [each[row] for row in kept] for key, each in chats.items()}
         images = {key: [each[row] for row in kept] for key, each in images.items()}
-    warnings = unread_column_warnings(source, rows, chats.get("text", []), kept)
+    findings = unread_chat_columns(source, rows, chats.get("text", []), kept)
     tokenized = [key for key, template in templates.items() if template.is_tokenized]
     for path, is_main in {(path, key in source.templates) for key in tokenized for path in templates[key].paths}:
-        warnings += list_warnings(path, values[path], kept, is_main)
+        findings += lists_as_text(path, values[path], kept, is_main)
     locate = rows.locate  # Taken out, so that the documents do not keep the rows in memory.
     skipped = sorted(rows.faults.items()) if source.on_error == "skip" else []
     bad_rows = [printable(f"{locate(row)}: {fault}") for row, fault in skipped]
@@ -88,7 +92,21 @@ def render(
         bad_rows,
         blanks,
         filled,
-        warnings,
+        findings,
         kept,
         images=images,
+        empty_rows=_count_empty(rows, np.flatnonzero(blank & ~lost)),
+        names_files=rows.names_files,
     )
+
+
+def _count_empty(rows: RowBatch, blank_rows: np.ndarray) -> int:
+    """How many of them have no value in any column, as the lines between paragraphs do."""
+    if rows.has_unread_columns or not len(blank_rows):
+        return 0
+    if isinstance(rows.data, list):
+        values: Iterable[Iterable[Any]] = (rows.data[row].values() for row in blank_rows.tolist())
+    else:
+        columns = [to_python(take(column, blank_rows), replace(rows, faults={})) for column in rows.data.values()]
+        values = zip(*columns, strict=True)
+    return sum(all(map(is_no_value, row)) for row in values)

@@ -1,7 +1,7 @@
 """Text templates such as "{word}: {definition}". They only look up columns: no attributes, calls or format specs."""
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -90,6 +90,24 @@ def parse_templates(recipe: Recipe, name: str, true_names: Collection[str] = ())
                 f'Put a column in braces, as in "{{{column}}}"'
             )
     return templates
+
+
+def values_key(key: str) -> str:
+    """That of the template's values alone."""
+    return f"{key}:values"
+
+
+def values_templates(templates: Mapping[str, Template]) -> dict[str, Template]:
+    """For each tokenized template that has text of its own, one with only its values, and spaces between them."""
+
+    def only_values(template: Template) -> Template:
+        literals = ("", *[" "] * (len(template.paths) - 1), "") if template.paths else ("",)
+        return replace(template, literals=literals, is_tokenized=False)
+
+    with_text = {
+        key: template for key, template in templates.items() if template.is_tokenized and any(template.literals)
+    }
+    return {values_key(key): only_values(template) for key, template in with_text.items()}
 
 
 def _role_of(recipe: Recipe, key: str) -> Role:

@@ -59,6 +59,14 @@ def filled_in(template: Template, values: dict[str, pa.LargeStringArray], count:
     return pieces[0] if len(pieces) == 1 else pc.binary_join_element_wise(*pieces, strings.scalar(""))
 
 
+def is_no_value(value: Any) -> bool:
+    if isinstance(value, str | bytes):
+        return not value.strip()
+    if isinstance(value, list | dict):
+        return all(map(is_no_value, value.values() if isinstance(value, dict) else value))
+    return value is None or (isinstance(value, float) and math.isnan(value))
+
+
 def _cast(column: pa.Array) -> pa.LargeStringArray | None:
     if column.type not in _STRING_TYPES and not pa.types.is_integer(column.type):
         return None

@@ -7,7 +7,7 @@ template.py  renders the chat, with pins that show where each message went
 frame.py     learns from a probe what the template prints around an answer
 turns.py     finds the answers in the rendered chat
 masking.py   joins these steps for one template, and notes what it left out
-encoder.py   tokenizes the text, so that no message can forge a control token
+encoder.py   tokenizes the text, so that no message can forge a control token; offsets.py gives its tokens' places
 
 That is the careful way, a chat at a time. These give the same results faster:
 

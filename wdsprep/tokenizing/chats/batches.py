@@ -5,7 +5,6 @@ the tokens' lengths place those spans. A chat for which either is unsure goes th
 """
 
 import contextlib
-from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 
@@ -33,7 +32,7 @@ class EncodedChats:
     content_chars: np.ndarray
     ids: Ragged
     loss: Ragged
-    warnings: Counter[str]
+    spelling_controls: int  # How many have a message that spells out a control token.
     needs_eos: np.ndarray
     problems: dict[int, str]  # Why each bad row is, in the order of the rows.
 
@@ -142,22 +141,20 @@ class _Batch:
 
     def _columns(self, texts: Ragged, ids: Ragged, loss: Ragged) -> EncodedChats:
         content_chars, needs_eos = np.zeros(len(texts), np.int64), np.zeros(len(texts), bool)
-        warnings: list[str] = []
         for row, mask in self._masks.items():
             chat = self._rendered[row]
             content_chars[row], needs_eos[row] = chat.content_chars, chat.needs_eos(mask)
-            warnings += self._encoder.warnings(chat, mask)
         for row, finished in self._finished.items():
             content_chars[row], needs_eos[row] = finished.content_chars, finished.needs_eos
-            warnings += finished.warnings
 
         is_apart = ~self._marked(self._masks)
         if is_apart.any():
             apart = [self._finished.get(row, EncodedChat()) for row in np.flatnonzero(is_apart).tolist()]
-            ids = replaced(ids, is_apart, Ragged.from_lists([chat.ids for chat in apart], np.uint32))
-            loss = replaced(loss, is_apart, Ragged.from_lists([chat.loss for chat in apart], np.uint8))
+            ids = replaced(ids, is_apart, Ragged.concat([Ragged.single(chat.ids) for chat in apart]))
+            loss = replaced(loss, is_apart, Ragged.concat([Ragged.single(chat.loss) for chat in apart]))
         texts, problems = emptied(texts, self._marked(self._problems)), dict(sorted(self._problems.items()))
-        return EncodedChats(texts, content_chars, ids, loss, Counter(warnings), needs_eos, problems)
+        spelling_controls = sum(chat.spells_controls for row, chat in self._rendered.items() if row not in problems)
+        return EncodedChats(texts, content_chars, ids, loss, spelling_controls, needs_eos, problems)
 
     def _check_sample(self, encoded: EncodedChats, backend: Backend) -> None:
         stencilled = [row for row in self._finished if self._rendered[row].stencilled_mask]
@@ -178,10 +175,11 @@ class _Batch:
             raise wrong_mask from None
         if expected.text != text:  # The template prints the time.
             return
-        ids, loss = encoded.ids.row(row).tolist(), encoded.loss.row(row).tolist()
-        if ids != expected.ids and not isinstance(backend, Reference):
+        has_right_ids = np.array_equal(encoded.ids.row(row), expected.ids)
+        has_right_loss = np.array_equal(encoded.loss.row(row), expected.loss)
+        if not has_right_ids and not isinstance(backend, Reference):
             raise BackendError(f"{backend.name}'s ids are wrong for the chat that starts {text[:60]!r}")
-        if (ids, loss, encoded.needs_eos[row]) != (expected.ids, expected.loss, expected.needs_eos):
+        if not (has_right_ids and has_right_loss and encoded.needs_eos[row] == expected.needs_eos):
             raise wrong_mask
 
     def _marked(self, rows: Collection[int]) -> np.ndarray:

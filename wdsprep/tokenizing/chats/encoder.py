@@ -3,8 +3,8 @@
 import functools
 import json
 import re
+from collections.abc import Iterator
 from dataclasses import dataclass, field
-from itertools import chain
 from typing import Any
 
 import msgspec
@@ -19,13 +19,12 @@ from wdsprep.tokenizing.chats.layouts import (
     Message,
     Tools,
     content_of,
-    has_partial_weight,
-    is_bare,
     standard_messages,
     standard_tools,
 )
 from wdsprep.tokenizing.chats.masking import Mask, Masker
 from wdsprep.tokenizing.chats.needles import Needles, any_of
+from wdsprep.tokenizing.chats.offsets import Tokens, tokens_of
 from wdsprep.tokenizing.chats.renderers import in_sandbox
 from wdsprep.tokenizing.chats.spelling import Spelling
 from wdsprep.tokenizing.chats.stencils import Stencils
@@ -42,9 +41,8 @@ class EncodedChat:
 
     text: str = ""
     content_chars: int = 0
-    ids: list[int] = field(default_factory=list)
-    loss: list[int] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)  # For `Tally.warn`.
+    ids: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint32))
+    loss: np.ndarray = field(default_factory=lambda: np.zeros(0, np.uint8))
     needs_eos: bool = False  # It ends with an answer that is learnt, and the template has no token to stop one.
 
 
@@ -67,9 +65,14 @@ class RenderedChat:
 
     def mask(self, until: int | None) -> Mask:
         """`until` is where truncation cuts the text, if it does."""
-        if self.stencilled_mask and until is None:
-            return self.stencilled_mask
-        return self.masker.mask(self.safe_messages, self.safe_tools, self.safe_text, until)
+        mask = self.stencilled_mask if until is None else None
+        mask = mask or self.masker.mask(self.safe_messages, self.safe_tools, self.safe_text, until)
+        if mask.left_out:
+            raise BadChatError(
+                f"the chat template leaves out {' and '.join(mask.left_out)}. To keep that, name another template in "
+                "tokenizer.chat_template. To do without, take it out of the recipe, or of the chat with a map function"
+            )
+        return mask
 
     def needs_eos(self, mask: Mask) -> bool:
         return mask.ends_with_answer and not self.masker.frame.stop_tokens
@@ -133,38 +136,26 @@ class ChatEncoder:
         """Tokenize one chat, and place its spans by the offsets that `tokenizers` reports."""
         parsed_text = chat.safe_text if chat.spells_controls else chat.text
         ids, offsets = self._tokens(chat.text, parsed_text)
-        mask = chat.mask(until=offsets[length][0] if len(ids) > length and self.truncates_the_end else None)
+        mask = chat.mask(until=int(offsets[length, 0]) if len(ids) > length and self.truncates_the_end else None)
         if mask.missing_stop:
             ids, offsets = self._tokens(mask.stopped(chat.text), mask.stopped(parsed_text))
         loss = self._loss(ids, offsets, mask.stopped_spans)
-        return EncodedChat(chat.text, chat.content_chars, ids, loss, self.warnings(chat, mask), chat.needs_eos(mask))
+        return EncodedChat(chat.text, chat.content_chars, ids, loss, chat.needs_eos(mask))
 
-    def warnings(self, chat: RenderedChat, mask: Mask) -> list[str]:
-        warnings = [
-            f"the chat template leaves out {part} in N chats, as apply_chat_template does. "
-            "To keep it, name another template in tokenizer.chat_template."
-            for part in mask.left_out
-        ]
-        if chat.spells_controls:
-            warnings.append(
-                "a message spells out a control token in N chats, and it is tokenized as plain text. "
-                "If it is meant as that token, set tokenizer.special_tokens: parse."
-            )
-        answers = [message for message in chat.messages if message["role"] == "assistant" and not is_bare(message)]
-        if any(map(has_partial_weight, answers)):
-            warnings.append("an answer has a weight other than 0 and 1 in N chats. It is learnt like any other.")
-        stop_tokens = chat.masker.frame.stop_tokens
-        # A model's own template may end with another token, since its generation settings then list that one.
-        if stop_tokens and self._eos not in stop_tokens and self._resolved.template_file:
-            warnings.append(
-                f"answers end with {stop_tokens[-1]} in N chats, and never with the tokenizer's eos. "
-                "Make that token the trained model's eos, or it will not stop."
-            )
-        return warnings
+    @property
+    def foreign_stop_token(self) -> str | None:
+        """What answers end with, if nothing would stop the trained model there.
 
-    def _loss(self, ids: list[int], offsets: list[Span], spans: list[Span]) -> list[int]:
+        A model's own template may end them with another token than eos, since its generation settings list that one.
+        """
+        stop_tokens = self._masker(with_tools=False).frame.stop_tokens
+        return (
+            stop_tokens[-1] if stop_tokens and self._eos not in stop_tokens and self._resolved.template_file else None
+        )
+
+    def _loss(self, ids: np.ndarray, offsets: np.ndarray, spans: list[Span]) -> np.ndarray:
         """A token is learnt if it reaches into a span, unless it is a control token that only took a space from it."""
-        starts, ends = np.fromiter(chain.from_iterable(offsets), np.int64).reshape(-1, 2).T
+        starts, ends = offsets.T
         ends = np.maximum(ends, starts + 1)
         loss = np.zeros(len(ids), bool)
         for start, end in spans:
@@ -174,7 +165,7 @@ class ChatEncoder:
                 is_before = starts[first] + len(self._control_text[ids[first]]) <= start
                 reached = reached[1:] if is_before else reached
             loss[reached] = True
-        return loss.tolist()
+        return loss.view(np.uint8)
 
     def _template(self, with_tools: bool) -> ChatTemplate:
         """A tokenizer can have several, by name."""
@@ -230,26 +221,26 @@ class ChatEncoder:
         has_control = isinstance(value, str) and self._controls.occur_in(value)  # Much faster than finding each start.
         return self._control_start.sub(_STAND_IN, value) if has_control else value
 
-    def _tokens(self, text: str, safe_text: str) -> tuple[list[int], list[Span]]:
-        """Ids and offsets of `text`, in which only the control tokens that `safe_text` has too are control tokens."""
-        try:
-            parsed = self._parsing.rust.encode(safe_text, add_special_tokens=False)
-        except (TypeError, UnicodeError) as error:
-            raise BadChatError("it holds a lone surrogate, which is not text") from error
+    def _tokens(self, text: str, safe_text: str) -> Tokens:
+        """Those of `text`, in which only the control tokens that `safe_text` has too are control tokens."""
+        parsed = tokens_of(self._parsing.rust, safe_text)
         if text == safe_text:
-            return parsed.ids, parsed.offsets
-        mended, stretch, start = [], [], 0
-        for token in [*zip(parsed.ids, parsed.offsets, strict=True), (None, (len(text), len(text)))]:
-            id_, (first, last) = token
-            if id_ is not None and self._control_text.get(id_) != safe_text[first:last].strip():
-                stretch.append(token)
-                continue
-            if text[start:first] != safe_text[start:first]:
-                plain = self._as_text.encode(text[start:first], add_special_tokens=False)
-                stretch = [(i, (a + start, b + start)) for i, (a, b) in zip(plain.ids, plain.offsets, strict=True)]
-            mended += [*stretch, token]
-            stretch, start = [], last
-        return [id_ for id_, _ in mended if id_ is not None], [offsets for _, offsets in mended[:-1]]
+            return parsed
+        parts, start, first_token = [], 0, 0
+        for token, (first, last) in [*self._controls_in(parsed, safe_text), (len(parsed.ids), (len(text), len(text)))]:
+            if text[start:first] == safe_text[start:first]:
+                parts.append(parsed.between(first_token, token + 1))
+            else:
+                parts += [tokens_of(self._as_text, text[start:first]).moved(start), parsed.between(token, token + 1)]
+            start, first_token = last, token + 1
+        return Tokens.joined(parts)
+
+    def _controls_in(self, tokens: Tokens, text: str) -> Iterator[tuple[int, Span]]:
+        """The number and the place of each control token."""
+        for token in np.flatnonzero(np.isin(tokens.ids, list(self._control_text))).tolist():
+            first, last = tokens.offsets[token].tolist()
+            if self._control_text[tokens.ids[token]] == text[first:last].strip():
+                yield token, (first, last)
 
 
 @functools.lru_cache(maxsize=2)

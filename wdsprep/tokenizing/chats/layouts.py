@@ -1,13 +1,15 @@
 """Chats as people store them, brought to the role and content layout that chat templates take."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 WEIGHT_KEYS = ("weight", "loss_weight", "train", "training", "loss")  # OpenAI, LLaMA-Factory, axolotl twice, xtuner.
+_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
@@ -28,10 +30,11 @@ def joined_chat(columns: Sequence[Any], system: str = "") -> Any:
     `system` becomes its first message, or the start of the system message that it has. A column that is no chat is
     returned as it is, for `standard_messages` to refuse.
     """
+    columns = [[column] if isinstance(column, dict) else column for column in columns]  # An answer may be one message.
     for column in columns:
         if not _is_chat(column):
             return column
-    chat = [message | {"weight": 0} for column in columns[:-1] for message in column] + columns[-1]
+    chat = [*unlearnt(message for column in columns[:-1] for message in column), *columns[-1]]
     if not system.strip():
         return chat
     own = system_text(chat)
@@ -40,6 +43,10 @@ def joined_chat(columns: Sequence[Any], system: str = "") -> Any:
     if system.strip() in own:
         return chat
     return [_standard(chat[0]) | {"content": f"{system}\n\n{own}"}, *chat[1:]]
+
+
+def unlearnt(messages: Iterable[Message]) -> list[Message]:
+    return [message | {"weight": 0} for message in messages]
 
 
 def system_text(chat: Any) -> str | None:
@@ -92,9 +99,14 @@ def is_learnt(answer: Message) -> bool:
     return not _is_switched_off(answer) and bool(content_of(answer).strip() or calls_of(answer))
 
 
-def has_partial_weight(answer: Message) -> bool:
-    weights = [answer.get(key) for key in WEIGHT_KEYS]
-    return any(isinstance(weight, int | float) and weight not in (0, 1) for weight in weights)
+def _require_whole_weight(answer: Message) -> None:
+    for key in WEIGHT_KEYS:
+        weight = answer.get(key)
+        is_number = isinstance(weight, int | float) or (isinstance(weight, str) and _NUMBER.fullmatch(weight))
+        if is_number and float(answer[key]) not in (0, 1):
+            raise BadChatError(
+                f"an answer's {key} is {weight}, and a mask holds only 0 and 1. Set it with a map function"
+            )
 
 
 def parse_json(text: str, what: str) -> Any:
@@ -109,7 +121,7 @@ def _is_chat(value: Any) -> bool:
 
 
 def _is_switched_off(message_or_part: dict[str, Any]) -> bool:
-    return any(message_or_part.get(key) in (0, "0", "false", "False") for key in WEIGHT_KEYS)
+    return any(message_or_part.get(key) in (0, "0", "0.0", "false", "False") for key in WEIGHT_KEYS)
 
 
 def _standard(stored: Message) -> Message:
@@ -136,6 +148,8 @@ def _standard(stored: Message) -> Message:
         raise BadChatError(f"a message of the {role} has no content")
     if not isinstance(content, str | None):
         raise _not_text(content)
+    if role == "assistant":
+        _require_whole_weight(message)
     return {"role": role, "content": content, **message}
 
 

@@ -10,7 +10,7 @@ from wdsprep.sources.find.hub.client import not_cached
 from wdsprep.sources.find.hub.configs import choose_splits, data_paths
 from wdsprep.sources.find.hub.downloads import HubFile, download_all
 from wdsprep.sources.find.hub.repository import Repository
-from wdsprep.sources.render.columns import require_columns, require_names, true_names
+from wdsprep.sources.render.columns import check_columns_of, require_names
 from wdsprep.sources.render.templates import marked_paths, used_paths
 from wdsprep.sources.types import InputFile
 
@@ -41,7 +41,7 @@ def find_hub_sources(recipe: Recipe, datasets: Mapping[str, str], *, download: b
             raise not_cached(absent[0].label)
         if download and sum(file.remote.size for file in absent) > _LONG_DOWNLOAD_BYTES:
             first = files[name][0].cached() or files[name][0].remote
-            require_columns(recipe, name, first, true_names(recipe, name, first))
+            check_columns_of(recipe, name, first)
     if download:
         download_all(file for absent in lacking.values() for file in absent)
     return {

@@ -1,0 +1,36 @@
+"""A recipe as a manifest records it. A dataset is made to be shared, so nothing here tells of its writer's computer."""
+
+import os
+from typing import Any
+
+from train_io.errors import redact
+from wdsprep.recipe.schema import Recipe
+from wdsprep.recipe.yaml_text import KeyPath, is_template
+
+
+def public_recipe(recipe: Recipe) -> dict[str, Any]:
+    """Without the values of a map's arguments, local folders, URLs' secrets, and the output's URL."""
+
+    def public(value: Any, path: KeyPath) -> Any:
+        if path[2:] == ("map", "args"):
+            return dict.fromkeys(value, "(hidden)")
+        if isinstance(value, dict):
+            return {key: public(item, (*path, key)) for key, item in value.items()}
+        if isinstance(value, list):
+            return [public(item, (*path, at)) for at, item in enumerate(value)]
+        if isinstance(value, str) and is_template(path):
+            return _public_template(value) if path[-1] == "image" else value
+        return public_path(value) if isinstance(value, str) and "classes" not in path else value
+
+    return public(recipe.model_dump(mode="json", exclude={"output": {"url"}}, exclude_none=True), ())
+
+
+def public_path(name: str) -> str:
+    """Of a local path only the last part, as in .../train.jsonl. A loaded recipe's are all absolute."""
+    return f".../{os.path.basename(name)}" if os.path.isabs(name) and name != "/" else redact(name)
+
+
+def _public_template(template: str) -> str:
+    """An image's may start with a folder."""
+    start, brace, rest = template.partition("{")
+    return public_path(start) + brace + rest

@@ -1,0 +1,88 @@
+"""Side files: those that decide a source's rows, and that its recipe does not name.
+
+They are its image files, and the modules and files that its map function opens. Each process notes them as it goes,
+so that a write which resumes can tell whether its finished work still holds.
+"""
+
+import contextlib
+import functools
+import os
+import stat
+import sys
+from collections.abc import Iterator, Mapping
+from importlib.util import source_from_cache
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from wdsprep.user_modules import is_in_a_library
+
+MISSING_STAMP = ""
+_MOST_HASHED_BYTES = 1 << 20
+_noted: dict[str, str] = {}  # Each one's stamp, by its path or URL.
+_is_watching = False
+
+
+def note(stamps: Mapping[str, str]) -> None:
+    for path, stamp in stamps.items():
+        _noted.setdefault(path, stamp)
+
+
+def take_noted() -> dict[str, str]:
+    """Those since the last call."""
+    taken = _noted.copy()
+    _noted.clear()
+    return taken
+
+
+def content_stamp(data: bytes | None) -> str:
+    return MISSING_STAMP if data is None else xxhash.xxh3_64_hexdigest(data)
+
+
+def local_stamp(path: str) -> str:
+    """Small code and settings count by content, since a job that is started again often gets new copies of them."""
+    try:
+        status = os.stat(path)
+        if not stat.S_ISREG(status.st_mode):
+            return MISSING_STAMP
+        if status.st_size <= _MOST_HASHED_BYTES and path.endswith((".py", ".json", ".yaml", ".txt")):
+            return content_stamp(Path(path).read_bytes())
+    except (OSError, ValueError):
+        return MISSING_STAMP
+    return f"{status.st_size}-{status.st_mtime_ns}"
+
+
+def note_local(path: str) -> None:
+    if (path := os.path.abspath(path)) not in _noted:
+        _noted[path] = MISSING_STAMP  # First, since its stamp may open it again.
+        _noted[path] = local_stamp(path)
+
+
+@contextlib.contextmanager
+def watching() -> Iterator[None]:
+    """Note the files that Python opens for reading meanwhile. What a compiled library opens by itself goes unseen."""
+    global _is_watching
+    _install_hook()
+    _is_watching = True
+    try:
+        yield
+    finally:
+        _is_watching = False
+
+
+@functools.cache
+def _install_hook() -> None:
+    sys.addaudithook(_hear)
+
+
+def _hear(event: str, arguments: tuple[Any, ...]) -> None:
+    if not _is_watching or event not in ("open", "sqlite3.connect") or isinstance(arguments[0], int):
+        return
+    if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        return
+    path = os.path.abspath(os.fsdecode(arguments[0]))
+    if not (is_in_a_library(path) or path.startswith(("/proc/", "/sys/", "/dev/")) or "/.cache/" in path):
+        with contextlib.suppress(ValueError):  # It is no module's cache.
+            path = source_from_cache(path) if path.endswith(".pyc") else path
+        note_local(path)

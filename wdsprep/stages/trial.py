@@ -1,0 +1,97 @@
+"""The trial stage: read a few rows of each source, so that a write which must stop does so before the long work.
+
+A source may be sorted, so its first rows alone prove little. A problem counts only if it shows at every one of a few
+places that are spread over the source. Most sources are cleared by the first.
+"""
+
+import contextlib
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+
+import msgspec
+import numpy as np
+
+from wdsprep.counts import Tally
+from wdsprep.errors import WdsprepError
+from wdsprep.execution.job import Job
+from wdsprep.execution.tasks import Result, Runner, Task
+from wdsprep.fields.row_spec import RowSpec
+from wdsprep.recipe.allow import Problem, stop_unless_allowed
+from wdsprep.recipe.schema import Recipe
+from wdsprep.sources import InputFile, Inputs, Part
+from wdsprep.stages.read_parts import read_parts
+from wdsprep.stages.units import MAX_FILES_A_UNIT, input_bytes, parts_by_file
+from wdsprep.stops import is_certain, problems_of
+from wdsprep.tokenizing.backend import Backend
+
+WORTH_A_TRIAL_BYTES = 8 << 20  # Less is read whole in a moment.
+_PLACES = 4
+_PLACE_BYTES = 1 << 20
+_BATCHES = 2  # Of a place that is slow to read whole.
+
+
+class TrialTask(Task, frozen=True):
+    source: str
+    place: int
+    parts: list[Part]
+
+    def identity(self) -> object:
+        return self.source, self.place  # Without URLs, which differ between runs if they are signed.
+
+
+class TrialResult(Result):
+    tally: Tally = msgspec.field(default_factory=Tally)
+
+
+def try_sources(runner: Runner, inputs: Mapping[str, Inputs]) -> None:
+    recipe = runner.job.recipe
+    if recipe.limit or (input_bytes(inputs) < WORTH_A_TRIAL_BYTES and not recipe.image_templates):
+        return
+
+    def tally_of(task: TrialTask) -> Tally:
+        return next(runner.each(run_trial, [task]))[1].tally
+
+    problems = [each for name in inputs for each in sampled_problems(recipe, name, inputs[name].files, tally_of)]
+    stop_unless_allowed(recipe.allow, *problems)
+
+
+def sampled_problems(
+    recipe: Recipe, name: str, files: list[InputFile], tally_of: Callable[[TrialTask], Tally]
+) -> list[Problem]:
+    problems: list[Problem] = []
+    for place, parts in enumerate(_places(recipe, name, files)):
+        found = problems_of(recipe, name, tally_of(TrialTask(name, place, parts)), is_sample=True)
+        if certain := [(word, text) for word, text in found if is_certain(word)]:
+            return certain
+        problems = [(word, text) for word, text in problems if word in dict(found)] if place else found
+        if not problems:
+            break
+    return problems
+
+
+def _places(recipe: Recipe, name: str, files: list[InputFile]) -> Iterator[list[Part]]:
+    """Each is one part of a large file, or some small files. Long documents are left out."""
+    ends, previous = np.cumsum([file.size for file in files]), None
+    for offset in (int(ends[-1]) * place // _PLACES for place in range(_PLACES)):
+        first = min(int(np.searchsorted(ends, offset, "right")), len(files) - 1)
+        start, size = int(ends[first]) - files[first].size, max(_PLACE_BYTES, files[first].size // _PLACES**2)
+        end = min(max(int(np.searchsorted(ends, start + _PLACE_BYTES)), first + 1), first + MAX_FILES_A_UNIT)
+        own, *following = parts_by_file(recipe, name, files[first:end], size)
+        parts = [next(part for part in reversed(own) if part.start <= offset - start), *(each[0] for each in following)]
+        if parts != previous:
+            yield [part for part in parts if not part.long]
+        previous = parts
+
+
+def run_trial(job: Job, task: TrialTask) -> TrialResult:
+    return TrialResult(trial_tally(job.spec, job.backend, task))
+
+
+def trial_tally(spec: RowSpec, backend: Backend | None, task: TrialTask) -> Tally:
+    tally, is_large = Tally(), sum(part.size for part in task.parts) > 2 * _PLACE_BYTES
+    is_slow = is_large or spec.recipe.sources[task.source].map or spec.recipe.image_templates
+    batches = read_parts(spec, backend, task.source, task.parts, tally, trial=True)
+    with contextlib.suppress(WdsprepError), contextlib.closing(batches):  # The read stage meets errors in their order.
+        for _ in islice(batches, _BATCHES if is_slow else None):
+            pass
+    return tally

@@ -1,0 +1,131 @@
+"""Whether a source has lost, or holds, so much that nobody is likely to mean it. Then the write stops."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from wdsprep.console import warn
+from wdsprep.counts import OWN_REASONS, Finding, Tally
+from wdsprep.recipe.allow import AllowWord, Problem
+from wdsprep.recipe.schema import Recipe
+from wdsprep.sources.render.templates import parse_templates
+
+# The greatest share of a source that may be dropped for a reason, or have a finding.
+_MOST_SHARE: dict[AllowWord, float] = {
+    "blank": 0.1,
+    "bad_row": 0.1,
+    "cut_pair": 0.1,
+    "unlabelled": 0.1,
+    "nothing_to_learn": 0.5,
+    "truncation": 0.5,
+    "unknown_tokens": 0.1,
+    "control_tokens": 0.5,
+    "json_text": 0.5,
+    "unread_column": 0,
+    "stop_token": 0,
+}
+_SAMPLE_MARGIN = 1.5  # A sample must be so far over a limit, since the whole source may be just under it.
+_WORTH_A_WARNING = 0.1  # Of a source's rows, under a reason that the recipe asks for.
+_MAP_RETURNS_TEXT = 'To keep them, have the map function return a dict, as in {"text": text}. A string drops the row.'
+_UNREAD_MEMBER = "Check its name. A map function gets None for a member that is not text, so it cannot pass one on."
+_MEMBERS_APART = "If they do have it, their members are not adjacent: make the tars again with `tar --sort=name`."
+
+
+def advice_on(recipe: Recipe, name: str, tally: Tally) -> str:
+    """The cause and the fix of a source's commonest drop."""
+    reason = max(tally.dropped, key=tally.dropped.__getitem__)
+    return _advice(recipe, name, tally, reason)
+
+
+def problems_of(recipe: Recipe, name: str, tally: Tally, *, is_sample: bool = False) -> list[Problem]:
+    """Those of a source that the recipe does not allow."""
+    margin = _SAMPLE_MARGIN if is_sample else 1
+    place = f"sources.{name}" + (", in its first rows" if is_sample else "")
+    return [
+        (word, f"{place}: {text}")
+        for word, share, text in _shares(recipe, name, tally)
+        if share > margin * _MOST_SHARE[word] and not _is_meant(recipe, word)
+    ]
+
+
+def is_certain(word: AllowWord) -> bool:
+    """Whether a problem in a sample is sure to be one of the whole source."""
+    return _MOST_SHARE[word] == 0
+
+
+def _shares(recipe: Recipe, name: str, tally: Tally) -> Iterator[tuple[AllowWord, float, str]]:
+    """Each with the sentences that describe it."""
+    rows = tally.read - tally.empty_rows
+    for word in _MOST_SHARE:
+        lost = tally.dropped.get(word, 0) - (tally.empty_rows if word == "blank" else 0)
+        if lost > 1:  # One row shows no pattern, however small its source.
+            yield (
+                word,
+                lost / rows,
+                f"{_amount(lost, rows)} were dropped as {word}. {_advice(recipe, name, tally, word)}",
+            )
+    for finding, count in tally.findings.items():
+        if finding.word:
+            yield finding.word, count / tally.totals[finding.among], _described(finding, tally)
+
+
+def _is_meant(recipe: Recipe, word: AllowWord | None) -> bool:
+    return word in recipe.allow or (word == "truncation" and "overflow" in recipe.sequence.model_fields_set)
+
+
+def _amount(count: int, total: int, noun: str = "rows") -> str:
+    return f"{count:,} of {total:,} {noun} ({count / total:.0%})"
+
+
+def _described(finding: Finding, tally: Tally) -> str:
+    return f"{_amount(tally.findings[finding], tally.totals[finding.among], finding.among)} {finding.problem}"
+
+
+def empty_columns(recipe: Recipe, tallies: Mapping[str, Tally]) -> Iterator[Problem]:
+    """The values that may be blank and always are, as a mistyped name would be.
+
+    A template that all sources share needs a value in only one of them. A source without a tally may have any.
+    """
+    filled: Counter[tuple[str, str]] = Counter()
+    for name in recipe.sources:
+        is_known = name in tallies and tallies[name].totals.get("rows")
+        for template in parse_templates(recipe, name).values():
+            for path in template.paths if template.role == "kept text" else sorted(template.optional):
+                filled[template.setting, path] += tallies[name].filled.get(path, 1) if is_known else 1
+    maps_tars = any(source.shards and source.map for source in recipe.sources.values())
+    for (setting, path), count in filled.items():
+        if not count:
+            fix = _UNREAD_MEMBER if maps_tars else "Check its name."
+            yield "empty_column", f"{setting}: {{{path}}} is blank in every row. {fix}"
+
+
+def warn_of_the_rest(recipe: Recipe, name: str, tally: Tally) -> None:
+    """Of findings that are too rare for a stop, and of large losses that the recipe asks for."""
+    for finding in sorted(tally.findings, key=lambda finding: finding.problem):
+        if finding.word != "truncation" and not _is_meant(recipe, finding.word):  # The summary has truncation.
+            warn(f"sources.{name}: {_described(finding, tally)}")
+    for reason, count in tally.dropped.items():
+        has_advice = OWN_REASONS.get(reason, "") is not None and reason not in ("blank", "bad_row", *recipe.allow)
+        if has_advice and count > _WORTH_A_WARNING * tally.read:
+            advice = _advice(recipe, name, tally, reason)
+            warn(f"sources.{name}: {_amount(count, tally.read)} were dropped as {reason}. {advice}")
+
+
+def _advice(recipe: Recipe, name: str, tally: Tally, reason: str) -> str:
+    if reason == "blank" and tally.blanks:
+        return _advice_on_blanks(recipe, name, tally)
+    if reason == "bad_row" and tally.bad_rows:
+        return f"The first is {tally.bad_rows[0].rstrip('.')}."
+    if reason in OWN_REASONS:
+        advice = OWN_REASONS[reason] or f"To keep them, raise {reason}."
+        return advice + (" The map function may give that reason too." if recipe.sources[name].map else "")
+    return _MAP_RETURNS_TEXT if recipe.sources[name].map else "A field of the recipe gave that reason."
+
+
+def _advice_on_blanks(recipe: Recipe, name: str, tally: Tally) -> str:
+    path, count = Counter(tally.blanks).most_common(1)[0]
+    cause = f"{{{path}}} is blank or missing in {count:,} of them."
+    templates = parse_templates(recipe, name)
+    # Without its only path a text would be empty, but a prompt may be.
+    is_alone = any(set(template.paths) == {path} for template in templates.values() if template.role == "text")
+    fix = "If it should not be, check the data." if is_alone else f"To keep them, write {{{path}?}}."
+    return f"{cause} {fix} {_MEMBERS_APART}" if recipe.sources[name].shards else f"{cause} {fix}"
