@@ -1,4 +1,4 @@
-"""A recipe gives the same shards in every release."""
+"""A recipe's shards change only where somebody means them to, and then records them anew."""
 
 import json
 from pathlib import Path
