@@ -5,6 +5,6 @@ sources:
   validation: {hf: Salesforce/wikitext, config: wikitext-103-raw-v1, split: validation, into: validation}
 filter: {min_chars: 11}
 limit: {train: 50000}
-sequence: {mode: pad, length: 128}
+sequence: {mode: pad, length: 128, overflow: truncate}
 shuffle: [train]
 output: ../out/wikitext

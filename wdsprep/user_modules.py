@@ -1,6 +1,7 @@
 """The user's own modules, which a map function may import. Each write runs them as they are on the disk then."""
 
 import importlib
+import inspect
 import os
 import site
 import sys
@@ -43,7 +44,8 @@ def forget_user_modules() -> None:
 
 def _file_of(module: Any) -> str:
     """Without `getattr`, which makes a lazy module import all that it has."""
-    return (isinstance(module, types.ModuleType) and object.__getattribute__(module, "__dict__").get("__file__")) or ""
+    file = inspect.getattr_static(module, "__file__", None)
+    return file if isinstance(file, str) else ""
 
 
 def _package_of(name: str) -> str:

@@ -99,31 +99,41 @@ def add_repeats(runner: Runner, intake: Intake, drops: Mapping[str, Tombstones])
         for name, units in intake.whole_sources.items()
     }
     for name in intake.whole_sources:
-        _require_close_share(runner.job, intake, name)
+        _require_close_share(runner, intake, name)
     if any(passes.values()):
         _repeat_records(runner, intake, passes)
         _repeat_tombstones(runner, drops, passes)
 
 
-def _require_close_share(job: Job, intake: Intake, name: str) -> None:
+class WeighTask(ShareTask, frozen=True):
+    pass
+
+
+class WeighResult(Result):
+    weight_in_share: int
+
+
+def weigh_share(job: Job, task: WeighTask) -> WeighResult:
+    records = KeyedRecords.from_columns(read_outlines(job.scratch, [task.spill.records.whole]))
+    is_in_share = _in_share(task.spill, places_of(job.recipe, TRAIN, records.key), task.share, job.recipe.seed)
+    return WeighResult(int(job.spec.mode.weights(records)[is_in_share].sum()))
+
+
+def _require_close_share(runner: Runner, intake: Intake, name: str) -> None:
     """A share is of whole documents, so with few of them its tokens can be far from what was asked for."""
-    repeat = job.recipe.sources[name].repeat
+    repeat = runner.job.recipe.sources[name].repeat
     spills, share = [spill for spill in intake.spills.get(TRAIN, []) if spill.source == name], repeat % 1
     documents = sum(spill.documents for spill in spills)
     if not share or not 0 < documents < _FEW_DOCUMENTS:
         return
-    all_weight = weight_in_share = 0
-    for spill in spills:
-        records = KeyedRecords.from_columns(read_outlines(job.scratch, [spill.records.whole]))
-        is_in_share = _in_share(spill, places_of(job.recipe, TRAIN, records.key), share, job.recipe.seed)
-        all_weight += spill.weight
-        weight_in_share += int(job.spec.mode.weights(records)[is_in_share].sum())
-    if not share / _MOST_ERROR <= (actual := weight_in_share / all_weight) <= share * _MOST_ERROR:
+    weighed = runner.each(weigh_share, [WeighTask(spill, share) for spill in spills])
+    actual = sum(result.weight_in_share for _, result in weighed) / sum(spill.weight for spill in spills)
+    if not share / _MOST_ERROR <= actual <= share * _MOST_ERROR:
         problem = (
             f"sources.{name}: repeat: {repeat:g} comes out as {repeat // 1 + actual:.2g}, since a share is of whole "
             f"documents, and it has only {documents}. A token file is one. Give more and smaller ones, or use a Mix."
         )
-        stop_unless_allowed(job.recipe.allow, ("repeat", problem))
+        stop_unless_allowed(runner.job.recipe.allow, ("repeat", problem))
 
 
 def _repeat_records(runner: Runner, intake: Intake, passes: Mapping[str, list[_Pass]]) -> None:

@@ -6,6 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from train_io.errors import printable
@@ -107,6 +108,13 @@ def _count_empty(rows: RowBatch, blank_rows: np.ndarray) -> int:
     if isinstance(rows.data, list):
         values: Iterable[Iterable[Any]] = (rows.data[row].values() for row in blank_rows.tolist())
     else:
-        columns = [to_python(take(column, blank_rows), replace(rows, faults={})) for column in rows.data.values()]
+        columns = [to_python(_rows_of(column, blank_rows), replace(rows, faults={})) for column in rows.data.values()]
         values = zip(*columns, strict=True)
     return sum(all(map(is_no_value, row)) for row in values)
+
+
+def _rows_of(column: pa.Array, rows: np.ndarray) -> pa.Array:
+    try:
+        return take(column, rows)
+    except pa.ArrowNotImplementedError:  # As for string_view.
+        return pa.concat_arrays([column[row : row + 1] for row in rows.tolist()])
