@@ -58,6 +58,7 @@ def recipe(mode, length, sources, sequence=None, output=None, **more):
         "sources": sources,
         "sequence": {"mode": mode, "length": length, **(sequence or {})},
         "output": {"shard_size": 200_000, **(output or {})},
+        "allow": ["nothing_to_learn", "truncation", "vocabulary"],  # Short rows meet every reason for a drop.
         **more,
     }
 

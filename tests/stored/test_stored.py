@@ -13,6 +13,8 @@ from tests.writer.support import samples_of
 from train_io import DatasetError, Loader
 from train_io.format.manifest import FORMAT_VERSION
 from train_io.state import STATE_VERSION
+from wdsprep.stages import earlier
+from wdsprep.storage.hashes import HASHES_VERSION
 
 HERE = Path(__file__).parent
 FIRST = HERE / "v1"
@@ -46,7 +48,34 @@ def test_a_later_write_drops_exact_and_near_copies_by_stored_hashes(tmp_path, mo
     assert manifest.sources["a"].dropped == {"against": 1, "near_duplicate": 2}
 
 
+def against_labelled(folder, hashes_version, **dedup):
+    wdsprep.verify(stored := make_hashes.labelled_folder(hashes_version))
+    first, second, third = make_hashes.TEXTS
+    rows = [(first, "odd"), (second, "even"), (f"two {third}", "odd"), (make_hashes.spelled(13**150), "odd")]
+    return make_hashes.write_labelled(rows, folder / "later", against=[str(stored)], **dedup).sources["a"].dropped
+
+
+def test_stored_hashes_of_version_1_match_whatever_the_label_and_refuse_near_copies(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(wdsprep.WdsprepError, match=r"by wdsprep 0\.2\.0, which hashed templates and labels otherwise"):
+        against_labelled(tmp_path, 1, near=0.8)
+    assert against_labelled(tmp_path, 1) == {"against": 2}
+
+
+def test_stored_hashes_of_version_2_match_exact_and_near_copies_with_the_same_label(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    assert against_labelled(tmp_path, 2, near=0.8) == {"against": 1, "near_duplicate": 1}
+
+
+def test_newer_hashes_are_refused(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(earlier, "HASHES_VERSION", 1)
+    with pytest.raises(wdsprep.WdsprepError, match=r"hashes of version 2, too new\. Upgrade"):
+        against_labelled(tmp_path, 2)
+
+
 def test_every_format_version_is_stored():
+    assert all(make_hashes.labelled_folder(version).exists() for version in range(1, HASHES_VERSION + 1))
     found = {json.loads(path.read_text())["format_version"] for path in HERE.glob("v*/*/manifest.json")}
     assert found == set(range(1, FORMAT_VERSION + 1))
 
