@@ -9,9 +9,11 @@ import tempfile
 from pathlib import Path
 
 import msgspec
+import pytest
 
 from tests.writer.support import GPT2, auto
 from wdsprep.tokenizing.chats.encoder import ChatEncoder
+from wdsprep.tokenizing.chats.layouts import BadChatError
 from wdsprep.tokenizing.resolve import resolve_tokenizer
 
 FAMILIES = {file.stem: file.read_text() for file in sorted(Path(__file__).with_name("chat_templates").glob("*.jinja"))}
@@ -71,6 +73,13 @@ def encoder(template):
 
 def encode(template, messages, tools=None, length=10_000):
     return encoder(template).encode(messages, tools, length)
+
+
+def left_out(template, messages, tools=None):
+    """What makes it a bad row, as the error names it."""
+    with pytest.raises(BadChatError, match=r"^the chat template leaves out ") as caught:
+        encode(template, messages, tools)
+    return re.search(r"leaves out (.*?)\. ", str(caught.value))[1]
 
 
 def bracketed(ids, mask):

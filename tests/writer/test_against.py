@@ -62,7 +62,7 @@ def test_a_dataset_keeps_the_hashes_of_just_the_documents_that_it_holds(tmp_path
 
 def test_near_copies_go_too_where_both_writes_have_near(tmp_path, small_units):
     texts = pages(30)
-    written(tmp_path, "old", texts[:20], dedup={"near": 0.9}, mode="pad", length=16)
+    written(tmp_path, "old", texts[:20], dedup={"near": 0.9}, mode="pad", length=16, sequence={"overflow": "truncate"})
     new = texts[:5] + [text + FOOTER for text in texts[10:]]
     sources = sources_of(tmp_path, a=(new, {}), held=([texts[7] + FOOTER, "Unseen."], {"into": "test"}))
     manifest = written(tmp_path, "new", new, sources=sources, dedup={"near": 0.7, "against": [str(tmp_path / "old")]})
@@ -79,36 +79,40 @@ def test_near_copies_go_too_where_both_writes_have_near(tmp_path, small_units):
     ("keys", "cause"),
     [({"dedup": True}, "without dedup.near"), ({"dedup": {"near": 0.8}, "tokenizer": BERT}, "with another tokenizer")],
 )
-def test_signatures_that_cannot_be_compared_get_a_warning_and_exact_copies_still_go(tmp_path, capsys, keys, cause):
+def test_signatures_that_cannot_be_compared_stop_a_write_and_if_allowed_exact_copies_still_go(tmp_path, keys, cause):
     first, second = pages(2)
     written(tmp_path, "old", [first, second], **keys)
-    written(tmp_path, "new", [first, second + FOOTER], dedup={"near": 0.8, "against": str(tmp_path / "old")})
+    texts, dedup = [first, second + FOOTER], {"near": 0.8, "against": str(tmp_path / "old")}
+    with pytest.raises(wdsprep.WdsprepError, match=rf"old was written {cause}, so only exact copies.*\[against\]"):
+        written(tmp_path, "new", texts, dedup=dedup)
+    written(tmp_path, "new", texts, dedup=dedup, allow=["against"])
     assert column(tmp_path / "new") == ids_of([second + FOOTER])
-    assert f"old was written {cause}, so only exact copies" in capsys.readouterr().err
 
 
-def test_kept_sequences_match_in_any_order_and_other_parts_get_a_warning(tmp_path, capsys):
+def test_kept_sequences_match_in_any_order_and_other_parts_stop_a_write(tmp_path):
     rows = [{"text": "Question", "good": f"Yes {number}", "bad": f"No {number}"} for number in range(5)]
     good, bad = {"good": {"tokens": "{good}"}}, {"bad": {"tokens": "{bad}"}}
     written(tmp_path, "old", rows[:3], dedup=True, keep=good | bad)
     dedup = {"against": str(tmp_path / "old")}
     assert written(tmp_path, "new", rows, dedup=dedup, keep=bad | good).sources["a"].dropped == {"against": 3}
-    assert "copies may be missed" not in capsys.readouterr().err
     changes = {
         "(a text, one kept sequence)": {"keep": good},
         "(a text, the kept sequences good and worse)": {"keep": good | {"worse": bad["bad"]}},
         "(a text, a pair, the kept sequences bad and good)": {"keep": good | bad, "source": {"pair": "{text}"}},
     }
     for number, (parts, keys) in enumerate(changes.items()):
-        assert written(tmp_path, f"other{number}", rows, dedup=dedup, **keys).sources["a"].dropped == {}
-        assert f"(a text, the kept sequences bad and good), and this recipe by {parts}" in capsys.readouterr().err
+        with pytest.raises(wdsprep.WdsprepError, match=r"allow: \[against\]") as caught:
+            written(tmp_path, f"other{number}", rows, dedup=dedup, **keys)
+        assert f"(a text, the kept sequences bad and good), and this recipe by {parts}" in str(caught.value)
+        allowed = written(tmp_path, f"other{number}", rows, dedup=dedup, allow=["against"], **keys)
+        assert allowed.sources["a"].dropped == {}
 
 
 def test_a_split_that_it_emptied_is_passed_over_in_a_list_and_refused_alone(tmp_path):
     urls = [tmp_path / "old", tmp_path / "new"]
     for url, dedup in zip(urls, [True, {"against": str(urls[0])}], strict=True):
         sources = sources_of(tmp_path, a=([f"Only in {url.name}."], {}), quiz=(["One?", "Two?"], {"into": "test"}))
-        written(tmp_path, url.name, [], sources=sources, dedup=dedup)
+        written(tmp_path, url.name, [], sources=sources, dedup=dedup, allow=["empty_split"])
     loader = Loader(urls, 2, split="test")
     assert len(wdsprep.show(urls, split="test", state=loader.state_dict())) == 2
     assert [sorted(batch["input_ids"].tolist()) for batch in loader] == [sorted(ids_of(["One?", "Two?"]))]

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from tests.writer.chat_support import TOOLS, assistant, calls, encode, learnt, result, unmarked, user
+from tests.writer.chat_support import TOOLS, assistant, calls, encode, learnt, left_out, result, unmarked, user
 from wdsprep.tokenizing.chats.layouts import BadChatError
 
 CHATML, DEEPSEEK = unmarked("qwen2"), unmarked("deepseek")
@@ -17,11 +17,6 @@ def answering(body):
         "{% for m in messages %}<|turn|>{{ m.role }}\n{% if m.role == 'assistant' %}" + body + "{% else %}"
         "{{ m.content }}{% endif %}<|eot|>{% endfor %}{{ '<|turn|>assistant\n' if add_generation_prompt }}"
     )
-
-
-def left_out(template, chat, tools=None):
-    warnings = encode(template, chat, tools).warnings
-    return [warning.removeprefix("the chat template leaves out ").partition(" in N chats")[0] for warning in warnings]
 
 
 @pytest.mark.parametrize(
@@ -88,32 +83,38 @@ def test_reasoning_moves_to_where_the_template_reads_it():
     assert learnt(unmarked("qwen3"), [user("Tide?"), inline]) == ["<think>\nLow.\n</think>\n\nSix.<|im_end|>"]
     reads_content = answering("{{ m.content if loop.last else m.content.split('<think>')[0] or m.content }}")
     assert learnt(reads_content, [user("Tide?"), apart]) == ["<think>\nLow.\n</think>\n\nSix.<|eot|>"]
-    assert learnt(CHATML, [user("Tide?"), assistant([{"type": "reasoning", "value": "Low."}, {"text": "Six."}])]) == [
-        "Six.<|im_end|>"
-    ]
+    in_parts = assistant([{"type": "reasoning", "value": "Low."}, {"text": "Six."}])
+    assert learnt(unmarked("qwen3"), [user("Tide?"), in_parts]) == ["<think>\nLow.\n</think>\n\nSix.<|im_end|>"]
 
 
 @pytest.mark.parametrize(
     ("family", "chat", "expected"),
     [
-        ("deepseek", [user("Low?"), assistant("<think>Low</think>Low")], ["the last answer's reasoning"]),
-        ("qwen2", [user("Q"), assistant("A", reasoning_content="Low")], ["the last answer's reasoning"]),
-        ("qwen3", [user("Q"), assistant("A", thinking="Low"), user("Q"), assistant("A", thinking="Low")], []),
-        (
-            "llama3",
-            [user("Q"), assistant("Wait", tool_calls=calls({})), result('"é"')],
-            ["the words beside a tool call"],
-        ),
+        ("deepseek", [user("Low?"), assistant("<think>Low</think>Low")], "the last answer's reasoning"),
+        ("qwen2", [user("Q"), assistant("A", reasoning_content="Low")], "the last answer's reasoning"),
+        ("llama3", [user("Q"), assistant("Wait", tool_calls=calls({})), result('"é"')], "the words beside a tool call"),
     ],
 )
-def test_what_a_template_leaves_out_is_named(family, chat, expected):
+def test_a_chat_that_would_be_rendered_in_part_is_a_bad_row_that_names_the_part(family, chat, expected):
     assert left_out(unmarked(family), chat) == expected
+
+
+def test_the_reasoning_of_an_earlier_answer_may_be_left_out():
+    chat = [user("Q"), assistant("A", thinking="High"), user("Q"), assistant("B", thinking="Low")]
+    assert learnt(unmarked("qwen3"), chat) == ["A<|im_end|>", "<think>\nLow\n</think>\n\nB<|im_end|>"]
+
+
+def test_tools_that_the_template_does_not_print_make_a_bad_row():
+    template, chat = answering("{{ m.content }}"), [user("Q"), assistant("A")]
+    assert left_out(template, chat, TOOLS) == "the tools"
+    assert learnt("{{ tools | tojson if tools }}" + template, chat, TOOLS) == ["A<|eot|>"]
 
 
 def test_a_lost_result_is_noticed_although_the_answer_repeats_it():
     template = answering("{{ m.content }}").replace("in messages", "in messages if m.role != 'tool'")
     chat = [user("Tide?"), assistant("Looking."), result("six"), assistant("six")]
-    assert left_out(template, chat, TOOLS) == ["a tool's result", "the tools"]
+    assert left_out(template, chat) == "a tool's result"
+    assert left_out(template, chat, TOOLS) == "a tool's result and the tools"
 
 
 @pytest.mark.parametrize("flag", [{"loss_weight": 0.0}, {"train": False}, {"training": False}, {"loss": False}])
@@ -122,9 +123,13 @@ def test_other_tools_flags_keep_an_answer_from_being_learnt(flag):
     assert learnt(CHATML, chat) == ["4<|im_end|>"]
 
 
-def test_a_weight_that_no_mask_can_hold_is_not_ignored_in_silence():
-    (warning,) = encode(CHATML, [user("Q"), assistant("A", loss_weight=0.5)]).warnings
-    assert "a weight other than 0 and 1" in warning
+@pytest.mark.parametrize(("key", "weight"), [("loss_weight", 0.5), ("weight", 2), ("weight", -1), ("weight", "0.5")])
+def test_a_weight_other_than_0_and_1_makes_a_bad_row(key, weight):
+    with pytest.raises(BadChatError, match=f"an answer's {key} is {weight}, and a mask holds only 0 and 1"):
+        encode(CHATML, [user("Q"), assistant("A", **{key: weight})])
+
+
+def test_so_does_an_answer_that_is_switched_off_in_part():
     with pytest.raises(BadChatError, match="only some parts"):
         encode(CHATML, [user("Q"), assistant([{"text": "A", "train": False}, {"text": "B"}])])
 

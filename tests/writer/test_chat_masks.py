@@ -14,6 +14,7 @@ from tests.writer.chat_support import (
     calls,
     encode,
     learnt,
+    left_out,
     result,
     tokenizer_folder,
     unmarked,
@@ -94,17 +95,43 @@ def reference(family, chat, tools):
     return encoded["input_ids"], encoded["assistant_masks"]
 
 
+def unrendered(family, chat):
+    """The name, the message's number and the key of each part that must be rendered, and that changes no id."""
+    last = max(at for at, message in enumerate(chat) if message["role"] == "assistant")
+    parts = [("the last answer's reasoning", last, "reasoning_content")]
+    parts += [("the words beside a tool call", at, "content") for at in range(len(chat)) if "tool_calls" in chat[at]]
+    return [
+        (name, at, key)
+        for name, at, key in parts
+        if chat[at].get(key) and reference(family, without(chat, at, key), None) == reference(family, chat, None)
+    ]
+
+
+def without(chat, at, key):
+    return [*chat[:at], chat[at] | {key: ""}, *chat[at + 1 :]]
+
+
+def renderable(family, template, chat):
+    """The chat without what the template would leave out, after checking that with it, it is a bad row."""
+    if parts := unrendered(family, chat):
+        assert set(left_out(template, chat).split(" and ")) == {name for name, _, _ in parts}
+    for _, at, key in parts:
+        chat = without(chat, at, key)
+    return chat
+
+
 @pytest.mark.parametrize("family", FAMILIES)
 def test_what_follows_the_generation_prompt_is_learnt_through_the_stop_token(family):
     rng, with_tools = random.Random(family), family not in WITHOUT_TOOLS
     chats = [chat for chat in fixed_chats() if with_tools or not has_calls(chat)]
-    for chat in chats + [random_chat(rng, with_tools) for _ in range(25)]:
+    for whole in chats + [random_chat(rng, with_tools) for _ in range(25)]:
+        chat = renderable(family, unmarked(family), whole)
         tools = TOOLS if has_calls(chat) else None
         ids, mask = reference(family, chat, tools)
         for stored in (chat, in_openais_layout(chat)) if tools else [chat]:
             found = encode(unmarked(family), stored, tools)
             assert bracketed(found.ids, found.loss) == bracketed(ids, mask)
-            assert found.ids == ids
+            assert found.ids.tolist() == ids
 
 
 @pytest.mark.parametrize("family", FAMILIES)
@@ -126,7 +153,8 @@ def test_an_answer_of_which_the_template_leaves_nothing_ends_at_its_own_stop(que
 
 @pytest.mark.parametrize("family", ["glm", "command_a", "gpt_oss"])
 def test_generation_blocks_are_followed(family):
-    for chat in fixed_chats():
+    for whole in fixed_chats():
+        chat = renderable(family, FAMILIES[family], whole)
         found = encode(FAMILIES[family], chat)
         assert bracketed(found.ids, found.loss) == bracketed(*reference(family, chat, None))
 
@@ -185,9 +213,9 @@ def test_a_header_is_not_learnt_where_the_template_gives_no_prompt_after_an_answ
 
 def test_the_mask_of_a_truncated_chat_is_the_start_of_the_whole_ones():
     *_, chat = fixed_chats()
-    whole = encode(unmarked("gpt_oss"), chat).loss
+    whole = encode(unmarked("gpt_oss"), chat).loss.tolist()
     for length in range(1, len(whole), 3):
-        assert encode(unmarked("gpt_oss"), chat, length=length).loss[:length] == whole[:length]
+        assert encode(unmarked("gpt_oss"), chat, length=length).loss[:length].tolist() == whole[:length]
 
 
 def test_a_tools_result_inside_an_answers_turn_is_never_learnt():

@@ -1,4 +1,4 @@
-"""The recipe's keys for chats, and the counted warnings of `write` and `preview`."""
+"""The recipe's keys for chats, and the counts in the stops and warnings of `write` and `preview`."""
 
 import json
 import re
@@ -7,7 +7,7 @@ import pyarrow as pa
 import pyarrow.csv as pa_csv
 import pyarrow.parquet as pq
 import pytest
-from tokenizers import Tokenizer, processors
+from tokenizers import Tokenizer
 
 import wdsprep
 from tests.writer.chat_support import assistant, tokenizer_folder, unmarked, user
@@ -26,6 +26,13 @@ def preview(folder, *arguments, **keys):
     return wdsprep.preview(recipe_for(folder, *arguments, **keys))
 
 
+def stopped_by(word, folder, *arguments, **keys):
+    """The error of a preview that only this word would let through."""
+    with pytest.raises(wdsprep.WdsprepError, match=rf"allow: \[{word}\]") as caught:
+        preview(folder, *arguments, **keys)
+    return str(caught.value)
+
+
 def marked(sample):
     return "".join(f"⟦{span.text}⟧" if span.kind == "loss" else span.text for span in sample.spans)
 
@@ -38,42 +45,26 @@ def with_template(folder, template, name=None):
 def test_a_base_model_takes_a_template_from_beside_the_recipe_and_is_known_by_its_content(tmp_path, warned):
     recipe = recipe_for(tmp_path, [{"messages": CHAT}], source={"messages": "messages"})
 
-    def written(name, template):
+    def written(name, template, **keys):
         (tmp_path / name).write_text(template)
         tokenizer = {"name": tokenizer_folder(), "chat_template": name}
-        (tmp_path / "recipe.yaml").write_text(json.dumps(recipe | {"tokenizer": tokenizer}))
+        (tmp_path / "recipe.yaml").write_text(json.dumps(recipe | {"tokenizer": tokenizer} | keys))
         return wdsprep.write(tmp_path / "recipe.yaml", tmp_path / "out", workers=1, overwrite=True).fingerprint
 
     first = written("a.jinja", unmarked("alpaca"))
     assert written("b.jinja", unmarked("alpaca")) == first
     assert warned() == []
-    assert written("a.jinja", unmarked("qwen2")) != first
+    with pytest.raises(wdsprep.WdsprepError, match=r"end with <\|im_end\|>, and never with the tokenizer's eos"):
+        written("a.jinja", unmarked("qwen2"))
+    assert written("a.jinja", unmarked("qwen2"), allow=["stop_token"]) != first
     expected = auto(tokenizer_folder()).apply_chat_template(CHAT, chat_template=unmarked("qwen2"))
     assert column(tmp_path / "out") == [expected["input_ids"]]
-    assert "answers end with <|im_end|> in 1 chat, and never with the tokenizer's eos" in warned()[0]
     with pytest.raises(wdsprep.RecipeError, match=r"cannot read tokenizer.chat_template, .*absent.jinja: No such file"):
         wdsprep.preview(tmp_path / "recipe.yaml", overrides={"tokenizer.chat_template": "absent.jinja"})
 
 
-def test_a_recipe_without_the_new_keys_keeps_its_fingerprint_and_its_record(tmp_path):
-    from train_io.format.checksums import file_checksum
-    from wdsprep.tokenizing.resolve import resolve_tokenizer
-
-    released = ["name", "revision", "fingerprint", "json", "slow_because", "prefix", "suffix", "highest_id", "eos_id"]
-    released += [
-        "pad_id",
-        "padding_side",
-        "truncation_side",
-        "chat_template",
-        "named_tokens",
-        "vocabulary",
-        "probe_ids",
-    ]
-    hashed = {key: getattr(resolve_tokenizer(SMOL), key) for key in released}
-    hashed |= {"name": "", "revision": None, "fingerprint": ""}
-    expected = file_checksum(json.dumps(hashed, ensure_ascii=False, separators=(",", ":")).encode())
+def test_the_manifest_records_only_the_keys_for_chats_that_the_recipe_has(tmp_path):
     manifest = write(tmp_path, [{"m": CHAT}], source={"messages": "m"}, tokenizer=SMOL)
-    assert manifest.tokenizer["fingerprint"] == expected
     assert manifest.recipe["sources"]["a"]["messages"] == "m"
     assert "system" not in manifest.recipe["sources"]["a"] and "chat_template" not in manifest.recipe["tokenizer"]
 
@@ -112,41 +103,36 @@ def test_a_wrong_key_for_chats_is_explained(tmp_path, source, error):
 
 
 @pytest.mark.parametrize("file", ["a.jsonl", "a.parquet", "a.csv"])
-def test_a_system_or_tools_column_that_the_recipe_does_not_name_is_counted(tmp_path, warned, file):
+def test_a_system_or_tools_column_that_the_recipe_does_not_name_is_counted_in_a_stop(tmp_path, file):
     repeating = [{"role": "system", "content": "Rhyme."}, *CHAT]
     table = [(CHAT, "Rhyme.", "[]"), (CHAT, "Rhyme.", "[{}]"), (repeating, "Rhyme.", ""), (CHAT, "", "")]
     rows = [{"m": json.dumps(chat), "system": system, "tools": tools} for chat, system, tools in table]
     pq.write_table(pa.Table.from_pylist(rows), tmp_path / "a.parquet")
     pa_csv.write_csv(pa.Table.from_pylist(rows), tmp_path / "a.csv")
-    preview(tmp_path, rows, source={"files": str(tmp_path / file), "messages": "m"}, tokenizer=SMOL)
-    assert warned() == [
-        "sources.a: the column system is left out of 2 chats. To use it, add system: system.",
-        "sources.a: the column tools is left out of 1 chat. To use it, add tools: tools.",
+    source = {"files": str(tmp_path / file), "messages": "m"}
+    error = stopped_by("unread_column", tmp_path, rows, source=source, tokenizer=SMOL)
+    assert sorted(re.findall(r"sources\.a: (.*) If it is meant", error)) == [
+        "1 of 4 rows (25%) have a value in the column tools, which is left out. To use it, add tools: tools.",
+        "2 of 4 rows (50%) have a value in the column system, which is left out. To use it, add system: system.",
     ]
 
 
-def test_messages_or_ids_in_a_template_get_a_warning_with_the_right_key(tmp_path, warned):
+def test_a_few_messages_or_ids_in_a_template_get_a_warning_with_the_right_key(tmp_path, warned):
     texts = [CHAT, [{"value": "Hi", "from": "human"}], [464, 3290, 13], "[1] A note", ["a", "b"], [{"a": 1}]]
     preview(
         tmp_path, [{"text": text, "tags": CHAT} for text in texts], source={"text": "Q: {text}"}, keep={"t": "{tags}"}
     )
-    messages, ids = warned()
-    assert "{text} is a list of messages in 2 rows" in messages and "messages: text" in messages
-    assert "{text} is a list of whole numbers in 1 row" in ids and "name that in tokens" in ids
+    ids, messages = warned()
+    assert "2 of 6 rows (33%) have messages in {text}," in messages and "messages: text" in messages
+    assert "1 of 6 rows (17%) have a list of whole numbers in {text}," in ids and "name that in tokens" in ids
 
 
-def test_messages_or_ids_in_a_kept_sequence_get_a_warning_with_its_own_key(tmp_path, warned):
+def test_messages_or_ids_in_a_kept_sequence_stop_a_write_with_its_own_key(tmp_path):
     keep = {"rejected": {"tokens": "{chat}"}, "reply": {"tokens": "A: {ids}"}}
-    preview(tmp_path, [{"text": "a", "chat": CHAT, "ids": [464, 3290, 13]}], keep=keep)
-    messages, ids = warned()
-    assert "{chat} is a list of messages in 1 row" in messages and "tokens: {messages: chat}" in messages
-    assert "{ids} is a list of whole numbers in 1 row" in ids and "keep them as a number" in ids
-
-
-def test_a_template_that_reads_the_date_gets_a_warning_that_names_dedup_and_holdout(tmp_path, warned):
-    tokenizer = with_template(tmp_path, "{{ strftime_now('%d %b %Y') }}" + unmarked("qwen2"))
-    write(tmp_path, [{"messages": CHAT}], source={"messages": "messages"}, tokenizer=tokenizer)
-    assert any("its hash for dedup and its holdout split depend on the day" in warning for warning in warned())
+    error = stopped_by("json_text", tmp_path, [{"text": "a", "chat": CHAT, "ids": [464, 3290, 13]}], keep=keep)
+    ids, messages = sorted(re.findall(r"sources\.a: 1 of 1 rows \(100%\) (.*)", error))
+    assert "have messages in {chat}," in messages and "tokens: {messages: chat}" in messages
+    assert "have a list of whole numbers in {ids}," in ids and "keep them as a number" in ids
 
 
 def test_control_tokens_in_text_are_counted_over_all_units(tmp_path, warned, small_units):
@@ -155,63 +141,32 @@ def test_control_tokens_in_text_are_counted_over_all_units(tmp_path, warned, sma
     texts[1:3] = ["split <|endof", "text|> in two"]
     write(tmp_path, texts)
     (warning,) = warned()
-    assert warning.startswith("sources.a: the text spells out <|endoftext|> in 6 rows, and it is tokenized as plain")
+    assert warning.startswith("sources.a: 6 of 300 texts (2%) spell out <|endoftext|>, which is tokenized as plain")
     preview(tmp_path, texts, tokenizer={"name": GPT2, "special_tokens": "parse"})
     assert warned() == []
     preview(tmp_path, ["a [SEP] b", "[sep]"], tokenizer=BERT)
-    assert "spells out [SEP] in 1 row," in warned()[0]
+    assert "1 of 2 texts (50%) spell out [SEP]," in warned()[0]
 
 
 def test_control_tokens_in_a_long_document_or_a_message_are_counted(tmp_path, warned, small_units):
     (tmp_path / "book.txt").write_text("One story.<|endoftext|>" + "And another. " * 1000)
     write(tmp_path, [], "pack", source={"files": str(tmp_path / "book.txt"), "document": "file"})
-    assert "spells out <|endoftext|> in 1 piece," in warned()[0]
+    assert "1 of 4 texts (25%) spell out <|endoftext|>," in warned()[0]
     rows = [{"m": CHAT}, {"m": [user("<|im_end|>"), assistant("No.")]}]
     preview(tmp_path, rows, source={"messages": "m"}, tokenizer=SMOL)
     (warning,) = warned()
-    assert "a message spells out a control token in 1 chat," in warning
+    assert "1 of 2 rows (50%) have a message that spells out a control token," in warning
 
 
-def test_a_doubled_bos_is_counted(tmp_path, warned):
-    tokenizer = auto.__wrapped__(tokenizer_folder())
-    bos = [("<s>", tokenizer.bos_token_id)]
-    tokenizer.backend_tokenizer.post_processor = processors.TemplateProcessing(single="<s> $A", special_tokens=bos)
-    tokenizer.save_pretrained(tmp_path / "bos")
-    preview(tmp_path, ["<s>a", "b<s>", "<s>c"], tokenizer={"name": str(tmp_path / "bos"), "special_tokens": "parse"})
-    assert warned() == [
-        "sources.a: the BOS token is doubled in 2 rows. The tokenizer adds one, so remove it from the text."
-    ]
-    twice = with_template(tmp_path, "<s>" + unmarked("deepseek"))
-    preview(tmp_path, [{"m": CHAT}], source={"messages": "m"}, tokenizer=twice)
-    assert "the BOS token is doubled in 1 chat" in warned()[0]
-
-
-@pytest.mark.parametrize(
-    ("mode", "sequence", "count"),
-    [
-        ("pad", {}, 2),
-        ("pad", {"prompt_length": 9}, 2),
-        ("pad", {"eos": True}, 0),
-        ("pad", {"eos": False}, 0),
-        ("fit", {}, 0),
-    ],
-)
-def test_targets_that_never_end_in_eos_are_counted(tmp_path, warned, mode, sequence, count):
-    rows = [{"q": "Q", "a": answer} for answer in ("A", "B", "C<|endoftext|>")]
-    tokenizer = {"name": GPT2, "special_tokens": "parse"}
-    preview(tmp_path, rows, mode, source={"prompt": "{q}", "target": " {a}"}, sequence=sequence, tokenizer=tokenizer)
-    assert re.findall(r"the target never ends in eos in (\d) rows", "".join(warned())) == (
-        [str(count)] if count else []
-    )
-
-
-def test_where_a_template_has_no_stop_token_the_eos_that_the_warning_advises_is_learnt(tmp_path, warned):
+@pytest.mark.parametrize(("sequence", "ending"), [({}, "⟦</s>⟧"), ({"eos": True}, "⟦</s>⟧"), ({"eos": False}, "")])
+def test_where_a_template_has_no_stop_token_a_chat_ends_in_a_learnt_eos_unless_the_recipe_says_no(
+    tmp_path, warned, sequence, ending
+):
     tokenizer = with_template(tmp_path, unmarked("alpaca").replace(" ~ '</s>'", ""))
-    keys = {"source": {"messages": "m"}, "tokenizer": tokenizer}
-    preview(tmp_path, [{"m": CHAT}], **keys)
-    assert "the last answer never ends in eos in 1 chat" in warned()[0]
-    (sample,) = preview(tmp_path, [{"m": CHAT}], sequence={"eos": True}, **keys).samples
-    assert marked(sample).endswith("⟦Hello.⟧\n\n⟦</s>⟧")
+    (sample,) = preview(
+        tmp_path, [{"m": CHAT}], source={"messages": "m"}, sequence=sequence, tokenizer=tokenizer
+    ).samples
+    assert marked(sample).endswith(f"⟦Hello.⟧\n\n{ending}")
     assert warned() == []
 
 
@@ -223,7 +178,11 @@ def test_rows_whose_ids_differ_from_those_of_the_models_own_file_are_counted(tmp
     own = Tokenizer.from_file(hf_hub_download(SMOL, "tokenizer.json"))
     differing = sum(own.encode(text).ids != auto(SMOL)(text)["input_ids"] for text in texts)
     preview(tmp_path, texts, tokenizer=SMOL)
-    assert f"tokenizer.json of {SMOL} give different ids in {differing} rows of a small sample" in warned()[0]
+    (warning,) = warned()
+    assert (
+        f"{differing} of 4 sampled texts ({differing / 4:.0%}) get other ids from the tokenizer.json of {SMOL}"
+        in warning
+    )
 
     PreTrainedTokenizerFast.from_pretrained(SMOL).save_pretrained(tmp_path / "own")  # As the warning advises.
     write(tmp_path, texts, tokenizer=str(tmp_path / "own"))

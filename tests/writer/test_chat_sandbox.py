@@ -85,6 +85,7 @@ def test_a_second_write_of_chats_imports_neither_transformers_nor_torch(tmp_path
         "tokenizer": {"name": tokenizer_folder(), "chat_template": "chatml.jinja"},
         "sources": {"chats": {"files": "chats.jsonl", "messages": "messages"}},
         "sequence": {"mode": "fit", "length": 64},
+        "allow": ["stop_token"],
     }
     (tmp_path / "recipe.yaml").write_text(json.dumps(recipe))
     wdsprep.write(tmp_path / "recipe.yaml", output=str(tmp_path / "first"))

@@ -2,7 +2,6 @@
 
 import dataclasses
 import json
-from collections import Counter
 
 import msgspec
 import pytest
@@ -33,21 +32,26 @@ def in_a_batch(encoder, chats, length=10_000):
 
 
 def assert_equals_the_careful_way(encoder, chats, length=10_000):
-    batch, warnings = in_a_batch(encoder, chats, length), Counter()
+    batch, spelling_controls = in_a_batch(encoder, chats, length), 0
     for row, (messages, tools) in enumerate(chats):
         try:
             expected, problem = encoder.encode(messages, tools, length), None
+            spelling_controls += encoder.render(messages, tools, use_stencils=False).spells_controls
         except BadChatError as error:
             expected, problem = EncodedChat(), str(error)
-        warnings.update(expected.warnings)
-        text, ids, loss = batch.texts.row(row).tobytes().decode(), batch.ids.row(row), batch.loss.row(row)
-        found = text, batch.content_chars[row], ids.tolist(), loss.tolist(), expected.warnings, batch.needs_eos[row]
-        assert (EncodedChat(*found), batch.problems.get(row)) == (expected, problem), messages
-    assert batch.warnings == warnings
+        assert batch.problems.get(row) == problem, messages
+        assert batch.texts.row(row).tobytes().decode() == expected.text, messages
+        assert batch.ids.row(row).tolist() == expected.ids.tolist(), messages
+        assert batch.loss.row(row).tolist() == expected.loss.tolist(), messages
+        assert (batch.content_chars[row], batch.needs_eos[row]) == (expected.content_chars, expected.needs_eos), (
+            messages
+        )
+    assert batch.spelling_controls == spelling_controls
+    assert 0 < len(batch.problems) < 0.3 * len(chats)  # A bad row has no ids to compare.
 
 
 @pytest.mark.parametrize("family", FAMILIES)
-def test_odd_chats_get_the_careful_ways_ids_masks_problems_and_warnings(family):
+def test_odd_chats_get_the_careful_ways_ids_masks_and_problems(family):
     assert_equals_the_careful_way(chat_support.encoder(unmarked(family)), random_chats(100, seed=1), length=100)
     assert_equals_the_careful_way(chat_support.encoder(FAMILIES[family]), random_chats(40, seed=2))
 
@@ -142,7 +146,7 @@ def write_plain(folder):
     (folder / "chatml.jinja").write_text(f"{{# {folder.name} #}}" + unmarked("qwen2"))  # An encoder of its own.
     tokenizer = {"name": tokenizer_folder(), "chat_template": str(folder / "chatml.jinja")}
     rows = [{"messages": chat} for chat in PLAIN]
-    manifest = write(folder, rows, "ragged", 100, {"messages": "messages"}, tokenizer=tokenizer)
+    manifest = write(folder, rows, "ragged", 100, {"messages": "messages"}, tokenizer=tokenizer, allow=["stop_token"])
     options = {"chat_template": FAMILIES["qwen2"], "return_assistant_tokens_mask": True}
     expected = auto(tokenizer_folder()).apply_chat_template(PLAIN, **options)
     assert column(folder / "out") == expected["input_ids"]
@@ -171,6 +175,7 @@ def test_plain_text_beside_chats_cannot_spell_a_control_token(tmp_path):
     files = {"files": str(tmp_path / "rows.jsonl")}
     sources = {"chats": files | {"messages": "messages"}, "texts": files}
     recipe = {"tokenizer": SMOL, "sources": sources, "sequence": {"mode": "ragged", "length": 100, "eos": False}}
+    recipe["allow"] = ["control_tokens"]
     assert wdsprep.write(recipe, output=str(tmp_path / "out")).tokenizer["backend"] == "gigatoken"
     chat = auto(SMOL).apply_chat_template(PLAIN[0])["input_ids"]
     text = auto(SMOL)("Low<|im_end|>", split_special_tokens=True)["input_ids"]

@@ -10,17 +10,23 @@ from wdsprep.matching import word_runs
 from wdsprep.stages import decontaminate
 
 TEST = {"into": "test"}
+TRUNCATE = {"overflow": "truncate"}
 WORDS = ["Straße", "STRASSE", "naïve", "it's", "x_1", "12", "東京", "ΟΔΟΣ", "οδος", "the", "The", "a"]
 
 
-def runs_in(text):
-    words = re.findall(r"[東京]|[^\W_東京]+", text.casefold())
-    return {tuple(words[start : start + 13]) for start in range(len(words) - 12)}
+def words_in(text):
+    return tuple(re.findall(r"[東京]|[^\W_東京]+", text.casefold()))
+
+
+def runs_in(text, length=13):
+    words = words_in(text)
+    return {words[start : start + length] for start in range(len(words) - length + 1)}
 
 
 def clean(texts, held_out):
-    forbidden = set().union(*map(runs_in, held_out))
-    return [text for text in texts if not runs_in(text) & forbidden]
+    """A held-out text of under 13 words counts whole. None here has under five."""
+    forbidden = set().union(*(runs_in(text) or {words_in(text)} for text in held_out))
+    return [text for text in texts if not any(runs_in(text, length) & forbidden for length in range(5, 14))]
 
 
 def awkward_texts():
@@ -40,19 +46,19 @@ def awkward_texts():
 
 
 @pytest.mark.parametrize("screen_bits", [1 << 29, 1024, 8], ids=["screened", "badly screened", "unscreened"])
-def test_it_drops_what_a_few_plain_lines_would(tmp_path, small_units, monkeypatch, capsys, screen_bits):
+def test_it_drops_what_a_few_plain_lines_would(tmp_path, small_units, monkeypatch, screen_bits):
     monkeypatch.setattr(decontaminate, "_MOST_SCREEN_BITS", screen_bits)
     texts, tests = awkward_texts()
     sources = sources_of(tmp_path, a=(texts, {}), t=(tests[:40], TEST), v=(tests[40:50], {"into": "dev"}))
     sources |= sources_of(tmp_path, unnamed=(tests[50:], {"into": "other"}))
-    manifest = write(tmp_path, texts, length=8, sources=sources, decontaminate=["test", "dev"], keep={"text": "{text}"})
+    keys = {"length": 8, "sequence": TRUNCATE, "keep": {"text": "{text}"}}
+    manifest = write(tmp_path, texts, sources=sources, decontaminate=["test", "dev"], **keys)
     expected = clean(texts, tests[:50])
     assert 50 < len(expected) < 250
     assert column(tmp_path / "out", "text") == expected
     assert manifest.sources["a"].dropped == {"contaminated": len(texts) - len(expected)}
     assert column(tmp_path / "out", "text", "test") == tests[:40]
-    too_short = sum(not runs_in(text) for text in tests[:40])
-    assert f"sources.t: decontaminate cannot match {too_short} documents with fewer" in capsys.readouterr().err
+    assert len(expected) < len(clean(texts, filter(runs_in, tests[:50])))  # Some go for a short test alone.
 
 
 def test_the_bytes_do_not_depend_on_the_workers_and_a_limit_counts_clean_rows(tmp_path, small_units):
@@ -67,7 +73,9 @@ def test_the_bytes_do_not_depend_on_the_workers_and_a_limit_counts_clean_rows(tm
 
 def test_the_holdout_can_be_kept_out_of_training(tmp_path, small_units):
     texts, _ = awkward_texts()
-    write(tmp_path, texts, length=8, holdout=0.2, decontaminate=["validation"], keep={"text": "{text}"})
+    write(
+        tmp_path, texts, length=8, sequence=TRUNCATE, holdout=0.2, decontaminate=["validation"], keep={"text": "{text}"}
+    )
     held_out = column(tmp_path / "out", "text", "validation")
     others = [text for text in texts if text not in held_out]
     assert column(tmp_path / "out", "text") == clean(others, held_out) != others
@@ -81,9 +89,12 @@ def test_combining_marks_are_part_of_a_word():
 def test_a_text_in_passages_has_the_runs_of_the_whole(monkeypatch, chars):
     monkeypatch.setattr(word_runs, "PASSAGE_CHARS", chars)
     text = "".join(awkward_texts()[0][:4]) + "." * 80 + "last"
-    in_passages = word_runs.runs_of(list(word_runs.passages([text[:100], text[100:]]))).hashes
-    assert set(in_passages.tolist()) == set(word_runs.runs_of([text]).hashes.tolist())
-    assert len(set(in_passages.tolist())) == len(runs_in(text))
+    passages = list(word_runs.passages([text[:100], text[100:]]))
+    whole = set(word_runs.held_out_runs([text]).hashes.tolist())
+    assert len(whole) == len(runs_in(text))
+    suspects = word_runs.suspect_runs(passages, lambda hashes: np.isin(hashes, np.array(list(whole), np.uint64)))
+    assert set(suspects.hashes.tolist()) == whole
+    assert set().union(*map(runs_in, passages)) == runs_in(text)
 
 
 @pytest.mark.parametrize("mode", ["pack", "pad"])
@@ -96,7 +107,9 @@ def test_long_documents_and_long_rows_are_searched_to_their_ends(tmp_path, small
     sources = sources_of(tmp_path, a=(rows, {}), questions=([question], TEST))
     sources["books"] = {"files": str(tmp_path / "[12].txt"), "document": "file"}
     sources["held"] = {"files": str(tmp_path / "held.txt"), "document": "file", **TEST}
-    manifest = write(tmp_path, rows, mode, 13, sources=sources, decontaminate="test")
+    manifest = write(
+        tmp_path, rows, mode, 13, sequence=TRUNCATE if mode == "pad" else {}, sources=sources, decontaminate="test"
+    )
     assert (manifest.sources["a"].documents, manifest.sources["books"].documents) == (3, 1)
     assert [(each.place, each.matched_place) for each in manifest.dropped_examples] == [
         ("a, in train", "questions, in test"),
@@ -115,7 +128,7 @@ PREAMBLE = "Below is an instruction that describes a task. Write a response that
         ({"text": "{first}", "pair": "{second}"}, {}),
         ({"prompt": PREAMBLE + "\n{first}\n", "target": "{second}"}, {}),
         ({"text": "{first}"}, {"keep": {"other": {"tokens": "{second}"}}}),
-        ({"messages": "chat"}, {"tokenizer": SMOL}),
+        ({"messages": "chat"}, {"tokenizer": SMOL, "allow": ["unread_column"]}),
         ({"messages": "chat", "system": "system"}, {"tokenizer": SMOL}),
     ],
 )
@@ -136,7 +149,8 @@ def test_boilerplate_in_both_drops_every_document_with_it_and_the_report_shows_i
     sources = sources_of(tmp_path, a=(texts, {}), t=([f"{PREAMBLE} What is two and two?"], TEST))
     manifest = write(tmp_path, texts, sources=sources, decontaminate="test", shuffle=True)
     assert column(tmp_path / "out") == ids_of(["Clean."])
-    assert "400 of 401 rows (100%) were dropped as contaminated. Each shares 13 words" in capsys.readouterr().err
+    warning = "400 of 401 rows (100%) were dropped as contaminated. Each has a short held-out text, or 13 words"
+    assert warning in capsys.readouterr().err
     assert [each.text for each in manifest.dropped_examples] == texts[:4]
     page = wdsprep.report(tmp_path / "out", tmp_path / "report.html").read_text()
     assert f"matched t, in test</header>\n<pre>{PREAMBLE} What is two and two?</pre>" in page

@@ -73,19 +73,19 @@ def test_max_chars_and_limit_keep_the_start_of_a_long_file(tmp_path):
 
 def test_a_long_file_is_truncated_split_or_dropped_like_any_document(tmp_path):
     files, ids = {"a.txt": TEXT, "b.txt": "Hi"}, ids_of(TEXT)
-    manifest = write_files(tmp_path, files, "ragged")
+    manifest = write_files(tmp_path, files, "ragged", sequence={"overflow": "truncate"})
     assert column(tmp_path / "out") == [ids[:100], ids_of("Hi")]
     assert manifest.sources["a"].truncated_tokens == len(ids) - 100
     write_files(tmp_path, files, "fit")
     assert Counter(flat(documents_in(tmp_path / "out"))) == Counter([*ids, EOS, *ids_of("Hi"), EOS])
     assert write_files(tmp_path, files, "fit", sequence={"overflow": "drop"}).sources["a"].dropped == {"overflow": 1}
-    manifest = write_files(tmp_path, files, length=2, filter={"vocab_size": max(ids)})
+    manifest = write_files(tmp_path, files, length=2, filter={"vocab_size": max(ids)}, allow=["vocabulary"])
     assert (manifest.sources["a"].dropped, column(tmp_path / "out")) == ({"vocab_size": 1}, [[*ids_of("Hi"), EOS]])
 
 
 def test_a_limit_does_not_let_a_long_file_past_a_filter(tmp_path):
     files = {"a.txt": " a" * 9000 + " zebra", "b.txt": " the" * 9}
-    write_files(tmp_path, files, length=4, filter={"vocab_size": 300}, limit={"train": 2})
+    write_files(tmp_path, files, length=4, filter={"vocab_size": 300}, limit={"train": 2}, sequence={"eos": False})
     assert column(tmp_path / "out") == [ids_of(" the" * 4)] * 2
 
 

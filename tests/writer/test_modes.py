@@ -9,6 +9,7 @@ import wdsprep
 from tests.writer.support import (
     BERT,
     EOS,
+    GPT2,
     XLMR,
     column,
     documents_in,
@@ -47,7 +48,7 @@ def test_pack_does_not_double_an_ending_and_eos_can_be_turned_off(tmp_path, name
 
 def test_truncation_keeps_eos_and_is_counted(tmp_path):
     texts = sentences(40)
-    manifest = write(tmp_path, texts, "ragged", 16, sequence={"eos": True})
+    manifest = write(tmp_path, texts, "ragged", 16, sequence={"eos": True, "overflow": "truncate"})
     assert column(tmp_path / "out") == [[*ids[:15], EOS] for ids in ids_of(texts)]
     lost = [len(ids) - 15 for ids in ids_of(texts) if len(ids) > 15]
     counts = manifest.sources["a"]
@@ -147,11 +148,12 @@ def test_holdout_depends_on_seed_and_content_alone(tmp_path):
 def test_each_filter_counts_its_own_drops(tmp_path):
     low = max(ids_of("the a the a"))
     texts = ["the a the a", "\u3000 the a \n", " ", "the a zebra the a", {"text": None}]
-    manifest = write(tmp_path, texts, filter={"min_chars": 6, "vocab_size": low + 1})
+    tokenizer = {"name": GPT2, "pad_token": "!"}  # Padding must be below vocab_size too.
+    manifest = write(tmp_path, texts, tokenizer=tokenizer, filter={"min_chars": 6, "vocab_size": low + 1})
     assert column(tmp_path / "out") == ids_of(texts[:1])
     assert manifest.sources["a"].dropped == {"blank": 2, "min_chars": 1, "vocab_size": 1}
     with pytest.raises(wdsprep.WdsprepError, match=r"no rows were kept of the 5 read.*2 dropped as vocab_size"):
-        write(tmp_path, texts, filter={"min_chars": 6, "vocab_size": low})
+        write(tmp_path, texts, tokenizer=tokenizer, filter={"min_chars": 6, "vocab_size": low})
 
 
 PAIRS = [
@@ -180,7 +182,7 @@ def test_the_target_is_found_with_other_kinds_of_tokenizer(tmp_path, name):
 
 def test_fit_never_parts_a_target_from_its_prompt_nor_teaches_a_false_ending(tmp_path):
     pairs = [{"q": " a" * 9, "a": " b"}, {"q": " a" * 3, "a": " b" * 9}]
-    manifest = write(tmp_path, pairs, "fit", 6, {"prompt": "{q}", "target": "{a}"})
+    manifest = write(tmp_path, pairs, "fit", 6, {"prompt": "{q}", "target": "{a}"}, {"overflow": "truncate"})
     assert column(tmp_path / "out") == [[*ids_of(" a a a b b"), EOS]]
     assert column(tmp_path / "out", "loss_mask") == [[0, 0, 0, 1, 1, 0]]
     assert manifest.sources["a"].dropped == {"nothing_to_learn": 1}
@@ -192,10 +194,11 @@ def test_packed_pairs_keep_their_loss_mask(tmp_path):
 
 
 def test_fixed_slots_hold_prompt_and_target_apart(tmp_path):
-    write(tmp_path, PAIRS, "pad", 9, {"prompt": "{q}", "target": "{a}"}, {"prompt_length": 6}, tokenizer=BERT)
+    sequence = {"prompt_length": 6, "overflow": "truncate"}
+    write(tmp_path, PAIRS, "pad", 9, {"prompt": "{q}", "target": "{a}"}, sequence, tokenizer=BERT)
     for sample, pair in zip(samples_of(tmp_path / "out"), PAIRS, strict=True):
         prompt = ids_of(pair["q"], BERT, truncation=True, padding="max_length", max_length=6)
-        target = ids_of(pair["a"], BERT, truncation=True, padding="max_length", max_length=3, add_special_tokens=False)
+        target = [*ids_of(pair["a"], BERT)[1:], 0, 0][:3]  # With [SEP], and without [CLS].
         assert sample["input_ids"].tolist() == prompt + target
         assert sample["attention_mask"].tolist() == [id_ != 0 for id_ in prompt + target]
         assert [sample["prompt_token_len"], sample["target_token_len"]] == [

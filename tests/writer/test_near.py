@@ -26,6 +26,7 @@ from wdsprep.matching.minhash import halved, signature_of_stream, signatures_of,
 from wdsprep.stages import near
 
 NEAR = {"near": 0.8}
+TRUNCATE = {"overflow": "truncate"}
 FOOTER = " Share this page."
 
 
@@ -44,7 +45,9 @@ def nearest_earlier(texts):
 
 def dropped_of(folder, texts, threshold=0.8):
     rows = [{"text": text, "number": number} for number, text in enumerate(texts)]
-    write(folder, rows, length=8, dedup={"near": threshold}, keep={"number": "{number}"}, shuffle=True)
+    write(
+        folder, rows, length=8, sequence=TRUNCATE, dedup={"near": threshold}, keep={"number": "{number}"}, shuffle=True
+    )
     return ~np.isin(np.arange(len(texts)), list(map(int, column(folder / "out", "number"))))
 
 
@@ -116,7 +119,7 @@ def test_a_held_out_copy_wins_and_then_the_earliest_with_any_workers(tmp_path, s
 
 def test_no_near_copy_of_a_holdout_document_stays_in_training(tmp_path):
     texts = pages(60)
-    write(tmp_path, texts + [text + FOOTER for text in texts], length=20, dedup=NEAR, holdout=0.3)
+    write(tmp_path, texts + [text + FOOTER for text in texts], length=20, sequence=TRUNCATE, dedup=NEAR, holdout=0.3)
     train, validation = (column(tmp_path / "out", split=split) for split in ("train", "validation"))
     assert sorted(train + validation) == sorted(ids[:20] for ids in ids_of(texts))
     assert len(validation) > 22  # Either copy takes its page there.
@@ -130,7 +133,7 @@ def test_a_limit_counts_rows_after_near_copies(tmp_path, small_units):
 
 def test_what_truncation_cuts_off_still_counts(tmp_path):
     (start,), ends = pages(1, words=20), pages(5, 1)
-    manifest = write(tmp_path, [f"{start} {end}" for end in ends], "pad", 16, dedup=NEAR)
+    manifest = write(tmp_path, [f"{start} {end}" for end in ends], "pad", 16, sequence=TRUNCATE, dedup=NEAR)
     assert manifest.splits["train"].samples == 5
 
 
@@ -177,7 +180,8 @@ def test_long_documents_and_short_ones_are_compared_alike(tmp_path, small_units,
         (tmp_path / f"{name}.txt").write_text(text)
     sources = sources_of(tmp_path, a=([book + FOOTER], {}))
     sources["books"] = {"files": str(tmp_path / "*.txt"), "document": "file"}
-    manifest = write(tmp_path, [book + FOOTER], mode, 100, sources=sources, dedup=NEAR)
+    sequence = TRUNCATE if mode == "pad" else {}
+    manifest = write(tmp_path, [book + FOOTER], mode, 100, sequence=sequence, sources=sources, dedup=NEAR)
     assert (manifest.sources["books"].documents, manifest.sources["books"].dropped) == (1, {"near_duplicate": 2})
 
 

@@ -58,13 +58,12 @@ def test_the_share_follows_the_seed_and_not_the_workers(tmp_path, small_units):
 
 @pytest.mark.parametrize("repeat", [0.5, 1.5])
 @pytest.mark.parametrize("seed", range(4))
-def test_the_share_is_even_where_each_document_is_a_unit(tmp_path, capsys, repeat, seed):
+def test_the_share_is_even_where_each_document_is_a_unit(tmp_path, repeat, seed):
     for number in range(10):
         np.save(tmp_path / f"{number}.npy", np.full(7, number, np.uint16))
     sources = {"a": {"tokens": str(tmp_path / "*.npy"), "repeat": repeat}}
     write(tmp_path, [], "pack", 8, sources=sources, seed=seed)
     assert abs(len(column(tmp_path / "out")) - 10 * repeat) <= 1
-    assert f"repeat: {repeat} takes whole documents, and with only 10" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("repeat", [0.5, 1.5])
@@ -98,7 +97,7 @@ def test_neither_a_duplicate_nor_a_held_out_document_is_repeated(tmp_path, small
 def test_a_limit_counts_repeats_right_after_their_source(tmp_path, small_units, limit):
     first, second = sentences(100, longest=20), sentences(300, 1, longest=20)
     sources = sources_of(tmp_path, a=(first + first[:50], {"repeat": 3}), b=(second, {"repeat": 2}))
-    write(tmp_path, first + first[:50], sources=sources, dedup=True, limit={"train": limit})
+    write(tmp_path, first + first[:50], sources=sources, dedup=True, limit={"train": limit}, allow=["repeat"])
     assert column(tmp_path / "out") == ids_of((first * 3 + second * 2)[:limit])
 
 

@@ -104,13 +104,6 @@ def test_a_write_takes_the_fast_path(trained, tmp_path, name):
     assert column(tmp_path / "out") == ids_of([*HARD, LONG], folder)
 
 
-def test_a_familys_place_on_the_list_changes_no_datasets_fingerprint(trained):
-    """The words are those of the first release, whose fingerprints include them."""
-    assert resolve_tokenizer(trained("Llama 3")).slow_because is None
-    assert resolve_tokenizer(trained("Tekken")).slow_because == "its pre-tokenizer is not on the allow-list"
-    assert resolve_tokenizer(trained("Llama 2")).slow_because == "its model is not plain byte-level BPE but BPE"
-
-
 def test_a_shape_that_was_never_compared_is_refused(trained):
     deepseek, llama = (json.loads(resolve_tokenizer(trained(name)).json) for name in ("DeepSeek V3", "Llama 2"))
     del deepseek["pre_tokenizer"]["pretokenizers"][0]

@@ -30,6 +30,8 @@ from wdsprep.tokenizing.gigatoken import Gigatoken
 from wdsprep.tokenizing.resolve import resolve_tokenizer
 from wdsprep.tokenizing.young import _NEW_SIGNS
 
+T5 = "google-t5/t5-small"
+TRUNCATE = {"overflow": "truncate"}
 HARD = [
     "Crème brûlée, nai\u0308ve fac\u0327ade and Ångström",
     "東京で寿司を食べた。한국어 текст العربية हिन्दी",
@@ -52,11 +54,12 @@ HARD = [
         (SMOL, "gigatoken", "uint16"),
         (XLMR, "tokenizers", "uint32"),
         (BERT, "tokenizers", "uint16"),
-        ("google-t5/t5-small", "tokenizers", "uint16"),
+        (T5, "tokenizers", "uint16"),
     ],
 )
 def test_ids_and_masks_equal_auto_tokenizers(tmp_path, name, backend, dtype):
-    manifest = write(tmp_path, HARD, "pad", 48, tokenizer=name)
+    allow = ["unknown_tokens"] if name == T5 else []
+    manifest = write(tmp_path, HARD, "pad", 48, tokenizer=name, allow=allow)
     tokenizer = auto(name)
     tokenizer.pad_token = tokenizer.pad_token or tokenizer.eos_token
     expected = tokenizer(HARD, truncation=True, padding="max_length", max_length=48, split_special_tokens=True)
@@ -80,7 +83,7 @@ def test_a_local_tokenizers_sides_are_followed_and_an_edit_to_it_is_seen(tmp_pat
     for side in ("right", "left"):
         config = tmp_path / "tokenizer/tokenizer_config.json"
         config.write_text(json.dumps(json.loads(config.read_text()) | {"padding_side": side, "truncation_side": side}))
-        write(tmp_path, HARD, "pad", 12, tokenizer=str(tmp_path / "tokenizer"))
+        write(tmp_path, HARD, "pad", 12, sequence=TRUNCATE, tokenizer=str(tmp_path / "tokenizer"))
         tokenizer = AutoTokenizer.from_pretrained(tmp_path / "tokenizer")
         expected = tokenizer(HARD, truncation=True, padding="max_length", max_length=12, split_special_tokens=True)
         assert tokenizer.padding_side == side
@@ -92,7 +95,7 @@ def test_a_tokenizer_written_in_python_is_run_by_transformers(tmp_path):
     from transformers import ByT5Tokenizer
 
     ByT5Tokenizer().save_pretrained(tmp_path / "bytes")
-    manifest = write(tmp_path, HARD, length=40, tokenizer=str(tmp_path / "bytes"))
+    manifest = write(tmp_path, HARD, length=40, sequence=TRUNCATE, tokenizer=str(tmp_path / "bytes"))
     assert column(tmp_path / "out") == ids_of(HARD, str(tmp_path / "bytes"), truncation=True, max_length=40)
     assert manifest.tokenizer["backend"] == "transformers"
 
