@@ -91,7 +91,7 @@ def test_in_a_browser_markup_in_a_sample_or_a_sources_name_is_only_text(report, 
 
 def test_the_figures_are_those_of_the_data(report):
     page = Page(report.read_text())
-    short, long = (len(gpt2()(row["q"] + row["a"])["input_ids"]) for row in QUESTIONS[:2])
+    short, long = (len(gpt2()(row["q"] + row["a"] + gpt2().eos_token)["input_ids"]) for row in QUESTIONS[:2])
     note, kept = len(gpt2()(NOTES[0]["text"])["input_ids"]), short + 32
     assert page.tables["sources"][1][1:] == ["3", "2", str(kept), f"{kept / (kept + note):.1%}", "1", str(long - 32)]
     assert page.tables["splits"][2] == ["validation", "1", "1", "1", str(note), f"{1 - note / 32:.1%}"]

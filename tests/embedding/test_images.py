@@ -1,3 +1,6 @@
+import base64
+import shutil
+
 import numpy as np
 import pytest
 
@@ -25,6 +28,7 @@ from wdsprep.embedding import running
 pytestmark = pytest.mark.usefixtures("devices_in_threads")
 PHOTOS = [photo(number) for number in range(120)]
 CAPTIONS = [f"photo number {number}" for number in range(120)]
+UNDECODABLE = r"00000\.tar:sample 000000001: the image \{jpg\} is cut short or damaged .*\n.* add on_error: skip"
 
 
 @pytest.fixture(scope="module")
@@ -78,12 +82,13 @@ def test_both_vectors_are_the_models_own_with_broken_images_between_the_good_one
     monkeypatch.setattr("wdsprep.fields.image_embedding._PIXEL_BYTES_A_SEGMENT", 11 * 16 * 16 * 3)
     model, good = request.getfixturevalue(kind), [*unusual_images().values(), *PHOTOS[:20]]
     images, captions, broken = with_broken_ones_between(good, CAPTIONS[: len(good)])
-    manifest = wdsprep.write(recipe_with(model, tmp_path, images, captions, shuffle=True), tmp_path / "out")
+    recipe = recipe_with(model, tmp_path, images, captions, shuffle=True, allow=["bad_row"])
+    manifest = wdsprep.write(recipe, tmp_path / "out")
     samples = samples_of(tmp_path / "out")
     assert sorted((each["caption"], each["photo"]) for each in samples) == sorted(zip(CAPTIONS, good, strict=False))
     check_vectors(model, samples, 2e-5)
     assert manifest.sources["a"].dropped == {"bad_row": broken}
-    assert "00000.tar:sample 000000001: the image {jpg} is cut short or damaged" in manifest.sources["a"].bad_rows[-1]
+    assert "00000.tar:sample 000000001: the image {jpg} is cut short or damaged" in manifest.sources["a"].bad_rows[0]
 
 
 @pytest.mark.slow
@@ -94,7 +99,7 @@ def test_real_siglip_gives_its_own_vectors_and_tells_shapes_with_their_captions_
     anothers = own[4:] + own[:4]
     all_images, captions, broken = with_broken_ones_between(images * 2, own + anothers)
     siglip = folder_or_skip(SIGLIP)
-    recipe = recipe_with(siglip, tmp_path, all_images, captions, least=0.1, shuffle=True)
+    recipe = recipe_with(siglip, tmp_path, all_images, captions, least=0.1, shuffle=True, allow=["bad_row"])
     manifest = wdsprep.write(recipe, tmp_path / "out")
     samples = samples_of(tmp_path / "out")
     assert sorted((each["caption"], each["photo"]) for each in samples) == sorted(zip(own, images, strict=True))
@@ -104,7 +109,7 @@ def test_real_siglip_gives_its_own_vectors_and_tells_shapes_with_their_captions_
 
 def test_damage_that_only_decoding_shows_is_located_too(tmp_path, clip):
     recipe = recipe_with(clip, tmp_path, [PHOTOS[0], png_with_garbage_pixels()], CAPTIONS[:2], on_error="fail")
-    with pytest.raises(wdsprep.WdsprepError, match=r"00000\.tar:sample 000000001: the image .* on_error: skip"):
+    with pytest.raises(wdsprep.WdsprepError, match=UNDECODABLE):
         wdsprep.write(recipe, tmp_path / "out")
     recipe["filter"] = {"similarity": {"of": ["of_text", "of_image"], "min": -1}}
     assert wdsprep.write(recipe, tmp_path / "first", limit=1).sources["a"].dropped == {"limit": 1}
@@ -148,6 +153,27 @@ def test_the_filter_drops_and_counts_and_a_limit_counts_the_rows_that_pass(tmp_p
     assert files_of(tmp_path / "one worker") == files_of(tmp_path / "30")
 
 
+def test_a_filter_over_two_models_stops_until_allowed_and_publishes_no_dropped_row_or_folder(tmp_path, clip, scores):
+    other = shutil.copytree(clip, tmp_path / "madeupclient/other")
+    edit_json(other / "config.json", logit_scale_init_value=1.0)  # Another model, with the same vectors.
+    least = between(scores[100:], 8)
+    passing = [caption for caption, score in zip(CAPTIONS[100:], scores[100:], strict=True) if score > least]
+    recipe = recipe_with(clip, tmp_path, PHOTOS[100:], CAPTIONS[100:], least=least)
+    recipe["embed"]["of_image"]["model"] = str(other)
+    with pytest.raises(wdsprep.WdsprepError, match=r"the vectors of two models.* add allow: \[two_models\]"):
+        wdsprep.write(recipe, tmp_path / "out")
+    assert not (tmp_path / "out/manifest.json").exists()
+
+    manifest = wdsprep.write(recipe | {"allow": ["two_models"]}, tmp_path / "out")
+    assert [sample["caption"] for sample in samples_of(tmp_path / "out")] == passing
+    published = b"".join(files_of(tmp_path / "out").values())
+    assert [caption for caption in CAPTIONS[100:] if caption.encode() in published] == passing
+    thumbnails = [example.thumbnail for example in manifest.dropped_examples]
+    assert [thumbnail[:2] for thumbnail in thumbnails] == [b"\xff\xd8"] * 4
+    assert not [each for each in thumbnails if each in published or base64.b64encode(each) in published]
+    assert not [folder for folder in (clip, tmp_path, "madeupclient") if str(folder).encode() in published]
+
+
 def test_rows_that_the_filter_drops_are_neither_repeated_nor_kept_out_of_a_later_dataset(tmp_path, clip, scores):
     least = between(scores[:20], 8)
     passing = [caption for caption, score in zip(CAPTIONS, scores[:20], strict=False) if score > least]
@@ -168,24 +194,25 @@ def test_a_preview_shows_the_spread_of_the_scores_with_and_without_a_filter(tmp_
     assert wdsprep.preview(recipe_with(clip, tmp_path, images, captions)).scores == preview.scores
 
 
-def test_a_preview_tells_of_an_image_that_it_could_not_decode(tmp_path, clip, capsys):
+def test_a_preview_tells_of_an_image_that_it_could_not_decode(tmp_path, clip):
     images, captions = [PHOTOS[0], png_with_garbage_pixels()], ["whole", "broken"]
-    with pytest.raises(wdsprep.WdsprepError, match=r"00000\.tar:sample 0+1: the image \{jpg\} .* set on_error: skip"):
+    with pytest.raises(wdsprep.WdsprepError, match=UNDECODABLE):
         wdsprep.preview(recipe_with(clip, tmp_path, images, captions, on_error="fail"))
-    assert len(wdsprep.preview(recipe_with(clip, tmp_path, images, captions)).scores) == 1
-    assert "1 bad row got no score" in capsys.readouterr().err
+    preview = wdsprep.preview(recipe_with(clip, tmp_path, images, captions))
+    assert (len(preview.scores), preview.dropped) == (1, {"bad_row": 1})
 
 
-def test_copies_in_an_earlier_dataset_are_found_whatever_fields_use_their_image(tmp_path, clip, capsys):
+def test_copies_in_an_earlier_dataset_are_found_whatever_fields_use_their_image(tmp_path, clip):
     (page,) = pages(1, words=80)
     old = image_recipe({"shards": save_tar(tmp_path / "old.tar", PHOTOS[:3], [page] * 3)}, dedup={"near": 0.8})
-    wdsprep.write(old, tmp_path / "old")
+    truncating = {"sequence.overflow": "truncate"}
+    wdsprep.write(old, tmp_path / "old", overrides=truncating)
     dedup = {"near": 0.8, "against": str(tmp_path / "old")}
     recipe = recipe_with(clip, tmp_path, PHOTOS[:4], [page, page, f"{page} Share", page], dedup=dedup)
     recipe["keep"]["small"] = {"image": "{jpg}", "max_side": 16}
-    assert wdsprep.write(recipe, tmp_path / "new").sources["a"].dropped == {"against": 2, "near_duplicate": 1}
+    manifest = wdsprep.write(recipe, tmp_path / "new", overrides=truncating)
+    assert manifest.sources["a"].dropped == {"against": 2, "near_duplicate": 1}
     assert [sample["photo"] for sample in samples_of(tmp_path / "new")] == PHOTOS[3:4]
-    assert "copies may be missed" not in capsys.readouterr().err
 
 
 def test_each_tower_is_loaded_once_for_all_its_fields(tmp_path, monkeypatch, clip):

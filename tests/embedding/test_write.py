@@ -11,7 +11,8 @@ pytestmark = pytest.mark.usefixtures("devices_in_threads")
 
 def recipe(tmp_path, rows, **keys):
     source = {"files": save_rows(tmp_path / "rows.jsonl", rows)}
-    return {"tokenizer": GPT2, "sources": {"rows": source}, "sequence": {"mode": "pad", "length": 16}, **keys}
+    sequence = {"mode": "pad", "length": 16, "overflow": "truncate"}
+    return {"tokenizer": GPT2, "sources": {"rows": source}, "sequence": sequence, **keys}
 
 
 def test_several_embeddings_stay_with_their_rows_among_blank_overlong_and_filtered_ones(tmp_path, clip, siglip):
@@ -26,7 +27,8 @@ def test_several_embeddings_stay_with_their_rows_among_blank_overlong_and_filter
     rows = [row for pair in zip(good, bad, strict=False) for row in pair] + good[len(bad) :]
     embed = {"clip": {"model": clip, "text": "{title}", "overflow": "drop"}, "siglip": siglip, "minilm": MINILM}
     keys = {"embed": embed, "keep": {"text": "{text}", "title": "{title}"}, "filter": {"min_chars": 5}, "dedup": True}
-    written = Written(recipe(tmp_path, rows, **keys), tmp_path / "out", {"output.shard_size": "30KB"}, workers=2)
+    changes = {"output.shard_size": "30KB", "allow": ["blank"]}
+    written = Written(recipe(tmp_path, rows, **keys), tmp_path / "out", changes, workers=2)
 
     stored = written.rows()
     texts, titles = [row["text"] for row in stored], [row["title"] for row in stored]

@@ -18,6 +18,7 @@ from tests.support.images import (
 )
 from tests.writer.support import files_of, jsonl, pages, samples_of
 from tests.writer.test_scratch import scratch_before_the_shards
+from wdsprep.stages import publish
 
 PHOTOS = [photo(number) for number in range(150)]
 CAPTIONS = [f"photo {number}" for number in range(150)]
@@ -136,12 +137,26 @@ def test_images_that_can_be_read_by_range_stay_out_of_the_scratch_files(tmp_path
     assert 0 < sum(sizes.values()) < sum(map(len, images)) / 20
 
 
-def test_an_image_that_changes_during_the_write_is_never_stored_beside_its_old_work(tmp_path):
+def test_an_image_that_changes_during_the_write_is_an_error_and_the_rerun_stores_the_new_one(tmp_path, monkeypatch):
+    recipe, plan_shards = image_recipe(beside_a_metadata_file(tmp_path, PHOTOS, CAPTIONS)), publish.plan_shards
+
+    def after_a_change(*arguments):
+        (tmp_path / "set/pictures/149 é.jpg").write_bytes(PHOTOS[9])
+        return plan_shards(*arguments)
+
+    monkeypatch.setattr(publish, "plan_shards", after_a_change)
+    with pytest.raises(wdsprep.WdsprepError, match=r"149 é\.jpg changed or vanished during the write"):
+        wdsprep.write(recipe, tmp_path / "out")
+    assert not (tmp_path / "out/manifest.json").exists()
+    monkeypatch.setattr(publish, "plan_shards", plan_shards)
+    wdsprep.write(recipe, tmp_path / "out")
+    assert [image for image, _ in pairs_in(tmp_path / "out")] == [*PHOTOS[:149], PHOTOS[9]]
+
+
+def test_an_image_that_changes_while_a_write_is_interrupted_is_never_stored_beside_its_old_work(tmp_path):
     recipe = image_recipe(beside_a_metadata_file(tmp_path, PHOTOS, CAPTIONS))
     scratch_before_the_shards(recipe, tmp_path / "out")
     (tmp_path / "set/pictures/149 é.jpg").write_bytes(PHOTOS[9])
-    with pytest.raises(wdsprep.WdsprepError, match=r"149 é\.jpg changed or vanished during the write"):
-        wdsprep.write(recipe, tmp_path / "out")
     wdsprep.write(recipe, tmp_path / "out")
     assert [image for image, _ in pairs_in(tmp_path / "out")] == [*PHOTOS[:149], PHOTOS[9]]
 
@@ -183,7 +198,8 @@ def test_a_near_copy_needs_the_same_image_and_a_repeat_keeps_its_image(tmp_path)
     (caption,) = pages(1, words=80)
     pairs = [(PHOTOS[0], caption), (PHOTOS[1], caption), (PHOTOS[0], f"{caption} Share")]
     source = in_a_tar(tmp_path, *zip(*pairs, strict=True)) | {"repeat": 2}
-    manifest = wdsprep.write(image_recipe(source, dedup={"near": 0.8}), tmp_path / "out")
+    recipe = image_recipe(source, dedup={"near": 0.8})
+    manifest = wdsprep.write(recipe, tmp_path / "out", overrides={"sequence.overflow": "truncate"})
     assert sorted(pairs_in(tmp_path / "out")) == sorted(pairs[:2] * 2)
     assert manifest.sources["a"].dropped == {"near_duplicate": 1}
 

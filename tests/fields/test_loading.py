@@ -56,7 +56,7 @@ def test_a_kept_sequence_has_its_own_mask_and_labels(tmp_path, mode, options):
     assert [name for name in batch if "rejected" in name] == ["rejected", "rejected_attention_mask", "rejected_labels"]
     width = batch["rejected"].shape[1]
     for row, (prompt, target) in enumerate(zip(ids_of(FIRSTS[:8]), SECONDS, strict=False)):
-        ids = ids_of(f"{FIRSTS[row]} {target}")
+        ids = [*ids_of(f"{FIRSTS[row]} {target}"), auto(GPT2).eos_token_id]
         padding = width - len(ids)
         assert batch["rejected"][row].tolist() == ids + [auto(GPT2).eos_token_id] * padding
         assert batch["rejected_attention_mask"][row].tolist() == [1] * len(ids) + [0] * padding

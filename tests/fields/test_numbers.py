@@ -7,7 +7,7 @@ import pyarrow.parquet
 import pytest
 
 import wdsprep
-from tests.writer.support import column, recipe_for, samples_of, sentences, write
+from tests.writer.support import BERT, column, recipe_for, samples_of, sentences, write
 from wdsprep.recipe.load import parse_setting
 
 
@@ -55,7 +55,12 @@ def test_numbers_are_stored_in_their_type(tmp_path, values, settings, expected):
         (1, [1], {}, "since they hold single values"),
         ([1, 2], [1, 2, 3], {}, "since they hold lists of 2"),
         ([1, 2], [1, None], {}, "holds no number in 'null'"),
-        ("world", "sports", {"classes": ["world", "sport"]}, "correct it to sport"),
+        (
+            "world",
+            "sports",
+            {"classes": ["world", "sport"]},
+            "is 'sports', which is not among its classes. Add it there",
+        ),
         ("world", 1, {"classes": ["world", "sport"]}, "numbers already, remove classes"),
     ],
 )
@@ -66,11 +71,19 @@ def test_a_value_that_cannot_be_stored_is_a_located_bad_row(tmp_path, good, bad,
     assert message in manifest.sources["a"].bad_rows[0]
 
 
-def test_by_default_a_bad_number_ends_the_write_and_a_blank_one_is_counted(tmp_path):
+def test_a_mistyped_class_that_ends_the_write_gets_a_guess(tmp_path):
+    with pytest.raises(wdsprep.WdsprepError, match=r"a\.jsonl:1: keep\.score is 'sports', .* correct it to sport"):
+        stored(tmp_path, ["sports", "world"], classes=["world", "sport"])
+
+
+def test_by_default_a_bad_number_ends_the_write_and_blank_ones_are_counted_once_allowed(tmp_path):
     with pytest.raises(wdsprep.WdsprepError, match=r"a.jsonl:2: keep.labels is '0.5', .* dtype"):
         stored(tmp_path, [1, 0.5], "labels")
-    values, manifest = stored(tmp_path, [None, 2, "", 3])
-    assert (values.tolist(), manifest.sources["a"].dropped) == ([2, 3], {"blank": 2})
+    rows, keep = rows_with([None, 2, "", 3]), {"score": {"number": "{x}"}}
+    with pytest.raises(wdsprep.WdsprepError, match=r"2 of 4 rows \(50%\) were dropped as blank"):
+        write(tmp_path, rows, keep=keep)
+    manifest = write(tmp_path, rows, keep=keep, allow=["blank"])
+    assert (column(tmp_path / "out", "score"), manifest.sources["a"].dropped) == ([2, 3], {"blank": 2})
 
 
 def test_float32_columns_of_parquet_keep_every_bit(tmp_path):
@@ -149,7 +162,13 @@ def test_yaml_takes_every_kind_on_one_line(tmp_path):
         "    tokens: {prompt: Say, target: {x}}\n"
     )
     shown = str(wdsprep.preview(tmp_path / "r.yaml"))
-    assert all(text in shown for text in ("answer: no (1)", "No.<|im_end|>", "1 of type 0, then 1 of type 1", "other:"))
+    assert [text for text in ("answer: no (1)", "No.<|im_end|>", "Hino", "other:") if text not in shown] == []
+    assert "of type" not in shown  # This tokenizer gives no token_type_ids.
+
+
+def test_a_preview_tells_a_pairs_token_types(tmp_path):
+    recipe = recipe_for(tmp_path, [{"text": "Hi", "x": "no"}], source={"pair": "{x}"}, tokenizer=BERT)
+    assert "3 of type 0, then 2 of type 1" in str(wdsprep.preview(recipe))
 
 
 def test_set_adds_a_kept_field_with_its_keys():

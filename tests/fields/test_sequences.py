@@ -17,20 +17,23 @@ ROWS = [{"text": first, "other": second} for first, second in zip(FIRSTS, SECOND
 def test_a_pair_is_joined_and_truncated_as_the_tokenizer_does(tmp_path, mode, name, length):
     name = save_siglip(tmp_path / "siglip") if name == "python" else name
     manifest = write(tmp_path, ROWS, mode, length, source={"pair": "{other}"}, tokenizer=name)
-    options = {"truncation": True, "max_length": length, "return_token_type_ids": True, "split_special_tokens": True}
+    options = {"truncation": True, "max_length": length, "split_special_tokens": True}
     expected = [auto(name)(first, second, **options) for first, second in zip(FIRSTS, SECONDS, strict=True)]
     for sample, wanted in zip(samples_of(tmp_path / "out"), expected, strict=True):
         real = sample.get("attention_mask", np.ones(len(sample["input_ids"]))) > 0
         assert sample["input_ids"][real].tolist() == wanted["input_ids"]
-        assert sample["token_type_ids"][real].tolist() == wanted["token_type_ids"]
-        assert not sample["token_type_ids"][~real].any()
+        assert ("token_type_ids" in sample) == ("token_type_ids" in wanted)
+        if "token_type_ids" in wanted:
+            assert sample["token_type_ids"][real].tolist() == wanted["token_type_ids"]
+            assert not sample["token_type_ids"][~real].any()
     assert 0 < manifest.sources["a"].truncated_documents < len(ROWS)
 
 
-def test_the_warning_of_blanks_says_that_an_optional_pair_must_not_be_empty(tmp_path, capsys):
-    manifest = write(tmp_path, [ROWS[0], {"text": "a"}], source={"pair": "{other?}"}, tokenizer=BERT)
-    assert manifest.sources["a"].dropped == {"blank": 1}
-    assert "their pair or a kept number or sequence is empty, which no ? allows" in capsys.readouterr().err
+def test_the_stop_on_blanks_says_that_an_optional_pair_must_not_be_empty(tmp_path):
+    rows, keys = [ROWS[0], "a", "b"], {"source": {"pair": "{other?}"}, "tokenizer": BERT}
+    with pytest.raises(wdsprep.WdsprepError, match=r"2 of 3 rows .* their pair or .* is empty, which no \? allows"):
+        write(tmp_path, rows, **keys)
+    assert write(tmp_path, rows, allow=["blank"], **keys).sources["a"].dropped == {"blank": 2}
 
 
 def test_a_source_without_a_pair_has_types_of_zero_and_a_blank_pair_is_counted(tmp_path):

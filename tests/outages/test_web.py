@@ -85,10 +85,3 @@ def test_tars_without_a_manifest_go_on_after_a_cut(hub, url, ranges):
 
 def test_verify_reads_over_http(hub, url):
     assert wdsprep.verify(url).splits["train"].samples == 600
-
-
-def test_a_hub_repository_as_an_output_gets_a_warning(hub, capsys):
-    recipe = {"sources": {"a": {"tokens": "ids.npy"}}, "sequence": {"mode": "pack", "length": 8}}
-    with pytest.raises(wdsprep.WdsprepError, match=r"ids\.npy does not exist"):
-        wdsprep.write(recipe, "hf://datasets/acme/rows/out")
-    assert "hf upload" in capsys.readouterr().err

@@ -95,31 +95,32 @@ def test_columns_need_a_delimiter_where_two_fit_alike(save, data):
     assert result.texts == ["Hello, world", "Bad, sorry"]
 
 
-def test_a_header_under_columns_is_pointed_out(save, capsys):
+def test_a_header_under_columns_stops_unless_it_is_meant_as_data(save):
     with pytest.raises(RecipeError, match="names of columns in another order"):
         read(save("a.csv", "text,label\nhello,1\n"), columns=["label", "text"])
     for header, cell in [("Class Index,Description", "Class Index"), (",Text", "Text")]:
-        read(save("a.csv", f"{header}\n1,hello\n"), columns=["label", "text"])
-        assert f"holds '{cell}', which looks like a header" in capsys.readouterr().err
-    read(save("a.csv", "2,bye\n1,hello\n"), columns=["label", "text"])
-    assert "looks like" not in capsys.readouterr().err
+        path = save("a.csv", f"{header}\n1,hello\n")
+        with pytest.raises(WdsprepError, match=rf"holds '{cell}', which looks like a header.*allow: \[header\]"):
+            read(path, columns=["label", "text"])
+        allowed = read(path, columns=["label", "text"], recipe={"allow": ["header"]})
+        assert allowed.texts == [header.split(",")[1], "hello"]
+    assert read(save("a.csv", "2,bye\n1,hello\n"), columns=["label", "text"]).texts == ["bye", "hello"]
 
 
 @pytest.mark.parametrize("data", [b"Caf\xe9 report,2020\n\nid,text\n1,hi\n", b"2019,2020,text\n1,2,hi\n"])
-def test_a_header_that_has_the_templates_names_is_not_doubted(save, capsys, data):
+def test_a_header_that_has_the_templates_names_is_not_doubted(save, data):
     assert read(save("a.csv", data)).texts == ["hi"]
-    assert "looks like" not in capsys.readouterr().err
 
 
-def test_a_missing_header_is_pointed_out(save, capsys):
+def test_a_header_that_looks_like_data_stops_unless_it_is_meant(save):
     path = save("a.csv", "3,Tides,It rose\n1,Rain,It poured\n")
     with pytest.raises(RecipeError, match=r"If the table has no header.*columns:"):
         read(path)
     by_place = save("m.py", "def last(row):\n    return {'text': list(row.values())[-1]}\n") + ":last"
-    assert read(path, map=by_place).texts == ["It poured"]
-    assert "holds '3', which looks like data" in capsys.readouterr().err
+    with pytest.raises(WdsprepError, match=r"holds '3', which looks like data.*allow: \[header\]"):
+        read(path, map=by_place)
+    assert read(path, map=by_place, recipe={"allow": ["header"]}).texts == ["It poured"]
     assert read(save("pandas.csv", ",0,1\n0,a,b\n"), map=by_place).texts == ["b"]
-    assert "looks like data" not in capsys.readouterr().err
 
 
 MACOS = [

@@ -86,10 +86,10 @@ def test_a_cut_array_is_an_error_even_when_skipping(save, end):
 
 @pytest.mark.parametrize(
     "table",
-    [{"data": [{"text": "a"}, {"text": "b"}]}, {"text": ["a", "b"]}, {"text": {"0": "a", "1": "b"}}],
-    ids=["wrapped", "by column", "pandas"],
+    [{"text": ["a", "b"]}, {"text": {"0": "a", "1": "b"}}],
+    ids=["by column", "pandas"],
 )
-def test_one_object_around_all_the_rows_is_not_read_as_one_row(save, table):
+def test_one_object_of_columns_is_not_read_as_one_row(save, table):
     with pytest.raises(WdsprepError, match="orient='records'"):
         read(save("a.json", json.dumps(table)))
 

@@ -2,7 +2,9 @@ import json
 
 import pytest
 
+import wdsprep
 from tests.support.reading import read, recipe_for
+from tests.writer.support import GPT2, column, ids_of
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.sources import cut_into_parts, find_inputs, read_documents
 
@@ -129,12 +131,18 @@ def test_an_unusable_map_function_is_a_recipe_error(save, code, name, args, caus
         )
 
 
-def test_editing_a_map_function_changes_the_fingerprint_and_the_result(save):
-    path, seen = save("a.txt", "a"), {}
-    for word in ["one", "two"]:
-        source = {"files": path, "map": save("m.py", f"WORD = {word!r}\ndef f(row): return {{'text': WORD}}") + ":f"}
-        seen[find_inputs(recipe_for(source))["s"].fingerprint] = read(**source).texts
-    assert list(seen.values()) == [["one"], ["two"]]
+def test_editing_a_map_function_makes_a_rerun_ask_for_overwrite_and_changes_the_result(save, tmp_path):
+    def write_with(word, **options):
+        code = f"WORD = {word!r}\ndef f(row): return {{'text': WORD}}"
+        source = {"files": save("a.txt", "a"), "map": save("m.py", code) + ":f"}
+        recipe = {"tokenizer": GPT2, "sources": {"s": source}, "sequence": {"mode": "ragged", "length": 8}}
+        wdsprep.write(recipe, tmp_path / "out", workers=1, **options)
+        return column(tmp_path / "out")
+
+    assert write_with("one") == [ids_of("one")]
+    with pytest.raises(WdsprepError, match=r"sources\.s now gives other rows.*--overwrite"):
+        write_with("two")
+    assert write_with("two", overwrite=True) == [ids_of("two")]
 
 
 def test_chats_arrive_as_python_values(jsonl):

@@ -58,7 +58,8 @@ def source(folder, pairs):
 def written(tmp_path_factory, models):
     pairs = source(tmp_path_factory.mktemp("pairs"), [raw for raw, _ in PAIRS])
     exact = {"embed.clip_embedding.precision": "float32"}
-    return Written("clip_translation.yaml", tmp_path_factory.mktemp("out"), models | pairs | exact)
+    lossy = {"sequence.overflow": "truncate", "allow": ["blank"]}
+    return Written("clip_translation.yaml", tmp_path_factory.mktemp("out"), models | pairs | exact | lossy)
 
 
 def test_each_row_keeps_its_cleaned_text_with_every_entity_undone_and_opening_quotes_apart(written):

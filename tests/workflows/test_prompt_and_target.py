@@ -4,6 +4,7 @@ import pytest
 import yaml
 
 from tests.workflows.support import CONFIGS, Written, gpt2, padded, parquet, save_rows
+from wdsprep import WdsprepError
 
 split = runpy.run_path(CONFIGS / "stories.py")["split"]
 
@@ -118,7 +119,10 @@ def test_capping_the_training_size_leaves_validation_as_it_was(whole, stories, t
 
 def test_validation_never_falls_back_to_training_rows(tmp_path):
     file = save_rows(tmp_path / "one.jsonl", [numbered("sentence", STORY)])
-    written = Written("rocstories.yaml", tmp_path / "out", {"sources.stories.files": file, "holdout": 1e-9})
+    changes = {"sources.stories.files": file, "holdout": 1e-9}
+    with pytest.raises(WdsprepError, match=r"the split validation has no rows.*allow: \[empty_split\]"):
+        Written("rocstories.yaml", tmp_path / "out", changes)
+    written = Written("rocstories.yaml", tmp_path / "out", changes | {"allow": ["empty_split"]})
     assert (slots_of(written, "train"), written.rows("validation")) == ([in_slots(STORY)], [])
 
 

@@ -26,6 +26,8 @@ def test_the_commands_write_describe_show_and_verify(tmp_path):
         "{body}",
         "--set",
         "shuffle=false",
+        "--set",
+        "sequence.overflow=truncate",
         cwd=tmp_path,
     )
     lengths = [len(ids) for ids in ids_of(TEXTS)]
@@ -102,7 +104,7 @@ def test_show_marks_what_is_learnt(tmp_path):
     write(tmp_path, rows, "pad", 6, {"prompt": "{q}", "target": "{a}"}, keep={"asked": "{q}"}, output={"group": 2})
     (sample,) = wdsprep.show(tmp_path / "out")
     spans = [(span.kind, span.text) for span in sample.spans]
-    assert spans == [("context", "Why?"), ("loss", " Because."), ("padding", "<|endoftext|>" * 2)]
+    assert spans == [("context", "Why?"), ("loss", " Because.<|endoftext|>"), ("padding", "<|endoftext|>")]
     assert sample.extras == {"asked": "Why?"}
     with pytest.raises(wdsprep.WdsprepError, match="no row 1: train has 1 rows"):
         wdsprep.show(tmp_path / "out", 1)

@@ -26,7 +26,7 @@ def with_map(folder, body, **source):
     return recipe_for(folder, TEXTS, source={"map": f"{folder}/m.py:edit", **source}, output=str(folder / "out"))
 
 
-@pytest.mark.parametrize("row", [0, 300], ids=["in the driver", "in a worker"])
+@pytest.mark.parametrize("row", [0, 300], ids=["in the first rows", "in a worker"])
 def test_an_exit_in_a_map_is_an_error_with_its_place_even_when_skipping(tmp_path, row):
     recipe = with_map(tmp_path, f"return sys.exit() if row['text'].startswith('0:{row} ') else row", on_error="skip")
     with pytest.raises(wdsprep.WdsprepError, match=rf"a\.jsonl:{row + 1}: .* edit raised SystemExit.*m\.py:3"):
@@ -40,14 +40,15 @@ def test_a_map_that_returns_its_text_is_told_so_in_a_few_lines(tmp_path):
 
 
 def test_a_map_may_give_one_of_our_own_reasons(tmp_path):
-    manifest = wdsprep.write(with_map(tmp_path, "return row if row['text'][2] == '1' else 'bad_row'"))
+    recipe = with_map(tmp_path, "return row if row['text'][2] == '1' else 'bad_row'")
+    manifest = wdsprep.write(recipe | {"allow": ["bad_row"]})
     assert manifest.sources["a"].dropped == {"bad_row": sum(text[2] != "1" for text in TEXTS)}
 
 
 def test_a_maps_many_reasons_are_bounded_and_still_add_up(tmp_path, small_units):
-    manifest = wdsprep.write(with_map(tmp_path, "return row if row['text'][2] == '1' else row['text']"))
+    manifest = wdsprep.write(with_map(tmp_path, "return row if row['text'][2] == '1' else row['text'][2:].split()[0]"))
     dropped = manifest.sources["a"].dropped
-    assert len(dropped) <= 101
+    assert len(dropped) == 101
     assert sum(dropped.values()) == sum(text[2] != "1" for text in TEXTS)
 
 

@@ -31,6 +31,8 @@ LINES = [json.dumps({"text": text}) for text in TEXTS]
 NOTING_MAP = """
 import os
 def note(row, folder):
+    if not os.path.exists(f"{folder}/../out"):  # The first rows are checked before the write, in a process apart.
+        return row
     open(f"{folder}/{os.getpid()}", "w").close()
 """
 # A worker could otherwise finish so small a file before the driver has offered it the idle cores.
@@ -38,7 +40,7 @@ AWAITING_THE_OFFER = """\
     import multiprocessing
     from tests.support.processes import wait_until
     from wdsprep.execution.forks import cores_on_offer
-    is_worker = multiprocessing.parent_process() and ":" not in multiprocessing.current_process().name
+    is_worker = ":" not in multiprocessing.current_process().name
     wait_until(lambda: not is_worker or cores_on_offer() > 1, "the driver's offer", seconds=30)
     return row
 """
@@ -110,14 +112,14 @@ def recipe_of(source, mode="ragged", **more):
 
 
 def noted_map(folder, ending="    return row"):
-    """A map that leaves a file for each process that calls it, and then runs `ending`."""
+    """A map that leaves a file for each process that calls it while writing `folder`/out, and then runs `ending`."""
     (folder / "m.py").write_text(NOTING_MAP + ending)
     (folder / "pids").mkdir()
     return {"map": {"fn": f"{folder}/m.py:note", "args": {"folder": str(folder / "pids")}}}
 
 
 def callers(folder):
-    return {int(name) for name in os.listdir(folder / "pids")} - {os.getpid()}
+    return {int(name) for name in os.listdir(folder / "pids")}
 
 
 @pytest.mark.parametrize("make", [gzipped, table, array, row_group, tar])
@@ -128,7 +130,7 @@ def test_one_file_is_shared_among_the_workers_and_keeps_its_order(tmp_path, make
     assert column(tmp_path / "out") == [ids_of(text) for text in TEXTS]
 
 
-def test_one_worker_starts_no_other_process(tmp_path):
+def test_one_worker_starts_no_fork(tmp_path):
     wdsprep.write(recipe_of(gzipped(tmp_path) | noted_map(tmp_path)), tmp_path / "out", workers=1)
     assert len(callers(tmp_path)) == 1
 
@@ -225,12 +227,12 @@ def test_a_map_changes_each_row_once_in_the_block_where_it_exits_past_the_limit(
 @pytest.mark.parametrize("workers", [1, 3])
 def test_the_hundred_shortest_of_a_maps_reasons_keep_their_exact_counts(tmp_path, workers):
     draw = random.Random(0)
-    reasons = [f"language {draw.randrange(150)}" for _ in range(1500)]
+    reasons = [f"language-{draw.randrange(150)}" for _ in range(1500)]
     (tmp_path / "m.py").write_text("def f(row):\n    return row.get('reason', row)")
     lines = [*(json.dumps({"reason": reason}) for reason in reasons), *LINES[:5], json.dumps({"text": ""})]
     recipe = recipe_of(gzipped(tmp_path, LINES[:1] + lines) | {"map": f"{tmp_path}/m.py:f"})
     dropped = wdsprep.write(recipe, tmp_path / "out", workers=workers).sources["a"].dropped
-    named = {f"language {number}": reasons.count(f"language {number}") for number in range(100)}
+    named = {f"language-{number}": reasons.count(f"language-{number}") for number in range(100)}
     assert dropped == named | {"map": len(reasons) - sum(named.values()), "blank": 1}
 
 
@@ -287,7 +289,7 @@ def test_no_fork_outlives_its_write(tmp_path, victim):
     (tmp_path / "r.yaml").write_text(json.dumps(recipe_of(source, output=str(tmp_path / "out"))))
     command = [*WDSPREP, "write", tmp_path / "r.yaml", "--workers", "2"]
     with subprocess.Popen(command, start_new_session=True, preexec_fn=heed_ctrl_c, stderr=subprocess.PIPE) as driver:
-        wait_until(lambda: len(callers(tmp_path) - {driver.pid}) == 3, "a worker and its two forks")
+        wait_until(lambda: len(callers(tmp_path)) == 3, "a worker and its two forks")
         family = psutil.Process(driver.pid).children(recursive=True)
         if victim == "ctrl-c":
             os.killpg(driver.pid, signal.SIGINT)
@@ -324,7 +326,8 @@ def test_a_bad_row_among_small_files_has_its_own_file_and_line(tmp_path):
     source = small_files(tmp_path, ".jsonl", [LINES[0], f'{LINES[1]}\n{{"text": {{"a": 1}}}}', "{oops", LINES[2]])
     with pytest.raises(wdsprep.WdsprepError, match=r"001\.jsonl:2: \{text\} is an object"):
         wdsprep.write(recipe_of(source), tmp_path / "failed", workers=1)
-    counts = wdsprep.write(recipe_of(source | {"on_error": "skip"}), tmp_path / "out", workers=1).sources["a"]
+    skipping = recipe_of(source | {"on_error": "skip"}, allow=["bad_row"])
+    counts = wdsprep.write(skipping, tmp_path / "out", workers=1).sources["a"]
     assert [os.path.basename(row.split(": ")[0]) for row in counts.bad_rows] == ["001.jsonl:2", "002.jsonl:1"]
 
 

@@ -98,11 +98,14 @@ def test_damaged_scratch_is_noticed_and_done_again(tmp_path):
 
 @pytest.fixture
 def stalled(tmp_path):
-    """A real writer whose map function waits while the file `stall` exists, and the id of that worker."""
+    """A real writer whose map function waits while the file `stall` exists, and the id of that worker.
+
+    It waits in the last row, which the check of the first rows does not reach.
+    """
     (tmp_path / "m.py").write_text(
-        "import multiprocessing, os, pathlib, time\n"
+        "import os, pathlib, time\n"
         "def wait(row, flag):\n"
-        "    while os.path.exists(flag) and multiprocessing.parent_process():\n"
+        "    while os.path.exists(flag) and row['text'].startswith('0:199 '):\n"
         "        pathlib.Path(f'{flag}.{os.getpid()}').touch()\n"
         "        time.sleep(0.05)\n"
         "    return row\n"
