@@ -53,8 +53,9 @@ bench: .venv/.installed-dev
 	$(PIP) --editable .
 	touch $@
 
-# The tests take only CLIP's vocabulary from open_clip_torch, and so none of what it depends on.
+# The tests take only CLIP's vocabulary from open_clip_torch, and so none of what it depends on. mistral-common would hold
+# NumPy back, so the extra dev lists what else it needs.
 .venv/.installed-dev: .venv/.installed
 	$(PIP) --editable '.[dev,ray,accelerate,lightning]'
-	$(PIP) --no-deps open_clip_torch
+	$(PIP) --no-deps open_clip_torch mistral-common
 	touch $@

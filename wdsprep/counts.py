@@ -28,7 +28,7 @@ def own_reason(reason: str, advice: str | None) -> str:
 
 # Those of the read stage. A later stage declares its own.
 own_reason("blank", "They hold no text, or their pair or a kept number or sequence is empty, which no ? allows.")
-own_reason("bad_row", "They cannot be read.")
+own_reason("bad_row", "They cannot be used.")
 own_reason("min_chars", "They are shorter than filter.min_chars. To keep them, lower it.")
 own_reason(
     "overflow", "They are longer than sequence.length or a kept one. To keep them, raise it, or remove overflow: drop."

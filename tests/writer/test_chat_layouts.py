@@ -123,13 +123,19 @@ def test_other_tools_flags_keep_an_answer_from_being_learnt(flag):
     assert learnt(CHATML, chat) == ["4<|im_end|>"]
 
 
-@pytest.mark.parametrize(("key", "weight"), [("loss_weight", 0.5), ("weight", 2), ("weight", -1), ("weight", "0.5")])
+@pytest.mark.parametrize(
+    ("key", "weight"), [("loss_weight", 0.5), ("weight", 2), ("weight", -1), ("weight", "0.5"), ("train", "1e-1")]
+)
 def test_a_weight_other_than_0_and_1_makes_a_bad_row(key, weight):
     with pytest.raises(BadChatError, match=f"an answer's {key} is {weight}, and a mask holds only 0 and 1"):
         encode(CHATML, [user("Q"), assistant("A", **{key: weight})])
 
 
-def test_so_does_an_answer_that_is_switched_off_in_part():
+def test_a_weight_of_zero_may_be_spelled_in_any_way():
+    assert learnt(CHATML, [user("Q"), assistant("A", weight="0.00"), user("Q"), assistant("B")]) == ["B<|im_end|>"]
+
+
+def test_an_answer_that_is_switched_off_in_part_makes_a_bad_row():
     with pytest.raises(BadChatError, match="only some parts"):
         encode(CHATML, [user("Q"), assistant([{"text": "A", "train": False}, {"text": "B"}])])
 

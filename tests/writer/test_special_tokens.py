@@ -1,12 +1,17 @@
 """Targets end in eos, no special token is doubled, and `labels` are what the model's own code makes."""
 
+import json
+import shutil
+from importlib.resources import files
+
 import numpy as np
 import pytest
+import sentencepiece
 import transformers
 
 import wdsprep
 from tests.writer.chat_support import assistant, user
-from tests.writer.support import BERT, EOS, SMOL, XLMR, auto, column, flat, ids_of, samples_of, write
+from tests.writer.support import BERT, EOS, SMOL, XLMR, auto, column, flat, ids_of, samples_of, sentences, write
 from train_io import Loader
 from wdsprep import RecipeError
 
@@ -24,6 +29,19 @@ def test_a_unigram_tokenizers_ties_break_as_in_auto_tokenizer(tmp_path, name):
     texts = [f"Title {mark * count} end" for mark in "-=*._#" for count in range(2, 41)]
     write(tmp_path, texts, tokenizer=name)
     assert column(tmp_path / "out") == auto(name)(texts)["input_ids"]
+
+
+@pytest.mark.slow
+def test_tekken_gives_mistrals_own_ids_where_its_library_is_installed(tmp_path):
+    """AutoTokenizer then takes tekken.json, which Mistral's repositories hold beside tokenizer.json."""
+    transformers.MistralConfig().save_pretrained(folder := tmp_path / "tok")
+    shutil.copy(files(pytest.importorskip("mistral_common")) / "data/tekken_240718.json", folder / "tekken.json")
+    tokens = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}
+    transformers.AutoTokenizer.from_pretrained(folder, mistral_format=False, **tokens).save_pretrained(folder)
+    own, texts = transformers.AutoTokenizer.from_pretrained(folder), sentences(50)
+    assert type(own).__name__ == "MistralCommonBackend"
+    write(tmp_path, texts, tokenizer=str(folder))
+    assert column(tmp_path / "out") == own(texts)["input_ids"]
 
 
 @pytest.mark.parametrize("mode", ["pad", "ragged"])
@@ -127,10 +145,6 @@ def test_labels_need_a_target_language_and_other_recipes_do_not(tmp_path):
 
 
 def test_marians_labels_come_from_its_vocabulary_for_targets(tmp_path):
-    import json
-
-    import sentencepiece
-
     vocabulary = {"</s>": 0, "<unk>": 1, "<pad>": 2}
     for name, kind, size in (("source", "char", 30), ("target", "word", 6)):
         lines = iter(["Hello, wörld hallo"] * 9)

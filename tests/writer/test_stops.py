@@ -1,7 +1,9 @@
 """A write that would lose or garble much stops, names its word of `allow`, and goes on with that word."""
 
+import io
 import json
 import re
+import tarfile
 from pathlib import Path
 from typing import get_args
 
@@ -11,7 +13,7 @@ import pytest
 import wdsprep
 from tests.support.images import photo, save_tar
 from tests.writer.chat_support import assistant, user
-from tests.writer.support import BERT, GPT2, SMOL, column, files_of, jsonl, recipe_for, samples_of, sentences
+from tests.writer.support import BERT, GPT2, SMOL, auto, column, files_of, jsonl, recipe_for, samples_of, sentences
 from wdsprep import RecipeError, WdsprepError
 from wdsprep.recipe.allow import AllowWord
 from wdsprep.stages import trial
@@ -50,9 +52,6 @@ def split_folder(folder):
 
 
 def scattered_tar(folder):
-    import io
-    import tarfile
-
     members = [("0.txt", b"a"), ("1.txt", b"b"), ("0.json", b'{"body": "c"}')]
     members += [each for n in range(2, 30) for each in [(f"{n}.txt", b"a"), (f"{n}.json", b'{"body": "c"}')]]
     with tarfile.open(folder / "a.tar", "w") as tar:
@@ -67,8 +66,6 @@ def scattered_tar(folder):
 def base_model_with_chatml(folder):
     template = "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
     (folder / "t.jinja").write_text(template + "{% if add_generation_prompt %}<|im_start|>assistant\n{% endif %}")
-    from tests.writer.support import auto
-
     auto(SMOL).save_pretrained(folder / "base")
     config = json.loads((folder / "base/tokenizer_config.json").read_text()) | {"eos_token": "<|endoftext|>"}
     (folder / "base/tokenizer_config.json").write_text(json.dumps(config))
@@ -298,6 +295,14 @@ def test_a_blank_text_beside_a_value_in_an_unused_column_is_a_loss(tmp_path, suf
 @pytest.mark.parametrize("rows", [alpaca(100, lambda n: n < 10), alpaca(2, lambda n: n)], ids=["a tenth", "one row"])
 def test_a_small_loss_stops_nothing(tmp_path, rows):
     assert wdsprep.write(recipe_for(tmp_path, rows, source=ALPACA), tmp_path / "out").sources["a"].dropped["blank"]
+
+
+def test_what_a_map_leaves_blank_is_a_loss_and_what_it_gets_empty_is_none(tmp_path):
+    (tmp_path / "m.py").write_text("def f(row):\n    return {'text': row.get('text'), 'origin': 'web'}\n")
+    source = {"map": f"{tmp_path}/m.py:f"}
+    assert wdsprep.preview(recipe_for(tmp_path, ["a", "", " "], source=source)).dropped == {"blank": 2}
+    with pytest.raises(WdsprepError, match="2 of 3 rows"):
+        wdsprep.preview(recipe_for(tmp_path, ["a", {"body": "lost"}, {"body": "too"}], source=source))
 
 
 def test_a_large_source_stops_in_its_first_rows_before_any_is_stored(tmp_path, monkeypatch):

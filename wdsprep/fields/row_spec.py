@@ -98,9 +98,10 @@ class RowSpec:
             filter(None, [*padding, *self.tokens.prefix, *self.tokens.suffix, *self.tokens.target_suffix]), default=0
         )
         if size and highest >= size:
+            fix = "set tokenizer.pad_token" if highest in padding else "if that is the eos, set sequence.eos: false"
             problem = (
                 f"filter.vocab_size is {size}, but padding or special tokens add the id {highest} to rows that pass. "
-                "Raise it, or set tokenizer.pad_token or sequence.eos: false."
+                f"Raise it, or {fix}."
             )
             stop_unless_allowed(self.recipe.allow, ("vocabulary", problem))
 

@@ -31,6 +31,7 @@ class RowBatch:
     faults: dict[int, str] = field(default_factory=dict)  # Bad rows. They keep their places, with empty values.
     drop_reasons: dict[int, str] = field(default_factory=dict)  # Rows that the map function dropped, likewise.
     has_unread_columns: bool = False  # The file has more than `data`, which the recipe does not use.
+    empty_before_map: set[int] | None = None  # After a map function: the rows that had no value in any column.
     names_files: bool = False  # Finding the rows' images sets it, if one gives a path.
 
     @classmethod
@@ -52,7 +53,7 @@ class RowBatch:
         stop = min(stop, self.count)
         if stop - start == self.count:
             return self
-        data = self.data
+        data, empty = self.data, self.empty_before_map
         return RowBatch(
             data[start:stop] if isinstance(data, list) else {name: column[start:stop] for name, column in data.items()},
             stop - start,
@@ -61,6 +62,7 @@ class RowBatch:
             {row - start: fault for row, fault in self.faults.items() if start <= row < stop},
             {row - start: reason for row, reason in self.drop_reasons.items() if start <= row < stop},
             self.has_unread_columns,
+            None if empty is None else {row - start for row in empty if start <= row < stop},
         )
 
 

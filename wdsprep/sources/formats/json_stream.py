@@ -22,6 +22,7 @@ from wdsprep.sources.types import Part
 
 _SPACE = re.compile("[ \t\n\ufeff\x1a]*")
 _UNDECODED = re.compile("[\udc80-\udcff]")
+_ITEMS_IN_OUTLINE = 16
 _LONGEST_TOKEN = 16  # An error this near the end of what is held may only mean that more must be read.
 
 
@@ -34,18 +35,18 @@ def read(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Itera
 def _key_of_rows(sniffed: SniffedFile, paths: Sequence[str]) -> str | None:
     """If the file is one object around one list of rows, which have more of the recipe's columns than it has itself."""
     outline = _Scanner(sniffed).outline()
-    first_rows = {key: value[0] for key, value in outline.items() if isinstance(value, list) and value}
-    first_rows = {key: row for key, row in first_rows.items() if isinstance(row, dict)}
-    if len(first_rows) != 1:
+    lists = {key: value for key, value in outline.items() if isinstance(value, list)}
+    rows_by_key = {key: rows for key, rows in lists.items() if rows and isinstance(rows[0], dict)}
+    if len(rows_by_key) != 1:
         return None
 
-    def columns_in(row: Row) -> int:
+    def columns_in(row: Any) -> int:
         with suppress(BadRow):
-            return sum(match_column(path, row) is not None for path in paths)
+            return sum(match_column(path, row) is not None for path in paths) if isinstance(row, dict) else 0
         return 0
 
-    ((key, first_row),) = first_rows.items()
-    return key if columns_in(first_row) > columns_in(outline) else None
+    ((key, rows),) = rows_by_key.items()
+    return key if max(map(columns_in, rows)) > columns_in(outline) else None
 
 
 class _Scanner:
@@ -72,7 +73,7 @@ class _Scanner:
                 self._shortened_value()
 
     def outline(self) -> Row:
-        """The file's one object, with only the first item of each list. Empty if the file is anything else."""
+        """The file's one object, with only the first few items of each list. Empty if the file is anything else."""
         if self._peek() != "{":
             return {}
         outline = {key: self._shortened_value() for key in self._keys()}
@@ -84,7 +85,8 @@ class _Scanner:
         first: list[Any] = []
         for _ in self._items("]"):
             item = self._next_value()[0]
-            first = first or [item]
+            if len(first) < _ITEMS_IN_OUTLINE:
+                first.append(item)
         return first
 
     def _keys(self) -> Iterator[str]:

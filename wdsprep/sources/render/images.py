@@ -148,7 +148,7 @@ class _Beside:
         if len(path) > _LONGEST_PATH:
             raise BadImageError(f"is {excerpt(path)}, which is no path. For base64, have a map function decode it")
         url = self._url_of(path)
-        if "outside_paths" not in self._source.allow and not real_url(url).startswith(self._open_folders):
+        if "outside_paths" not in self._source.allow and not f"{real_url(url)}/".startswith(self._open_folders):
             raise _OutsideError(
                 f"is {excerpt(path)}, which leads to {redact(real_url(url))}, outside the folder of its data file. "
                 "Check that you trust the data."

@@ -20,6 +20,7 @@ from wdsprep.processes import ProcessEndedError, run_apart
 from wdsprep.recipe.schema import Map, Source
 from wdsprep.sources import side_files
 from wdsprep.sources.column_paths import row_dicts
+from wdsprep.sources.render.values import is_no_value
 from wdsprep.sources.rows import Row, RowBatch, excerpt
 
 T = TypeVar("T")
@@ -106,7 +107,9 @@ def _describe(error: BaseException, path: str | None = None) -> str:
 @side_files.watching()
 def apply_map(function: MapFunction, rows: RowBatch) -> RowBatch:
     mapped: list[Row] = []
-    for row, values in enumerate(row_dicts(rows)):
+    unmapped = row_dicts(rows)
+    empty = {row for row, values in enumerate(unmapped) if is_no_value(values)}
+    for row, values in enumerate(unmapped):
         result: Any = {}
         try:
             if row not in rows.faults:
@@ -123,4 +126,4 @@ def apply_map(function: MapFunction, rows: RowBatch) -> RowBatch:
         elif not isinstance(result, Mapping):
             rows.faults[row] = f"{function.name} returned {excerpt(result)}, not a dict or the reason for a drop"
         mapped.append(dict(result) if isinstance(result, Mapping) else {})
-    return replace(rows, data=mapped)
+    return replace(rows, data=mapped, empty_before_map=empty)

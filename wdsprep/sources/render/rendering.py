@@ -103,6 +103,8 @@ def render(
 
 def _count_empty(rows: RowBatch, blank_rows: np.ndarray) -> int:
     """How many of them have no value in any column, as the lines between paragraphs do."""
+    if rows.empty_before_map is not None:
+        return len(rows.empty_before_map.intersection(blank_rows.tolist()))
     if rows.has_unread_columns or not len(blank_rows):
         return 0
     if isinstance(rows.data, list):

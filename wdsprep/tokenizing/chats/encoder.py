@@ -35,7 +35,7 @@ from wdsprep.tokenizing.resolve import ResolvedTokenizer
 _STAND_IN = "\ufdd0"  # Takes the place of a control token's first character, so that all offsets stay.
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class EncodedChat:
     """The defaults stand in for a bad row."""
 

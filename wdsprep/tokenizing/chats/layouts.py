@@ -1,7 +1,8 @@
 """Chats as people store them, brought to the role and content layout that chat templates take."""
 
+import contextlib
 import json
-import re
+import math
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -9,7 +10,6 @@ Message = dict[str, Any]
 Tools = list[dict[str, Any]] | None
 REASONING_KEYS = ("reasoning_content", "thinking", "reasoning")
 WEIGHT_KEYS = ("weight", "loss_weight", "train", "training", "loss")  # OpenAI, LLaMA-Factory, axolotl twice, xtuner.
-_NUMBER = re.compile(r"-?\d+(\.\d+)?")
 _ROLES = {
     **dict.fromkeys(("user", "human"), "user"),
     **dict.fromkeys(("assistant", "gpt", "chatgpt", "bot", "model", "function_call"), "assistant"),
@@ -99,13 +99,21 @@ def is_learnt(answer: Message) -> bool:
     return not _is_switched_off(answer) and bool(content_of(answer).strip() or calls_of(answer))
 
 
+def _weights(message_or_part: dict[str, Any]) -> dict[str, float]:
+    """By key. Tables hold them as text."""
+    weights = {}
+    for key in message_or_part.keys() & WEIGHT_KEYS:
+        value = message_or_part[key]
+        with contextlib.suppress(TypeError, ValueError, OverflowError):
+            weights[key] = 0.0 if str(value).lower() == "false" else float(value)
+    return {key: weight for key, weight in sorted(weights.items()) if not math.isnan(weight)}
+
+
 def _require_whole_weight(answer: Message) -> None:
-    for key in WEIGHT_KEYS:
-        weight = answer.get(key)
-        is_number = isinstance(weight, int | float) or (isinstance(weight, str) and _NUMBER.fullmatch(weight))
-        if is_number and float(answer[key]) not in (0, 1):
+    for key, weight in _weights(answer).items():
+        if weight not in (0, 1):
             raise BadChatError(
-                f"an answer's {key} is {weight}, and a mask holds only 0 and 1. Set it with a map function"
+                f"an answer's {key} is {answer[key]}, and a mask holds only 0 and 1. Set it with a map function"
             )
 
 
@@ -121,7 +129,7 @@ def _is_chat(value: Any) -> bool:
 
 
 def _is_switched_off(message_or_part: dict[str, Any]) -> bool:
-    return any(message_or_part.get(key) in (0, "0", "0.0", "false", "False") for key in WEIGHT_KEYS)
+    return 0 in _weights(message_or_part).values()
 
 
 def _standard(stored: Message) -> Message:
@@ -176,6 +184,8 @@ def _from_parts(parts: list[Any], role: str) -> Message:
         keys["reasoning_content"] = "".join(thoughts)
     if calls:
         keys["tool_calls"] = calls
+    for part in parts if role == "assistant" else []:
+        _require_whole_weight(part)
     if role == "assistant" and any(map(_is_switched_off, parts)):
         if not all(map(_is_switched_off, parts)):
             raise BadChatError("only some parts of an answer are to be learnt, and an answer is learnt whole or not")
