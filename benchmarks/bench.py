@@ -18,7 +18,7 @@ from benchmarks.measure import CORES, ROOT, Run, measure
 
 TOKENIZER = "openai-community/gpt2"
 PACKED = {"mode": "pack", "length": 2048}
-PADDED = {"mode": "pad", "length": 128}
+PADDED = {"mode": "pad", "length": 128, "overflow": "truncate"}
 WDSPREP = [sys.executable, "-m", "wdsprep"]
 
 

@@ -22,7 +22,7 @@ def write(bench: Bench, tars: list[Path], *flags: str, **more: Any) -> Run:
     recipe = {
         "tokenizer": str(bench.tokenizer),
         "sources": {"photos": {"shards": list(map(str, tars))}},
-        "sequence": {"mode": "pad", "length": LENGTH},
+        "sequence": {"mode": "pad", "length": LENGTH, "overflow": "truncate"},
         "keep": {"photo": {"image": "{jpg}"}},
     }
     (path := bench.work / "images.yaml").write_text(json.dumps(recipe | more))

@@ -1,5 +1,6 @@
 """Counting what became of a source's rows."""
 
+import copy
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
@@ -76,6 +77,13 @@ class Tally(SourceCounts):
         self._limit_reasons()
         self.list_bad_rows(more.bad_rows)
         self.add_examples(more.examples)
+
+    def take(self) -> "Tally":
+        """Its counts, which it then starts anew."""
+        counts, empty = copy.copy(self), Tally()
+        for name in self.__struct_fields__:
+            setattr(self, name, getattr(empty, name))
+        return counts
 
     @property
     def rows_checksum(self) -> str:

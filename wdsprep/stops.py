@@ -1,12 +1,13 @@
 """Whether a source has lost, or holds, so much that nobody is likely to mean it. Then the write stops."""
 
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping
 
-from wdsprep.console import warn
+from wdsprep.console import drops_text, warn
 from wdsprep.counts import OWN_REASONS, Finding, Tally
 from wdsprep.recipe.allow import AllowWord, Problem
 from wdsprep.recipe.schema import Recipe
+from wdsprep.recipe.values import VALIDATION
 from wdsprep.sources.render.templates import parse_templates
 
 # The greatest share of a source that may be dropped for a reason, or have a finding.
@@ -22,7 +23,9 @@ _MOST_SHARE: dict[AllowWord, float] = {
     "json_text": 0.5,
     "unread_column": 0,
     "stop_token": 0,
+    "minus_one": 0,
 }
+_FINDINGS_SHOWN = 3
 _SAMPLE_MARGIN = 1.5  # A sample must be so far over a limit, since the whole source may be just under it.
 _WORTH_A_WARNING = 0.1  # Of a source's rows, under a reason that the recipe asks for.
 _MAP_RETURNS_TEXT = 'To keep them, have the map function return a dict, as in {"text": text}. A string drops the row.'
@@ -63,9 +66,13 @@ def _shares(recipe: Recipe, name: str, tally: Tally) -> Iterator[tuple[AllowWord
                 lost / rows,
                 f"{_amount(lost, rows)} were dropped as {word}. {_advice(recipe, name, tally, word)}",
             )
-    for finding, count in tally.findings.items():
+    alike: dict[tuple[AllowWord, str], list[Finding]] = defaultdict(list)  # Such as those of different control tokens.
+    for finding, _ in Counter(tally.findings).most_common():
         if finding.word:
-            yield finding.word, count / tally.totals[finding.among], _described(finding, tally)
+            alike[finding.word, finding.among].append(finding)
+    for (word, among), findings in alike.items():
+        share = sum(tally.findings[finding] for finding in findings) / tally.totals[among]
+        yield word, share, " ".join(_described(finding, tally) for finding in findings[:_FINDINGS_SHOWN])
 
 
 def _is_meant(recipe: Recipe, word: AllowWord | None) -> bool:
@@ -96,6 +103,23 @@ def empty_columns(recipe: Recipe, tallies: Mapping[str, Tally]) -> Iterator[Prob
         if not count:
             fix = _UNREAD_MEMBER if maps_tars else "Check its name."
             yield "empty_column", f"{setting}: {{{path}}} is blank in every row. {fix}"
+
+
+def empty_source(recipe: Recipe, name: str, tally: Tally) -> Problem:
+    cause = "its files hold none. Check them."
+    if tally.dropped:
+        cause = f"{drops_text(tally.dropped, 'dropped as ')}. {advice_on(recipe, name, tally)}"
+    return "empty_source", f"sources.{name} gives no rows: {cause}"
+
+
+def empty_split(recipe: Recipe, name: str, documents: int) -> Problem:
+    if documents:
+        fix = "Its tokens fill no row, so lower sequence.length, or give it more text."
+    elif name == VALIDATION and recipe.holdout:
+        fix = "holdout moves whole documents, and a token file is one. Raise it, or give a source into: validation."
+    else:
+        fix = "Check the sources that go into it."
+    return "empty_split", f"the split {name} has no rows. {fix}"
 
 
 def warn_of_the_rest(recipe: Recipe, name: str, tally: Tally) -> None:

@@ -57,6 +57,15 @@ def test_unlike_names_must_be_listed(tmp_path):
     assert labels_of(tmp_path, *sources, classes=["neg", "pos", "bad", "good"])[0] == [1, 3]
 
 
+def test_a_map_hides_what_the_numbers_mean_so_sources_that_disagree_stop(tmp_path):
+    (tmp_path / "m.py").write_text("def f(row):\n    return row | {'label': 1 - row['label']}\n")
+    flipped = saved(tmp_path / "b", ["good", "bad"], [0]) | {"map": f"{tmp_path}/m.py:f"}
+    sources = saved(tmp_path / "a", ["bad", "good"], [1]), flipped
+    with pytest.raises(WdsprepError, match=r"after the map of sources\.s1.*\[classes\]"):
+        labels_of(tmp_path, *sources)
+    assert labels_of(tmp_path, *sources, allow="classes")[0] == [1, 1]
+
+
 def test_the_files_of_one_source_must_agree(tmp_path):
     saved(tmp_path / "a.parquet", ["bad", "good"], [1]), saved(tmp_path / "b.parquet", ["good", "bad"], [1])
     with pytest.raises(RecipeError, match="number their classes differently"):

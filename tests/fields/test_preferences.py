@@ -59,6 +59,12 @@ def test_a_pair_that_truncation_would_spoil_is_dropped_and_counted(tmp_path, sid
     assert all(learnt(sample, "input_ids", GPT2) != learnt(sample, "rejected", GPT2) for sample in samples)
 
 
+def test_two_plain_texts_that_are_cut_to_the_same_ids_are_dropped(tmp_path):
+    rows = [{"text": f"{start} yes", "bad": f"{start} no"} for start in ("a b", "a b c d e")]
+    manifest = write(tmp_path, rows, length=4, keep={"rejected": {"tokens": "{bad}"}})
+    assert (manifest.sources["a"].documents, manifest.sources["a"].dropped) == (1, {"cut_pair": 1})
+
+
 def test_info_counts_the_cut_rows_of_a_kept_sequence(tmp_path):
     write(
         tmp_path,

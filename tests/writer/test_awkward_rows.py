@@ -35,7 +35,9 @@ def test_the_rows_of_a_json_object_around_one_list_are_streamed(tmp_path, monkey
 
 @pytest.mark.parametrize("indent", [None, 2])
 def test_an_object_that_has_the_columns_itself_is_one_row(tmp_path, indent):
-    assert texts_from(tmp_path, "a.json", json.dumps({"links": ROWS, "text": "page"}, indent=indent)) == ["page"]
+    assert texts_from(tmp_path, "a.json", json.dumps({"links": [{"url": "a"}], "text": "page"}, indent=indent)) == [
+        "page"
+    ]
 
 
 def test_an_object_around_two_lists_of_rows_is_refused(tmp_path):

@@ -36,18 +36,18 @@ def save_to_sqlite(folder, word):
 
 
 # A map's expression for a word, and how to change that word.
-SEEN_BY_PYTHON = {
+NOTED = {
     "a module": ("__import__('rules').WORD", lambda folder, word: (folder / "rules.py").write_text(f"WORD = {word!r}")),
     "a file": ("open(HERE + '/word').read()", lambda folder, word: (folder / "word").write_text(word)),
     "a database": ("sqlite3.connect(HERE + '/words.db').execute('select w from t').fetchone()[0]", save_to_sqlite),
-}
-UNSEEN = {
     "a file that Arrow opens": (
         "pq.read_table(HERE + '/w.parquet')['w'][0].as_py()",
         lambda folder, word: pq.write_table(pa.table({"w": [word]}), folder / "w.parquet"),
     ),
+}
+UNSEEN = {
     "a program's output": (
-        "subprocess.check_output(['cat', HERE + '/word'], text=True)",
+        "subprocess.check_output('cat word', shell=True, cwd=HERE, text=True)",
         lambda folder, word: (folder / "word").write_text(word),
     ),
 }
@@ -61,7 +61,7 @@ def f(row):
 """
 
 
-@pytest.mark.parametrize(("expression", "change"), (SEEN_BY_PYTHON | UNSEEN).values(), ids=SEEN_BY_PYTHON | UNSEEN)
+@pytest.mark.parametrize(("expression", "change"), (NOTED | UNSEEN).values(), ids=NOTED | UNSEEN)
 def test_there_is_nothing_to_do_only_while_a_map_gives_the_same_rows(tmp_path, capsys, expression, change):
     change(tmp_path, "old")
     recipe = mapped(tmp_path, WORD_MAP.format(expression))
@@ -91,7 +91,7 @@ def stop_late(recipe, folder):
     return lambda: wdsprep.write(recipe | {"holdout": 1e-9, "allow": "empty_split"}, folder / "out", workers=2)
 
 
-@pytest.mark.parametrize(("expression", "change"), SEEN_BY_PYTHON.values(), ids=SEEN_BY_PYTHON)
+@pytest.mark.parametrize(("expression", "change"), NOTED.values(), ids=NOTED)
 @pytest.mark.parametrize("word", ["old", "new"])
 def test_unfinished_work_is_kept_unless_what_its_map_read_has_changed(
     tmp_path, capsys, small_units, expression, change, word
@@ -103,6 +103,19 @@ def test_unfinished_work_is_kept_unless_what_its_map_read_has_changed(
     go_on()
     assert kept(tmp_path) == {word}
     assert ("Resumed" if word == "old" else "Starting anew") in capsys.readouterr().err
+
+
+def test_unfinished_work_is_not_taken_over_by_another_map_or_another_folder_of_images(tmp_path):
+    for number, name in enumerate(("old", "new")):
+        (folder := tmp_path / name).mkdir()
+        (folder / "x.jpg").write_bytes(photo(number))
+        with_map = mapped(folder, f"def f(row):\n    return {{'text': '{name}'}}\n")
+        with_images = recipe_for(folder, ["x"], keep={"photo": {"image": "{text}.jpg"}})
+        go_on = [stop_late(with_map, tmp_path), stop_late(with_images, tmp_path / "images")]
+    for each in go_on:
+        each()
+    assert kept(tmp_path) == {"new"}
+    assert samples_of(tmp_path / "images/out")[0]["photo"] == photo(1)
 
 
 def with_photos(folder, count, **image):

@@ -52,13 +52,20 @@ def test_the_writer_sees_the_examples_wherever_the_dataset_lies_and_nobody_else_
     assert "cache of the user who ran it" in page
 
 
+def test_a_maps_reason_is_not_published_if_it_is_from_the_row(tmp_path):
+    (tmp_path / "m.py").write_text("def f(row):\n    return row.get('user') or row.get('lang') or row\n")
+    rows = ["kept", {"user": "madeup_17"}, {"lang": "de"}]
+    manifest = wdsprep.write(recipe_for(tmp_path, rows, source={"map": f"{tmp_path}/m.py:f"}), tmp_path / "out")
+    assert manifest.sources["a"].dropped == {"de": 1, "map": 1}
+
+
 def test_no_local_folder_and_no_argument_of_a_map_is_published(tmp_path):
     (folder := tmp_path / "madeupclient").mkdir()
     auto(GPT2).save_pretrained(folder / "tok")
     (folder / "1.jpg").write_bytes(photo(0))
     (folder / "m.py").write_text("def f(row, **args):\n    return row\n")
     source = {"map": {"fn": f"{folder}/m.py:f", "args": {"salt": "MADEUP", "names": ["MADEUP"], "h": {"MADEUP": 1}}}}
-    keep = {"photo": {"image": f"{folder}/{{text}}.jpg"}}
+    keep = {"photo": {"image": f"file://{folder}/{{text}}.jpg"}}
     keys = {"source": source, "keep": keep, "tokenizer": str(folder / "tok")}
     wdsprep.write(recipe_for(folder, ["1"], dedup=True, **keys), folder / "old")
     (folder / "2.jpg").write_bytes(photo(1))

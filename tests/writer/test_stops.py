@@ -145,6 +145,30 @@ STOPS = {
         lambda folder: recipe_for(folder, [{"m": CHAT}], source={"text": "{m}"}),
         True,
     ),
+    "messages as pandas saves them": (
+        "json_text",
+        "2 of 2 rows",
+        lambda folder: recipe_for(folder, [repr(CHAT), json.dumps({"messages": CHAT})]),
+        True,
+    ),
+    "chats that start with different tokens": (
+        "control_tokens",
+        r"1 of 2 texts .* 1 of 2 texts",
+        lambda folder: recipe_for(folder, ["<|im_start|>a", "<|endoftext|>b"], tokenizer=SMOL),
+        True,
+    ),
+    "an object that may be one row or many": (
+        "one_row",
+        "its list 'items'",
+        lambda folder: with_file(folder, "a.json", json.dumps({"text": "feed", "items": [{"text": "post"}]})),
+        True,
+    ),
+    "minus one without classes": (
+        "minus_one",
+        r"1 of 2 rows \(50%\) have -1 in keep\.labels",
+        lambda folder: recipe_for(folder, [{"text": "a", "y": y} for y in (1, -1)], keep={"labels": {"number": "{y}"}}),
+        True,
+    ),
     "ids in a template": (
         "json_text",
         "whole numbers",
@@ -208,7 +232,7 @@ STOPS = {
         "empty_split",
         "the split validation has no rows. holdout moves whole documents",
         lambda folder: with_token_file(folder, np.arange(100), holdout=0.001),
-        False,
+        True,
     ),
     "a holdout of one common prompt": (
         "holdout",
@@ -313,6 +337,32 @@ def test_a_large_source_stops_in_its_first_rows_before_any_is_stored(tmp_path, m
         with pytest.raises(WdsprepError, match=r"sources\.a, in its first rows: \d+ of \d+ rows \(60%\)"):
             verb(recipe)
     assert not list((tmp_path / "out").rglob("read-*"))
+
+
+def test_a_table_whose_few_blank_rows_all_come_first_is_not_stopped(tmp_path, monkeypatch):
+    monkeypatch.setattr(trial, "WORTH_A_TRIAL_BYTES", 1)
+    table = "id,text\n" + "".join(f"{n},{'' if n < 1500 else 'some more words'}\n" for n in range(20_000))
+    recipe = with_file(tmp_path, "a.csv", table)
+    assert wdsprep.preview(recipe).samples
+    assert wdsprep.write(recipe, tmp_path / "out").sources["a"].dropped == {"blank": 1500}
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        ["sem-eval/train.jsonl", "sem-eval/test.jsonl"],
+        ["sem-eval-train.jsonl", "sem-eval-dev.jsonl"],
+        ["a.jsonl", "mnliTest.jsonl"],
+        ["a.jsonl", "held_out/b.jsonl"],
+        ["train.md", "test.md"],
+    ],
+)
+def test_a_held_out_file_is_known_by_any_usual_name(tmp_path, names):
+    for name in names:
+        (tmp_path / "data" / name).parent.mkdir(parents=True, exist_ok=True)
+        jsonl(tmp_path / "data" / name, ["a"])
+    with pytest.raises(WdsprepError, match=f"{names[1]} into train"):
+        wdsprep.preview(recipe_for(tmp_path, [], source={"files": str(tmp_path / "data")}))
 
 
 def test_a_source_whose_few_blank_rows_all_come_first_is_not_stopped(tmp_path, monkeypatch):

@@ -120,17 +120,33 @@ def test_a_test_that_a_filter_drops_is_still_kept_out_of_train(tmp_path, test, k
     assert wdsprep.info(tmp_path / "out")["dropped"] == {reason: 1, "contaminated": 1}
 
 
+def test_a_short_question_is_found_as_a_prompt_and_a_test_without_its_answer_counts(tmp_path):
+    tests = [{"q": "Who wrote Hamlet?", "a": "Shakespeare"}, {"q": FRENCH, "a": None}]
+    rows = [{"q": question, "a": "Somebody did."} for question in ("Who wrote Hamlet?", FRENCH, "Who wrote Faust?")]
+    prompts = {"prompt": "Q: {q}", "target": " {a}"}
+    sources = sources_of(tmp_path, web=(rows, prompts), t=(tests, prompts | {"into": "test"}))
+    write(tmp_path, [], sources=sources, decontaminate=["test"], keep={"id": "{q}"})
+    assert kept(tmp_path) == ["Who wrote Faust?"]
+
+
+def test_a_text_called_label_is_one(tmp_path):
+    write(tmp_path, [{"text": "film", "y": y} for y in ("bad", "good", "bad")], dedup=True, keep={"label": "{y}"})
+    assert kept(tmp_path, field="label") == ["bad", "good"]
+
+
 def questions():
     """The last is a near copy of the first."""
     texts = pages(40, words=60)
     return [{"q": text, "a": "Yes."} for text in [*texts, f"{texts[0]} too"]]
 
 
-@pytest.mark.parametrize("form", ["template", "system prompt"])
+@pytest.mark.parametrize("form", ["template", "system prompt", "system column"])
 def test_fixed_text_makes_no_near_copies_and_hides_none(tmp_path, form):
     system = {"role": "system", "content": RULES * 9}
     rows = [row | {"m": [system, user(row["q"]), assistant(row["a"])]} for row in questions()]
     source = {"prompt": RULES * 9 + "{q}", "target": " {a}"} if form == "template" else {"messages": "m"}
+    if form == "system column":
+        rows, source = [row | {"system": RULES * 9} for row in rows], {"prompt": "{system}\n{q}", "target": " {a}"}
     write(tmp_path, rows, length=4096, source=source, tokenizer=SMOL, dedup={"near": 0.8}, keep={"id": "{q}"})
     assert kept(tmp_path) == [row["q"] for row in rows[:-1]]
 
@@ -176,6 +192,7 @@ def test_against_compares_labels_by_name_where_both_datasets_have_them(tmp_path,
     [
         ({}, {"keep": {"reply": {"tokens": "{y}"}}}, r"knows a row by \(a text\)"),
         ({}, {"source": {"text": "Review: {text}"}}, "has other templates"),
+        ({"source": {"text": "Q: {text}"}}, {"source": {"text": "Q:\n{text}"}}, "has other templates"),
         ({}, {"near": 0.8}, "without dedup.near"),
         ({"near": 0.8}, {"near": 0.8, "tokenizer": BERT}, "with another tokenizer"),
         ({"near": 0.8}, {"near": 0.8, "keep": LABELS}, "with other labels"),

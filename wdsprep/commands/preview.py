@@ -2,7 +2,7 @@
 
 import dataclasses
 import functools
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -20,7 +20,7 @@ from wdsprep.fields.row_spec import RowSpec
 from wdsprep.recipe.allow import Problem, stop_unless_allowed
 from wdsprep.recipe.load import RecipeLike, load_recipe
 from wdsprep.recipe.public import public_recipe
-from wdsprep.recipe.schema import Source
+from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.recipe.values import TRAIN
 from wdsprep.records import KeyedRecords
 from wdsprep.sources import Inputs, Part
@@ -32,7 +32,7 @@ from wdsprep.stages.plan import load_env_file, plan
 from wdsprep.stages.read_task import ReadResult, ReadTask, records_by_split
 from wdsprep.stages.trial import sampled_problems, trial_tally
 from wdsprep.stages.units import parts_by_file
-from wdsprep.stops import empty_columns, problems_of, warn_of_the_rest
+from wdsprep.stops import empty_columns, empty_source, empty_split, problems_of, warn_of_the_rest
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.tar import sample_sizes
 from wdsprep.tokenizing.backend import Reference
@@ -89,9 +89,7 @@ def preview(recipe: RecipeLike, *, overrides: Mapping[str, Any] | None = None, c
     samples: list[Sample] = []
     tally, estimates = Tally(), {name: np.zeros(3) for name in inputs}
     by_source = {name: apart_if_mapped(loaded.sources[name], _sample, spec, name, inputs[name]) for name in inputs}
-    whole = {name: each.tally for name, each in by_source.items() if each.is_whole}
-    problems = [problem for each in by_source.values() for problem in each.problems]
-    stop_unless_allowed(loaded.allow, *problems, *empty_columns(loaded, whole))
+    stop_unless_allowed(loaded.allow, *_problems(loaded, by_source))
     for name, (records, own_tally, scale, *_) in by_source.items():
         warn_of_the_rest(loaded, name, own_tally)
         tally.add(own_tally)
@@ -125,10 +123,24 @@ class _SourceSample(NamedTuple):
     scale: float  # How many times as large the whole source is.
     is_whole: bool
     problems: list[Problem]  # For which a write would stop.
+    splits: set[str]  # Those that its records go to.
+
+
+def _problems(recipe: Recipe, by_source: Mapping[str, _SourceSample]) -> Iterator[Problem]:
+    whole = {name: each for name, each in by_source.items() if each.is_whole}
+    for each in by_source.values():
+        yield from each.problems
+    yield from empty_columns(recipe, {name: each.tally for name, each in whole.items()})
+    yield from (empty_source(recipe, name, each.tally) for name, each in whole.items() if not each.splits)
+    filled: set[str] = set()
+    for name, source in recipe.sources.items():
+        filled.update(whole[name].splits if name in whole else recipe.splits_of(source))
+    yield from (empty_split(recipe, split, 0) for split in recipe.splits if split not in filled)
 
 
 def _sample(spec: RowSpec, name: str, found: Inputs) -> _SourceSample:
     recipe, tally, batches, covered_bytes, is_whole = spec.recipe, Tally(), [], 0.0, True
+    splits: set[str] = set()
     backend = Reference.load(spec.tokenizer, recipe.parses_specials) if spec.tokenizer else None
     most_rows = _MAX_ROWS_WITH_IMAGES if recipe.image_templates else _MAX_ROWS
     quota = {recipe.sources[name].into: min(spec.mode.weight_of_rows(most_rows), _MAX_TOKENS)}
@@ -137,7 +149,9 @@ def _sample(spec: RowSpec, name: str, found: Inputs) -> _SourceSample:
         if parts[0].long:  # The second part only tells the first unit that the document goes on.
             task = long_document_tasks(spec, msgspec.structs.replace(task, parts=parts[:2]), Measures())[0]
         result = ReadResult()
-        new = [records for _, records in records_by_split(spec, backend, task, result)]
+        with_splits = list(records_by_split(spec, backend, task, result))
+        new = [records for _, records in with_splits]
+        splits.update(split for split, _ in with_splits)
         batches += new
         tally.add(result.tally)
         if result.stopped_early and recipe.image_templates:
@@ -155,9 +169,9 @@ def _sample(spec: RowSpec, name: str, found: Inputs) -> _SourceSample:
     else:
         problems = sampled_problems(recipe, name, found.files, functools.partial(trial_tally, spec, backend))
     if not batches:
-        return _SourceSample(None, tally, 0, is_whole, problems)
+        return _SourceSample(None, tally, 0, is_whole, problems, splits)
     records, scale = KeyedRecords.concat(batches), sum(file.size for file in found.files) / covered_bytes
-    return _SourceSample(records.select(np.argsort(records.place)), tally, scale, is_whole, problems)
+    return _SourceSample(records.select(np.argsort(records.place)), tally, scale, is_whole, problems, splits)
 
 
 def _share_of_rows(source: Source, part: Part, rows: int) -> float:

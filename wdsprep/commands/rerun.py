@@ -1,18 +1,31 @@
 """What a write takes over from an earlier one, a finished dataset or unfinished work: only what is known to hold."""
 
+import os
 from collections.abc import Mapping
 
+from train_io.errors import redact
+from train_io.format.checksums import json_checksum
 from train_io.format.manifest import Manifest
 from wdsprep.console import note
 from wdsprep.errors import WdsprepError
 from wdsprep.execution.engine import Engine
 from wdsprep.execution.job import Job
 from wdsprep.execution.tasks import Runner, discard_work
+from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import Inputs
 from wdsprep.stages.run import rows_checksums
 from wdsprep.storage.output import OutputFolder
 from wdsprep.storage.replacement import finish_replacement
 from wdsprep.storage.side_file_lists import first_changed
+
+
+def work_name(fingerprint: str, recipe: Recipe, inputs: Mapping[str, Inputs]) -> str:
+    """What unfinished work is filed under. Side files are known by their paths, so where those start counts too."""
+    maps = [source.map and source.map.fn for source in recipe.sources.values()]
+    files = [file for found in inputs.values() for file in found.files] if recipe.image_templates else []
+    folders = sorted({redact(file.url).partition("?")[0].rpartition("/")[0] for file in files})
+    # A map's module and the files that it opens may be found from the working folder.
+    return json_checksum([fingerprint, maps, folders, os.getcwd() if recipe.has_maps else None])
 
 
 def discard_stale_work(job: Job, inputs: Mapping[str, Inputs]) -> None:

@@ -11,7 +11,7 @@ from train_io.errors import DatasetError
 from train_io.filesystems import is_hub_repository
 from train_io.format.manifest import Manifest
 from train_io.patience import DEFAULT_PATIENCE, checked_patience
-from wdsprep.commands.rerun import discard_stale_work, finished_dataset
+from wdsprep.commands.rerun import discard_stale_work, finished_dataset, work_name
 from wdsprep.console import note, warn
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.execution.device_process import head_start
@@ -90,7 +90,7 @@ def write(
         except WdsprepError as error:
             return _finish_without_inputs(loaded, folder, open_scratch, error)
         identity = fingerprint(spec, inputs)
-        space = open_scratch(identity)
+        space = open_scratch(work_name(identity, loaded, inputs))
         while True:
             backend = _load_backend(spec, space)
             name = backend.name if backend else "none"

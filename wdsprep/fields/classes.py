@@ -6,7 +6,6 @@ from collections.abc import Sequence
 from wdsprep.errors import RecipeError, closest
 
 SourceNames = list[str] | None  # What a source's own numbers stand for, where its files say so.
-UNLABELLED = "-1"  # As `datasets` marks a row that has no class.
 
 
 def meaning_of(name: str) -> str:
@@ -27,10 +26,6 @@ class Classes:
         # A recipe may list the numbers of a column that has names. They are then those of the source with the most.
         lists_numbers = all(map(str.isdecimal, self.places)) and any(set(names) - self.places.keys() for names in named)
         self._numbers = {name: str(number) for number, name in enumerate(_widest(key, named))} if lists_numbers else {}
-
-    def is_unlabelled(self, value: str, source_number: int) -> bool:
-        has_names = self._names_of(source_number) or not self._are_listed
-        return bool(has_names) and meaning_of(value.strip()) == UNLABELLED and UNLABELLED not in self.places
 
     def place_of(self, value: str, source_number: int) -> int | None:
         name = self._name_of(value, source_number)

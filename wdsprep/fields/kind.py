@@ -12,6 +12,7 @@ from wdsprep.fields.tokens import TokenField
 from wdsprep.recipe.schema import KeptSection
 from wdsprep.records import Columns
 
+LABEL_NAMES = ("label", "labels", "class", "target")
 _SHOWN_CHARS = 2000
 
 

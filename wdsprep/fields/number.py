@@ -19,11 +19,11 @@ from train_io.arithmetic import mix_bits
 from train_io.format.manifest import Field, Summary
 from train_io.ragged import Ragged
 from wdsprep.arrays import to_strings, to_texts
-from wdsprep.counts import own_reason
+from wdsprep.counts import Finding, own_reason
 from wdsprep.errors import RecipeError
 from wdsprep.fields.candidates import Candidates
-from wdsprep.fields.classes import Classes, SourceNames
-from wdsprep.fields.kind import KeptField
+from wdsprep.fields.classes import Classes, SourceNames, meaning_of
+from wdsprep.fields.kind import LABEL_NAMES, KeptField
 from wdsprep.fields.tokens import TokenField
 from wdsprep.histograms import coarse_counts, histogram_of
 from wdsprep.recipe.schema import KeptSection
@@ -37,7 +37,7 @@ _EXACT_IN_FLOAT32 = 1 << 24  # Every whole number up to this is.
 _MOST_VALUES_LISTED = 100  # Whole numbers with no more values than this are counted as classes are.
 
 
-_LABEL_NAMES = ("label", "labels")
+_NO_CLASS = -1  # As `datasets` marks a row without a label.
 UNLABELLED = own_reason(
     "unlabelled", "Their class is -1, which stands for none. Leave out the split that has no labels."
 )
@@ -94,7 +94,7 @@ class NumberField(KeptField):
         if not _can_number(self._dtype.name, len(self._places)):
             raise RecipeError(f"{self.key}: {self._dtype} cannot number {len(self._places):,} classes. Remove dtype.")
         # Other numbers, such as ids and times, would make every row unique.
-        self.label_form = sorted(self._places) if self._places or self.name in _LABEL_NAMES else None
+        self.label_form = sorted(self._places) if self._places or self.name in LABEL_NAMES else None
         self._class_hashes = np.array([xxhash.xxh3_64_intdigest(name.encode()) for name in self._places], np.uint64)
 
     def learn_from(self, first_texts: Iterable[str]) -> None:
@@ -110,9 +110,18 @@ class NumberField(KeptField):
         return [Field(self.name, self._dtype.name, self._shape)]  # type: ignore[arg-type]
 
     def to_columns(self, candidates: Candidates) -> Columns:
+        numbers = self._all_at_once(candidates.rendered[self.key])
+        numbers = self._one_by_one(candidates) if numbers is None else numbers
+        if self.name in ("label", "labels") and not self._shape and self._dtype.kind == "i":
+            problem = (
+                f"have -1 in {self.key}, which usually stands for no class. List the classes: "
+                "such rows are then dropped, unless -1 is among them."
+            )
+            candidates.tally.count_finding(Finding("minus_one", problem), np.sum(numbers[candidates.kept] == _NO_CLASS))
+        return {self.key: numbers}
+
+    def _one_by_one(self, candidates: Candidates) -> np.ndarray:
         texts = candidates.rendered[self.key]
-        if (numbers := self._all_at_once(texts)) is not None:
-            return {self.key: numbers}
         numbers = np.zeros((candidates.count, *self._shape), self._dtype)
         value_of = functools.cache(functools.partial(self._value, candidates=candidates))  # Classes come again.
         is_unlabelled = np.zeros(candidates.count, bool)
@@ -120,11 +129,11 @@ class NumberField(KeptField):
             try:
                 numbers[row] = value_of(text)
             except _BadNumberError as fault:
-                is_unlabelled[row] = bool(self._places) and self._classes.is_unlabelled(text, candidates.source_number)
+                is_unlabelled[row] = bool(self._places) and meaning_of(text.strip()) == str(_NO_CLASS)
                 if not is_unlabelled[row]:
                     candidates.reject(row, f"{self.key} is {excerpt(text)}, which {fault}")
         candidates.drop(is_unlabelled, UNLABELLED)
-        return {self.key: numbers}
+        return numbers
 
     def label_hashes(self, columns: Columns) -> np.ndarray | None:
         """Of a class's name, so that another dataset may number it otherwise."""

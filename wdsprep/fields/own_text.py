@@ -9,11 +9,11 @@ from collections.abc import Callable
 import pyarrow.compute as pc
 
 from train_io.ragged import Ragged
-from wdsprep.arrays import from_arrow, join_rows, to_strings
-from wdsprep.matching.word_runs import RUN_WORDS, word_count
+from wdsprep.arrays import emptied, from_arrow, join_rows, to_strings
+from wdsprep.matching.word_runs import word_count
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import Documents
-from wdsprep.sources.render.templates import chat_columns, parse_templates, values_key
+from wdsprep.sources.render.templates import chat_columns, is_system_prompt, parse_templates, sentences_key, values_key
 from wdsprep.tokenizing.chats.layouts import (
     BadChatError,
     Message,
@@ -24,7 +24,9 @@ from wdsprep.tokenizing.chats.layouts import (
     standard_messages,
 )
 
-OWN_WORDS = "decontaminate.text"  # The name of the column of `without_phrases`, which ends when records are spilled.
+OWN_WORDS = "decontaminate.text"  # The name of the column of `sentences`, which ends when records are spilled.
+OWN_PROMPTS = "decontaminate.prompt"  # Likewise, of `short_prompts`.
+_SHORT_PROMPT_BYTES = 100
 
 
 class OwnText:
@@ -36,40 +38,44 @@ class OwnText:
         # The kept sequences follow by name, so that their order in the recipe changes no hash.
         self._keys = sorted([*templates, *chat_keys], key=lambda key: key.split(".")[1:2])
         literals = [literal for template in templates.values() for literal in template.literals]
-        self._phrases = [literal.strip() for literal in literals if 2 * word_count(literal) > RUN_WORDS]
-        self.has_fixed_words = bool(chat_keys) or any(map(word_count, literals))
+        has_system_prompt = any(is_system_prompt(path) for template in templates.values() for path in template.paths)
+        self.has_fixed_words = bool(chat_keys) or has_system_prompt or any(map(word_count, literals))
 
     def values(self, documents: Documents) -> Ragged:
         """With none of the templates' text."""
-        return self._joined(documents, _values)
+        return self._joined(documents, values_key)
 
-    def without_phrases(self, documents: Documents) -> Ragged:
-        """Without the fixed texts that would fill most of a run of words. Shorter ones join the values to sentences."""
-        joined = self._joined(documents, lambda documents, key: from_arrow(documents.texts[key]))
-        for phrase in self._phrases:
-            joined = from_arrow(pc.replace_substring(to_strings(joined), phrase, " "))
-        return joined
+    def sentences(self, documents: Documents) -> Ragged:
+        """With only the short fixed texts that join the values."""
+        return self._joined(documents, sentences_key)
+
+    def short_prompts(self, documents: Documents) -> Ragged | None:
+        """The others are empty. A test of a few words matches only a whole text, so these must count as one."""
+        prompts = self.prompts(documents)
+        return None if prompts is None else emptied(prompts, prompts.lengths > _SHORT_PROMPT_BYTES)
 
     def prompts(self, documents: Documents) -> Ragged | None:
         """The values of the prompt, or a chat's first question, stripped. None for plain text."""
         if "text" in documents.chats:
             prompts = _of_chats(documents.chats["text"], _first_question)
         elif "prompt" in documents.texts:
-            prompts = _values(documents, "prompt")
+            prompts = _form(documents, "prompt", values_key)
         else:
             return None
         return from_arrow(pc.utf8_trim_whitespace(to_strings(prompts)))
 
-    def _joined(self, documents: Documents, text_of: Callable[[Documents, str], Ragged]) -> Ragged:
+    def _joined(self, documents: Documents, form_key: Callable[[str], str]) -> Ragged:
         parts: list[Ragged | list[int]] = []
         for key in self._keys:
-            part = _of_chats(documents.chats[key], _spoken) if key in documents.chats else text_of(documents, key)
+            part = (
+                _of_chats(documents.chats[key], _spoken) if key in documents.chats else _form(documents, key, form_key)
+            )
             parts += [part, [ord("\n")]]
         return join_rows(*parts[:-1])
 
 
-def _values(documents: Documents, key: str) -> Ragged:
-    return from_arrow(documents.texts.get(values_key(key), documents.texts[key]))
+def _form(documents: Documents, key: str, form_key: Callable[[str], str]) -> Ragged:
+    return from_arrow(documents.texts.get(form_key(key), documents.texts[key]))
 
 
 def _of_chats(chats: list[StoredChat], text_of: Callable[[list[Message]], str]) -> Ragged:

@@ -62,7 +62,7 @@ class PairedTokenField(TokenField):
     def _from_pairs(self, candidates: Candidates) -> TokenColumns:
         layout = self._layout
         first = without_specials(candidates.tokenize("text"), layout.prefix.ids, layout.middle.ids)
-        second = without_specials(candidates.tokenize("pair"), layout.middle.ids, layout.suffix.ids)
+        second = without_specials(candidates.tokenize("pair"), layout.prefix.ids + layout.middle.ids, layout.suffix.ids)
         full_lengths = first.lengths + second.lengths + self._specials
         self._count_lengths(candidates, full_lengths, overflows=full_lengths > self.mode.length)
         candidates.truncated_tokens = np.maximum(full_lengths - self.mode.length, 0)

@@ -1,12 +1,13 @@
-"""Preference pairs: rows whose main sequence and a kept one give different answers to the same prompt."""
+"""Preference pairs: rows in which two sequences give different answers to the same prompt."""
 
 from collections.abc import Mapping
-from itertools import takewhile
+from itertools import combinations, takewhile
 
 import numpy as np
 
 from wdsprep.counts import own_reason
 from wdsprep.fields.candidates import Candidates
+from wdsprep.records import TokenColumns
 from wdsprep.tokenizing.chats.layouts import BadChatError, StoredChat, calls_of, standard_messages, unlearnt
 
 REASON = own_reason(
@@ -42,16 +43,21 @@ def _with_history(chat: StoredChat, turns: int) -> StoredChat:
 
 
 def drop_spoilt_pairs(main: Candidates, truncation_side: str) -> None:
-    """After all sequences have their tokens."""
-    for other in main.kept_sequences.values():
-        is_cut = (main.truncated_tokens > 0) | (other.truncated_tokens > 0)
-        pairs = [row for row in np.flatnonzero(is_cut & main.kept).tolist() if _is_pair(main, other, row)]
-        is_spoilt = np.zeros(main.count, bool)
-        if truncation_side == "left":
-            is_spoilt[pairs] = main.truncated_tokens[pairs] != other.truncated_tokens[pairs]
-        else:
-            is_spoilt[pairs] = [not _answers_differ(main, other, row) for row in pairs]
+    """After all sequences have their tokens. `labels` are no side of a pair, however like their source they are."""
+    sides = [main, *(kept for key, kept in main.kept_sequences.items() if key != "keep.labels")]
+    for first, second in combinations(sides, 2):
+        is_spoilt = ((first.truncated_tokens > 0) | (second.truncated_tokens > 0)) & main.kept
+        is_spoilt[is_spoilt] = [_is_spoilt(first, second, row, truncation_side) for row in np.flatnonzero(is_spoilt)]
         main.drop(is_spoilt, REASON)
+
+
+def _is_spoilt(first: Candidates, second: Candidates, row: int, truncation_side: str) -> bool:
+    if not _is_pair(first, second, row):  # Two plain texts can be one too, with the prompt in both.
+        were_equal = np.array_equal(first.rendered["text"].row(row), second.rendered["text"].row(row))
+        return not were_equal and np.array_equal(_tokens(first).ids.row(row), _tokens(second).ids.row(row))
+    if truncation_side == "left":
+        return bool(first.truncated_tokens[row] != second.truncated_tokens[row])
+    return not _answers_differ(first, second, row)
 
 
 def _is_pair(main: Candidates, other: Candidates, row: int) -> bool:
@@ -74,6 +80,11 @@ def _answers_differ(main: Candidates, other: Candidates, row: int) -> bool:
 
 
 def _learnt_ids(sequence: Candidates, row: int) -> np.ndarray:
-    tokens = sequence.tokens
-    assert tokens is not None and tokens.loss is not None
+    tokens = _tokens(sequence)
+    assert tokens.loss is not None
     return tokens.ids.row(row)[tokens.loss.row(row) > 0]
+
+
+def _tokens(sequence: Candidates) -> TokenColumns:
+    assert sequence.tokens is not None
+    return sequence.tokens

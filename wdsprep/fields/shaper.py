@@ -12,7 +12,7 @@ from wdsprep.counts import EXAMPLES_A_REASON, Tally
 from wdsprep.fields.candidates import Candidates
 from wdsprep.fields.digests import Digests, digests_of, sum_of_hashes
 from wdsprep.fields.examples import dropped_example
-from wdsprep.fields.own_text import OWN_WORDS, OwnText
+from wdsprep.fields.own_text import OWN_PROMPTS, OWN_WORDS, OwnText
 from wdsprep.fields.preferences import drop_spoilt_pairs, without_shared_answers
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.fields.signatures import near_signatures
@@ -57,8 +57,9 @@ class Shaper:
         fields: Columns = {}
         for field in self.spec.fields:
             fields |= field.to_columns(candidates)
-        for sequence in candidates.sequences:
-            self._check_texts(sequence)
+        self._check_texts(candidates, "texts")
+        for key, sequence in candidates.kept_sequences.items():
+            self._check_texts(sequence, f"texts of {key}")
         tokens = candidates.tokens = self.spec.tokens.from_candidates(candidates)
         drop_spoilt_pairs(candidates, self.spec.tokens.truncation_side)
         if self.spec.format_version > 1:  # Other recipes are spared the time.
@@ -68,7 +69,9 @@ class Shaper:
         prompts = self._own_text.prompts(documents) if self.recipe.holdout else None
         digests = digests_of(candidates, self.recipe, prompts, labels) if self.recipe.needs_digests else None
         if self.recipe.decontaminate and self.source.into == TRAIN:
-            fields[OWN_WORDS] = self._own_text.without_phrases(documents)
+            fields[OWN_WORDS] = self._own_text.sentences(documents)
+            if (short_prompts := self._own_text.short_prompts(documents)) is not None:
+                fields[OWN_PROMPTS] = short_prompts
         return self.records(candidates, tokens, fields, digests, signatures)
 
     def _counts_of(self, documents: Documents) -> Tally:
@@ -124,14 +127,14 @@ class Shaper:
         )
         return every.select(candidates.kept)
 
-    def _check_texts(self, candidates: Candidates) -> None:
+    def _check_texts(self, candidates: Candidates, among: str) -> None:
         assert self._checks is not None
         if candidates.chats:  # Only the chat encoder can tell a message's control tokens from the template's.
             self._checks.compare_pipelines(candidates.texts("text"))
             return
-        self._checks.check_plain(candidates.texts("text"))
+        self._checks.check_plain(candidates.texts("text"), among)
         if "pair" in candidates.rendered:
-            self._checks.check_plain(candidates.texts("pair"))
+            self._checks.check_plain(candidates.texts("pair"), "pairs")
 
     def _note_examples(self, candidates: Candidates) -> None:
         """The first rows that this shaper drops for each reason, however they were divided into batches."""

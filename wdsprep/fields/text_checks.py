@@ -27,14 +27,15 @@ class TextChecks:
         self._backend, self._tally = backend, tally
         self._sample_room = _SAMPLE_BYTES if isinstance(backend, Reference) else _FAST_SAMPLE_BYTES
 
-    def check_plain(self, texts: Ragged) -> None:
-        self._count_control_tokens(texts)
+    def check_plain(self, texts: Ragged, among: str = "texts") -> None:
+        """`among` is what they are counted as, since each sequence is judged by itself."""
+        self._count_control_tokens(texts, among)
         self.compare_pipelines(texts)
 
-    def _count_control_tokens(self, texts: Ragged) -> None:
+    def _count_control_tokens(self, texts: Ragged, among: str) -> None:
         if self._backend.parse_specials:
             return
-        self._tally.count_total("texts", np.count_nonzero(texts.lengths))
+        self._tally.count_total(among, np.count_nonzero(texts.lengths))
         for starts, pattern in _control_patterns(self._backend.tokenizer):
             # Nearly always there is none, which one search through all the bytes shows fastest.
             if pc.match_substring_regex(to_strings(Ragged.single(texts.values)), starts)[0].as_py():
@@ -44,7 +45,7 @@ class TextChecks:
                         f"spell out {token}, which is tokenized as plain text. For the control token, as in chats "
                         "that are rendered already, set tokenizer.special_tokens: parse. Better, use messages."
                     )
-                    self._tally.count_finding(Finding("control_tokens", problem, "texts"), count)
+                    self._tally.count_finding(Finding("control_tokens", problem, among), count)
 
     def compare_pipelines(self, texts: Ragged) -> None:
         """AutoTokenizer's, and the one in the model's own tokenizer.json."""

@@ -1,6 +1,7 @@
 """A recipe as a manifest records it. A dataset is made to be shared, so nothing here tells of its writer's computer."""
 
 import os
+import re
 from typing import Any
 
 from train_io.errors import redact
@@ -27,7 +28,8 @@ def public_recipe(recipe: Recipe) -> dict[str, Any]:
 
 def public_path(name: str) -> str:
     """Of a local path only the last part, as in .../train.jsonl. A loaded recipe's are all absolute."""
-    return f".../{os.path.basename(name)}" if os.path.isabs(name) and name != "/" else redact(name)
+    path = re.sub(r"^(.*::)?(file|local)://|^.*::(?=/)", "", name)
+    return f".../{os.path.basename(path)}" if os.path.isabs(path) and path != "/" else redact(name)
 
 
 def _public_template(template: str) -> str:

@@ -27,6 +27,7 @@ from wdsprep.recipe.values import (
 )
 
 MAX_REPEAT = 1000
+SYSTEM_COLUMNS = ("system", "system_prompt")
 
 
 class Section(BaseModel):
@@ -121,7 +122,7 @@ class Source(Section):
     @property
     def unread_chat_columns(self) -> dict[str, str]:
         """The usual names of columns that belong to a chat, each with the key that would read it and is not set."""
-        usual = {"system": "system", "system_prompt": "system", "tools": "tools"}
+        usual = dict.fromkeys(SYSTEM_COLUMNS, "system") | {"tools": "tools"}
         return {column: key for column, key in usual.items() if self.messages and not getattr(self, key)}
 
     def _given(self, *keys: str) -> list[str]:

@@ -22,12 +22,16 @@ from wdsprep.sources.rows import Block, RowBatch, Unparsed, parsed
 from wdsprep.sources.types import Documents, Part
 
 
-def read_documents(recipe: Recipe, name: str, part: Part, *, trial: bool = False) -> Iterator[Documents]:
+def read_documents(
+    recipe: Recipe, name: str, part: Part, *, trial: bool = False, any_text: bool = False
+) -> Iterator[Documents]:
     """The documents of one part of the source `name`, some at a time. A `trial`'s batches start small.
+
+    `any_text` is as for `Converter`.
 
     Under `on_error: fail`, the rows before a bad one still arrive, so a reader that stops there never meets the error.
     """
-    reader = PartReader(recipe, name, part, trial=trial)
+    reader = PartReader(recipe, name, part, trial=trial, any_text=any_text)
     progress = reader.start()
     for chunk in reader.chunks():
         yield from reader.documents(chunk, progress)
@@ -68,10 +72,13 @@ class Progress:
 class PartReader:
     """The steps of `read_documents`, for a caller that shares them among processes."""
 
-    def __init__(self, recipe: Recipe, name: str, part: Part, *, trial: bool = False) -> None:
+    def __init__(self, recipe: Recipe, name: str, part: Part, *, trial: bool = False, any_text: bool = False) -> None:
         self._part, self._trial, self._source = part, trial, recipe.sources[name]
         named = true_names(recipe, name, part.file) if part.true_names is None else part.true_names
-        self._converter, self._sniffed = Converter(recipe, name, named, part.file), sniff(self._source, part.file)
+        self._converter, self._sniffed = (
+            Converter(recipe, name, named, part.file, any_text=any_text),
+            sniff(self._source, part.file),
+        )
         self._batch_rows = limits.IMAGE_BATCH_ROWS if recipe.image_templates else limits.BATCH_ROWS
         self.chunks_travel = self._sniffed is not None and FORMATS[self._sniffed.format].blocks_travel
         self._column_parser = self._find_column_parser()

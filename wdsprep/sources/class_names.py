@@ -16,9 +16,9 @@ from wdsprep.sources.types import InputFile
 
 
 def class_names(recipe: Recipe, name: str, key: str, files: list[InputFile]) -> list[str] | None:
-    """Those of the one column that the template `key` consists of. After a map, its numbers could mean anything."""
+    """Those of the one column that the template `key` consists of, as the files have them before any map."""
     source, template = recipe.sources[name], parse_templates(recipe, name)[key]
-    if source.map or template.literals != ("", "") or not files:
+    if template.literals != ("", "") or not files:
         return None
     first, *others = files if is_local(files[0].url) else [files[0], files[-1]]
     names = _names_in(source, first, template.paths[0])
@@ -38,7 +38,8 @@ def _names_in(source: Source, file: InputFile, path: str) -> list[str] | None:
     try:
         features = json.loads((schema_of(sniffed).metadata or {})[b"huggingface"])["info"]["features"]
         feature: Any = look_up(features, path)
+        feature = feature.get("feature", feature)  # Each row may have a list of them.
         names = list(map(str, feature["names"])) if feature["_type"] == "ClassLabel" else []
         return names if len(set(names)) == len(names) > 0 else None  # ImageNet has two that are called crane.
-    except (BadRow, KeyError, TypeError, ValueError):
+    except (BadRow, AttributeError, KeyError, TypeError, ValueError):
         return None

@@ -18,7 +18,7 @@ from wdsprep.sources.render.columns import absent_paths, require_columns
 from wdsprep.sources.render.images import images_of
 from wdsprep.sources.render.mapping import apply_map, load_map
 from wdsprep.sources.render.rendering import render
-from wdsprep.sources.render.templates import chat_columns, optional_paths, parse_templates, used_paths, values_templates
+from wdsprep.sources.render.templates import chat_columns, optional_paths, own_templates, parse_templates, used_paths
 from wdsprep.sources.rows import RowBatch
 from wdsprep.sources.types import Documents, InputFile
 
@@ -26,16 +26,28 @@ from wdsprep.sources.types import Documents, InputFile
 class Converter:
     """Takes rows through the map function and the templates, for any file with these `true_names`.
 
-    With images it is for one `file` alone, beside which their paths lie.
+    With images it is for one `file` alone, beside which their paths lie. With `any_text`, no row is dropped for a blank
+    value or for its image.
     """
 
-    def __init__(self, recipe: Recipe, name: str, true_names: Collection[str], file: InputFile | None = None) -> None:
+    def __init__(
+        self,
+        recipe: Recipe,
+        name: str,
+        true_names: Collection[str],
+        file: InputFile | None = None,
+        *,
+        any_text: bool = False,
+    ) -> None:
         self._recipe, self._name, self._source, self._true_names = recipe, name, recipe.sources[name], true_names
         self._templates, self._paths = parse_templates(recipe, name, true_names), used_paths(recipe, name, true_names)
         self._required_paths = self._paths.keys() - optional_paths(self._templates.values())
         self._images = {key: self._templates.pop(key) for key in recipe.image_templates}
         if recipe.holdout or recipe.near or recipe.decontaminate:
-            self._templates |= values_templates(self._templates)
+            self._templates |= own_templates(self._templates)
+        if any_text:
+            self._templates = {key: replace(each, role="kept text") for key, each in self._templates.items()}
+            self._images = {}
         self._file, self._chat_columns = file, chat_columns(recipe, name)
         self._function = load_map(self._source.map, name) if self._source.map else None
         self.needed_paths = None if self._function else list(self._paths)  # A map function gets every column.

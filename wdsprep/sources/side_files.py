@@ -4,12 +4,13 @@ They are its image files, and the modules and files that its map function opens.
 so that a write which resumes can tell whether its finished work still holds.
 """
 
+import ast
 import contextlib
 import functools
 import os
 import stat
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from importlib.util import source_from_cache
 from pathlib import Path
 from typing import Any
@@ -59,9 +60,21 @@ def note_local(path: str) -> None:
         _noted[path] = local_stamp(path)
 
 
+def note_named(values: Iterable[Any], folder: str = "") -> None:
+    """Those that are the path of a file or a saved model, from the working folder or from `folder`.
+
+    A compiled library opens its files unseen, but their names nearly always stand in the code or its arguments.
+    """
+    for name in {value for value in values if isinstance(value, str) and 0 < len(value) < 1024}:
+        for path in (name, os.path.join(folder, name.lstrip("/"))):
+            is_model = os.path.isfile(os.path.join(path, "config.json"))
+            for file in filter(os.path.isfile, map(str, Path(path).iterdir()) if is_model else [path]):
+                note_local(file)
+
+
 @contextlib.contextmanager
 def watching() -> Iterator[None]:
-    """Note the files that Python opens for reading meanwhile. What a compiled library opens by itself goes unseen."""
+    """Note the files that Python opens for reading meanwhile."""
     global _is_watching
     _install_hook()
     _is_watching = True
@@ -85,4 +98,14 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
     if not (is_in_a_library(path) or path.startswith(("/proc/", "/sys/", "/dev/")) or "/.cache/" in path):
         with contextlib.suppress(ValueError):  # It is no module's cache.
             path = source_from_cache(path) if path.endswith(".pyc") else path
+        is_new_module = path.endswith(".py") and path not in _noted
         note_local(path)
+        if is_new_module:
+            note_named(_constants_in(path), os.path.dirname(path))
+
+
+def _constants_in(path: str) -> list[Any]:
+    try:
+        return [node.value for node in ast.walk(ast.parse(Path(path).read_bytes())) if isinstance(node, ast.Constant)]
+    except (OSError, SyntaxError, ValueError):
+        return []

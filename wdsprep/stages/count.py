@@ -22,7 +22,7 @@ from wdsprep.sources import Inputs
 from wdsprep.stages import against, dedup, limit, near
 from wdsprep.stages.arrange import ArrangeResult, row_count
 from wdsprep.stages.intake import Intake
-from wdsprep.stops import advice_on, empty_columns, problems_of, warn_of_the_rest
+from wdsprep.stops import advice_on, empty_columns, empty_source, empty_split, problems_of, warn_of_the_rest
 
 _LOSING_NOTHING = (dedup.REASON, against.REASON, near.REASON, limit.REASON)
 _MOST_SURPLUS_SHARE, _MOST_SURPLUS_ROWS = 0.1, 50  # That holdout may take beyond its share.
@@ -75,7 +75,7 @@ def count_rows(
         *(problem for name, tally in tallies.items() for problem in problems_of(recipe, name, tally)),
         *empty_columns(recipe, whole | tars),
         *_empty_sources(recipe, whole),
-        *_empty_splits(recipe, manifest),
+        *(empty_split(recipe, name, split.documents) for name, split in manifest.splits.items() if not split.samples),
         *_swollen_holdout(recipe, intake),
     )
     for name, tally in tallies.items():
@@ -149,23 +149,7 @@ def _empty_sources(recipe: Recipe, tallies: Mapping[str, Tally]) -> Iterator[Pro
     """A source that lies past a limit, or whose documents the dataset or an earlier one holds anyway, is none."""
     for name, tally in tallies.items():
         if not tally.documents and tally.dropped.keys().isdisjoint(_LOSING_NOTHING):
-            cause = "its files hold none. Check them."
-            if tally.dropped:
-                cause = f"{drops_text(tally.dropped, 'dropped as ')}. {advice_on(recipe, name, tally)}"
-            yield "empty_source", f"sources.{name} gives no rows: {cause}"
-
-
-def _empty_splits(recipe: Recipe, manifest: Manifest) -> Iterator[Problem]:
-    for name, split in manifest.splits.items():
-        if split.samples:
-            continue
-        if split.documents:
-            fix = "Its tokens fill no row, so lower sequence.length, or give it more text."
-        elif name == VALIDATION and recipe.holdout:
-            fix = "holdout moves whole documents, and a token file is one. Raise it, or give a source into: validation."
-        else:
-            fix = "Check the sources that go into it."
-        yield "empty_split", f"the split {name} has no rows. {fix}"
+            yield empty_source(recipe, name, tally)
 
 
 def _swollen_holdout(recipe: Recipe, intake: Intake) -> Iterator[Problem]:

@@ -11,12 +11,13 @@ from train_io.format.manifest import Hashes, Manifest, read_manifest
 from train_io.storage import Store
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.fields.row_spec import RowSpec
+from wdsprep.matching.word_runs import word_count
 from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.public import public_recipe
 from wdsprep.storage.hashes import HASHES_VERSION, EarlierDataset
 
 RecordedRecipe = Mapping[str, Any]  # As a manifest has it.
-_CHAT = ("a chat template",)
+_CHAT = "{a chat template}"
 
 
 def find_earlier(spec: RowSpec, output: Store | None) -> list[EarlierDataset]:
@@ -78,7 +79,7 @@ def _hashed_parts(recipe: RecordedRecipe) -> str:
 
 def _other_fixed_text(spec: RowSpec, manifest: Manifest) -> str | None:
     """An exact copy has the same fixed text. Near copies are found whatever that is."""
-    shared = _fixed_words(manifest.recipe) & _fixed_words(public_recipe(spec.recipe))
+    shared = _fixed_texts(manifest.recipe) & _fixed_texts(public_recipe(spec.recipe))
     ours = json_checksum(spec.tokenizer.chat_template if spec.tokenizer else None)
     if (manifest.tokenizer or {}).get("chat_template", ours) != ours:
         shared.discard(_CHAT)
@@ -87,14 +88,14 @@ def _other_fixed_text(spec: RowSpec, manifest: Manifest) -> str | None:
     return "has other templates than this recipe, so no text is an exact copy. Use the same, or give both dedup.near."
 
 
-def _fixed_words(recipe: RecordedRecipe) -> set[tuple[str, ...]]:
-    """For each source, the words that its templates add to every row."""
+def _fixed_texts(recipe: RecordedRecipe) -> set[str]:
+    """For each source, what its templates add to every row."""
 
-    def words_of(source: Mapping[str, Any]) -> tuple[str, ...]:
-        templates = " ".join(source.get(key, "") for key in ("text", "pair", "prompt", "target"))
-        return _CHAT if "messages" in source else tuple(re.findall(r"\w+", re.sub(r"\{[^{}]*\}", " ", templates)))
+    def fixed_text(source: Mapping[str, Any]) -> str:
+        templates = "".join(source.get(key, "") for key in ("text", "pair", "prompt", "target"))
+        return _CHAT if "messages" in source else re.sub(r"\{[^{}]*\}", "", templates)
 
-    return set(map(words_of, recipe.get("sources", {}).values()))
+    return set(map(fixed_text, recipe.get("sources", {}).values()))
 
 
 def _why_no_near_copy_matches(spec: RowSpec, manifest: Manifest, hashes: Hashes) -> str | None:
@@ -102,7 +103,7 @@ def _why_no_near_copy_matches(spec: RowSpec, manifest: Manifest, hashes: Hashes)
         cause = "without dedup.near"
     elif (manifest.tokenizer or {}).get("vocabulary") != (spec.tokenizer and spec.tokenizer.vocabulary):
         cause = "with another tokenizer"
-    elif hashes.version == 1 and (any(_fixed_words(manifest.recipe)) or spec.labels_checksum):
+    elif hashes.version == 1 and (any(map(word_count, _fixed_texts(manifest.recipe))) or spec.labels_checksum):
         cause = f"by {manifest.writer}, which hashed templates and labels otherwise"
     elif hashes.labels != spec.labels_checksum:
         cause = "with other labels or classes"

@@ -12,6 +12,7 @@ from wdsprep.console import note
 from wdsprep.execution import exchange
 from wdsprep.fields.number import NumberField
 from wdsprep.fields.row_spec import RowSpec
+from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import Inputs, Part, find_inputs, read_documents
 from wdsprep.sources.class_names import class_names
@@ -54,11 +55,19 @@ def plan(recipe: Recipe, output: Folder | None, stream: bool) -> tuple[RowSpec, 
 
 
 def _learn_classes(spec: RowSpec, inputs: Mapping[str, Inputs]) -> None:
-    for field in spec.kept:
-        if isinstance(field, NumberField):
-            field.learn_classes(
-                [class_names(spec.recipe, name, field.key, found.files) for name, found in inputs.items()]
+    """A map may or may not keep a column's numbers, so its source's names cannot be used."""
+    recipe = spec.recipe
+    for field in (field for field in spec.kept if isinstance(field, NumberField)):
+        names = {name: class_names(recipe, name, field.key, found.files) for name, found in inputs.items()}
+        field.learn_classes([None if recipe.sources[name].map else names[name] for name in inputs])
+        mapped = [name for name in inputs if names[name] and recipe.sources[name].map]
+        lists_names = not all(map(str.isdecimal, field.settings.classes or []))
+        if mapped and not lists_names and len({tuple(each) for each in names.values() if each}) > 1:
+            problem = (
+                f"{field.key}: the sources number their classes differently, and after the map of sources.{mapped[0]} "
+                "they cannot be matched by name. Have it return the class's name, and list the names in classes."
             )
+            stop_unless_allowed(recipe.allow, ("classes", problem))
 
 
 def _learn_from_first_rows(spec: RowSpec, inputs: Mapping[str, Inputs]) -> None:

@@ -1,6 +1,5 @@
 """From a unit's parts to its records: small files together, and a large one on all the cores that are idle."""
 
-import copy
 from collections.abc import Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from typing import NamedTuple
@@ -42,7 +41,7 @@ def read_parts(
     def shape(documents: Documents) -> _Shaped:
         records = shaper.shape(documents)
         ends = np.searchsorted(records.place, np.array(documents.batch_ends, np.uint64))
-        return _Shaped(Batches(records, ends.tolist()), _moved_out(shaper.tally), side_files.take_noted())
+        return _Shaped(Batches(records, ends.tolist()), shaper.tally.take(), side_files.take_noted())
 
     for item in with_small_files_read(spec.recipe, name, parts):
         if isinstance(item, Documents):
@@ -55,14 +54,6 @@ def read_parts(
         run = steps.shared if reader.chunks_travel else steps.alone
         with closing(run(reader.chunks(), reader.start())) as shaped:
             yield from _in_whole_batches(shaped, tally)
-
-
-def _moved_out(tally: Tally) -> Tally:
-    """Its counts, which it then starts anew."""
-    counts, empty = copy.copy(tally), Tally()
-    for name in tally.__struct_fields__:
-        setattr(tally, name, getattr(empty, name))
-    return counts
 
 
 def _in_whole_batches(shaped: Iterable[_Shaped], tally: Tally) -> Iterator[Batches]:

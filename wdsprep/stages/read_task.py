@@ -15,11 +15,11 @@ from wdsprep.counts import Tally
 from wdsprep.execution import exchange
 from wdsprep.execution.job import Job
 from wdsprep.execution.tasks import Result, Task
-from wdsprep.fields.own_text import OWN_WORDS
+from wdsprep.fields.own_text import OWN_PROMPTS, OWN_WORDS
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.recipe.schema import Recipe
 from wdsprep.recipe.values import TRAIN, VALIDATION
-from wdsprep.records import KeyedRecords
+from wdsprep.records import KeyedRecords, concat_columns
 from wdsprep.sources import Part
 from wdsprep.stages import dedup
 from wdsprep.stages.intake import RecordSpill
@@ -158,9 +158,11 @@ def _spill(job: Job, task: ReadTask, held: dict[str, list[KeyedRecords]], result
         if job.recipe.dedup:
             records, digests = dedup.spill_digests(job, f"{name}-digests", split, records, result.tally)
         columns = replace(records, digest=records.digest if job.recipe.dedup else None, holdout_hash=None).to_columns()
-        own_words = columns.pop(OWN_WORDS, None)
-        if own_words is not None and split in (TRAIN, *job.recipe.decontaminate):
-            texts = write_sorted(job.scratch, f"{name}-texts", {"key": records.place, "text": own_words})
+        forms = [
+            {"key": records.place, "text": columns.pop(each)} for each in (OWN_WORDS, OWN_PROMPTS) if each in columns
+        ]
+        if forms and split in (TRAIN, *job.recipe.decontaminate):
+            texts = write_sorted(job.scratch, f"{name}-texts", concat_columns(forms))
         spill = write_sorted(job.scratch, name, columns)
         result.files |= {written.name: written.size for written in (spill, digests, texts) if written}
         described = RecordSpill(

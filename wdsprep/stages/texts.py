@@ -57,8 +57,8 @@ class Texts:
 def _every_form(recipe: Recipe, name: str, part: Part) -> Iterator[Ragged]:
     """A test can be quoted without its template's words, and without its answer."""
     own_text = OwnText(recipe, name)
-    for documents in read_documents(recipe, name, part):
-        yield own_text.without_phrases(documents)
+    for documents in read_documents(recipe, name, part, any_text=True):
+        yield own_text.sentences(documents)
         if own_text.has_fixed_words:
             yield own_text.values(documents)
         if (prompts := own_text.prompts(documents)) is not None:

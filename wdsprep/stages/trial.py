@@ -1,7 +1,7 @@
 """The trial stage: read a few rows of each source, so that a write which must stop does so before the long work.
 
-A source may be sorted, so its first rows alone prove little. A problem counts only if it shows at every one of a few
-places that are spread over the source. Most sources are cleared by the first.
+A source may be sorted, so its first rows alone prove little. A problem counts only if it shows in every batch at
+every one of a few places that are spread over the source. Most sources are cleared by the very first batch.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ from wdsprep.tokenizing.backend import Backend
 WORTH_A_TRIAL_BYTES = 8 << 20  # Less is read whole in a moment.
 _PLACES = 4
 _PLACE_BYTES = 1 << 20
-_BATCHES = 2  # Of a place that is slow to read whole.
+_BATCHES, _SLOW_BATCHES = 8, 2  # At most, of a place. They double in size. A map function or images make them slow.
 
 
 class TrialTask(Task, frozen=True):
@@ -88,10 +88,14 @@ def run_trial(job: Job, task: TrialTask) -> TrialResult:
 
 
 def trial_tally(spec: RowSpec, backend: Backend | None, task: TrialTask) -> Tally:
-    tally, is_large = Tally(), sum(part.size for part in task.parts) > 2 * _PLACE_BYTES
-    is_slow = is_large or spec.recipe.sources[task.source].map or spec.recipe.image_templates
-    batches = read_parts(spec, backend, task.source, task.parts, tally, trial=True)
+    """That of the first batch without a problem, or else of all that were read."""
+    recipe, counting, total = spec.recipe, Tally(), Tally()
+    is_slow = recipe.sources[task.source].map or recipe.image_templates
+    batches = read_parts(spec, backend, task.source, task.parts, counting, trial=True)
     with contextlib.suppress(WdsprepError), contextlib.closing(batches):  # The read stage meets errors in their order.
-        for _ in islice(batches, _BATCHES if is_slow else None):
-            pass
-    return tally
+        for _ in islice(batches, _SLOW_BATCHES if is_slow else _BATCHES):
+            tally = counting.take()
+            if tally.read > 1 and not problems_of(recipe, task.source, tally, is_sample=True):
+                return tally
+            total.add(tally)
+    return total

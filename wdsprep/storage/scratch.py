@@ -16,11 +16,9 @@ from wdsprep.storage.replacement import REPLACEMENT_FOLDER
 
 
 class Scratch:
-    """The work of each fingerprint has a folder of its own, and all go when one write succeeds."""
+    """Each job's work has a folder of its own, and all go when one write succeeds."""
 
-    def __init__(
-        self, output: Folder, fingerprint: str, chosen: str | os.PathLike[str] | None, is_shared: bool
-    ) -> None:
+    def __init__(self, output: Folder, work_name: str, chosen: str | os.PathLike[str] | None, is_shared: bool) -> None:
         self._output = output
         if not chosen and (output.local or is_shared):
             self._parent, self._name = output, f"{PRIVATE_FOLDER}/scratch"
@@ -30,7 +28,7 @@ class Scratch:
             self._parent = Folder(url, output.options if same_store else None, output.client.patience)
             self._name = f"wdsprep-{json_checksum(str(output))[:16]}"
             _make_private(self._parent.sub(self._name))
-        self._work = f"{self._name}/{fingerprint}"
+        self._work = f"{self._name}/{work_name}"
 
     def folder(self, backend_name: str) -> Folder:
         return self._parent.sub(f"{self._work}-{backend_name}")

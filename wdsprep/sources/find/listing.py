@@ -18,9 +18,10 @@ from wdsprep.recipe.schema import Source
 from wdsprep.recipe.values import TRAIN
 from wdsprep.sources import limits
 from wdsprep.sources.find.access import explaining_stores
+from wdsprep.sources.find.split_names import held_out_files
 from wdsprep.sources.find.stamps import local_file, remote_file
 from wdsprep.sources.formats.registry import FORMAT_OF_SUFFIX, MARKDOWN_SUFFIXES
-from wdsprep.sources.formats.sniffing import document_of, suffix_of
+from wdsprep.sources.formats.sniffing import suffix_of
 from wdsprep.sources.types import InputFile
 
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|(__MACOSX|__pycache__|_temporary|_delta_log)/)")
@@ -29,7 +30,6 @@ _SIDE_FILE = re.compile(
     r"|_SUCCESS|_(common_)?metadata|thumbs\.db|desktop\.ini|(dataset_(info|infos|dict)|manifest)\.json"
 )
 _DATASETS_CACHE = re.compile(r"/cache-[0-9a-f]{16}[^/]*\.arrow$")  # What `Dataset.map` leaves beside saved data.
-_HELD_OUT_NAME = re.compile(r"(?i)(?<![a-z])(test(ing|s)?|eval(uation)?|val(id|idation)?|dev)(_?set)?(?![a-z])")
 _SUFFIXES = {"shards": (".tar", ".tgz"), "tokens": (".npy", ".bin")}  # Other sources take those of the formats.
 # A file, and what it shares only with links to the same file: its inode, or else its URL.
 FoundFile = tuple[InputFile, object]
@@ -161,18 +161,12 @@ class _Lister:
             raise WdsprepError(f"{self._setting}: {pattern} has no data files. {fix}")
         if others:
             note(f"{self._setting}: leaving out {listed}: not data")
-        self._check_held_out_names(sorted(data), root, pattern)
+        self._check_held_out_names(sorted(data), pattern)
         return sorted(data)
 
-    def _check_held_out_names(self, paths: list[str], root: str, pattern: str) -> None:
-        """A pattern that matches nothing but such files means them. So does one that spells out their folder."""
-
-        def is_held_out(path: str) -> bool:
-            is_one_document = document_of(self._source, path) == "file"  # Its name tells what it is about.
-            name = path[len(root) :]
-            return bool(_HELD_OUT_NAME.search(name.rpartition("/")[0] if is_one_document else name))
-
-        held_out = list(filter(is_held_out, paths)) if self._source.into == TRAIN else []
+    def _check_held_out_names(self, paths: list[str], pattern: str) -> None:
+        """A pattern that matches nothing but such files means them."""
+        held_out = held_out_files(self._source, paths) if self._source.into == TRAIN else []
         if 0 < len(held_out) < len(paths):
             more = f" and {len(held_out) - 1:,} more like it" if len(held_out) > 1 else ""
             problem = (

@@ -11,6 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from wdsprep.errors import WdsprepError
+from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.sources import limits
 from wdsprep.sources.column_paths import match_column
 from wdsprep.sources.formats.encodings import encoding_fault
@@ -46,7 +47,14 @@ def _key_of_rows(sniffed: SniffedFile, paths: Sequence[str]) -> str | None:
         return 0
 
     ((key, rows),) = rows_by_key.items()
-    return key if max(map(columns_in, rows)) > columns_in(outline) else None
+    in_rows, in_object = max(map(columns_in, rows)), columns_in(outline)
+    if in_rows == in_object > 0:
+        problem = (
+            f"{sniffed.name} is read as one row, but the items of its list {key!r} have the recipe's columns too. "
+            "If those are the rows, save that list alone."
+        )
+        stop_unless_allowed(sniffed.source.allow, ("one_row", problem))
+    return key if in_rows > in_object else None
 
 
 class _Scanner:

@@ -19,7 +19,10 @@ from wdsprep.sources.render.values import texts_of
 from wdsprep.sources.rows import RowBatch, excerpt
 from wdsprep.tokenizing.chats.layouts import joined_chat, system_text
 
-_MESSAGES = re.compile(rb'\[\s*\{.*?"(role|from)":\s*"', re.DOTALL)
+# As JSON or Python writes them, bare or in an object.
+_MESSAGES = re.compile(
+    rb"""(?s)(\{.{0,60}?)?\[\s*\{.*?["'](role|from)["']:\s*["'](?i:system|user|human|assistant|gpt)["']"""
+)
 _IDS = re.compile(rb"\[\d+(, ?\d+){2,}+\]")
 
 
@@ -69,8 +72,8 @@ def lists_as_text(path: str, texts: pa.LargeStringArray, kept: np.ndarray, is_ma
         for_chats = f"as in tokens: {{messages: {path}}}"
         for_ids = "keep them as a number, with dtype: int64"
     # An empty row gets its neighbours' bytes, and then matches no pattern.
-    opened = kept[values.values.take(values.offsets[kept], mode="clip") == ord("[")]
-    for row in opened[values.values[values.offsets[opened + 1] - 1] == ord("]")].tolist():
+    opened = kept[np.isin(values.values.take(values.offsets[kept], mode="clip"), list(b"[{"))]
+    for row in opened[np.isin(values.values[values.offsets[opened + 1] - 1], list(b"]}"))].tolist():
         value = values.row(row).tobytes()
         if _MESSAGES.match(value):
             problem = (

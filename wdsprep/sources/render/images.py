@@ -139,9 +139,9 @@ class _Beside:
     def _open_folders(self) -> tuple[str, ...]:
         # In the Hugging Face cache, the data file and its images are links into one folder.
         folders = [self._folder, real_url(self._file.url).rpartition("/")[0]]
-        named = self._url_of(self._start[: self._start.replace("\\", "/").rfind("/") + 1])
-        if not f"{posixpath.normpath(named)}/".startswith(f"{posixpath.normpath(self._folder)}/"):
-            folders.append(named)
+        start = self._start.replace("\\", "/")
+        if start.startswith(("/", "../")) or "://" in start:  # A folder within could be a link that the data brought.
+            folders.append(self._url_of(start[: start.rfind("/") + 1]))
         return tuple(f"{real_url(folder or '/').rstrip('/')}/" for folder in folders)
 
     def load(self, path: str, cancelled: threading.Event | None) -> _Loaded:

@@ -25,6 +25,7 @@ from wdsprep.sources.rows import Row, RowBatch, excerpt
 
 T = TypeVar("T")
 _MAX_REASON_CHARS = 100
+_LONGEST_CODE = 3  # So short a value, such as a language's, may be part of a reason.
 _ONE_WORD = re.compile(r"[\w-]{1,40}", re.ASCII)
 
 
@@ -34,10 +35,15 @@ class MapFunction:
     name: str
     code: str  # Of its whole file.
 
-    def public_reason(self, returned: str | None) -> str:
-        """Reasons are published, and a string that is neither one word nor in the code may be the row's own text."""
-        is_a_label = returned and (_ONE_WORD.fullmatch(returned) or returned in self.code)
-        return returned[:_MAX_REASON_CHARS] if returned and is_a_label else "map"
+    def public_reason(self, returned: str | None, row: Row) -> str:
+        """Reasons are published, so one that does not stand in the code must be one word, and not be from the row."""
+        if not returned:
+            return "map"
+        if returned in self.code:
+            return returned[:_MAX_REASON_CHARS]
+        texts = [value for value in row.values() if isinstance(value, str) and len(value) > _LONGEST_CODE]
+        is_from_row = any(text in returned or returned in text for text in texts)
+        return returned if _ONE_WORD.fullmatch(returned) and not is_from_row else "map"
 
 
 def apart_if_mapped(source: Source, function: Callable[..., T], *arguments: Any) -> T:
@@ -72,9 +78,7 @@ def load_map(spec: Map, source_name: str) -> MapFunction:
         raise RecipeError(f"{setting}: {name}(row, **args) does not fit the args {list(spec.args)}: {error}") from None
     except ValueError:  # Some built-in functions have no signature.
         pass
-    for value in spec.args.values():  # A compiled library may open them.
-        if isinstance(value, str) and os.path.isfile(value):
-            side_files.note_local(value)
+    side_files.note_named(spec.args.values())
     path = getattr(module, "__file__", None)
     code = Path(path).read_text(errors="replace") if path and os.path.isfile(path) else ""
     return MapFunction(functools.partial(function, **spec.args), name, code)
@@ -122,7 +126,7 @@ def apply_map(function: MapFunction, rows: RowBatch) -> RowBatch:
         except Exception as error:
             rows.faults[row] = f"the map function {function.name} raised {_describe(error)}"
         if result is None or isinstance(result, str):
-            rows.drop_reasons[row] = function.public_reason(result)
+            rows.drop_reasons[row] = function.public_reason(result, values)
         elif not isinstance(result, Mapping):
             rows.faults[row] = f"{function.name} returned {excerpt(result)}, not a dict or the reason for a drop"
         mapped.append(dict(result) if isinstance(result, Mapping) else {})

@@ -17,7 +17,7 @@ from wdsprep.sources import limits, strings
 from wdsprep.sources.column_paths import to_python
 from wdsprep.sources.render.chats import chats_of, lists_as_text, unread_chat_columns
 from wdsprep.sources.render.cleaning import clean
-from wdsprep.sources.render.templates import Template, optional_paths, values_key
+from wdsprep.sources.render.templates import Template, optional_paths, sentences_key, values_key
 from wdsprep.sources.render.values import filled_in, is_no_value, texts_of
 from wdsprep.sources.rows import RowBatch
 from wdsprep.sources.types import Documents
@@ -53,7 +53,7 @@ def render(
         for key, template in templates.items()
     }
     if source.max_chars:
-        for key in texts.keys() & {"text", values_key("text")}:
+        for key in texts.keys() & {"text", values_key("text"), sentences_key("text")}:
             texts[key] = pc.utf8_slice_codeunits(texts[key], 0, min(source.max_chars, 2 * limits.ROW_BYTES))
     for text in texts.values():
         if text.get_total_buffer_size() > limits.ROW_BYTES:

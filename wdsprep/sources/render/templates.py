@@ -6,7 +6,8 @@ from dataclasses import dataclass, replace
 from typing import Literal
 
 from wdsprep.errors import RecipeError
-from wdsprep.recipe.schema import Recipe
+from wdsprep.matching.word_runs import RUN_WORDS, word_count
+from wdsprep.recipe.schema import SYSTEM_COLUMNS, Recipe
 from wdsprep.sources.rows import excerpt
 
 _PIECE = re.compile(r"(?P<escape>\{\{|\}\})|\{(?P<path>[^{}]*)\}|(?P<stray>[{}])|[^{}]+")
@@ -97,17 +98,38 @@ def values_key(key: str) -> str:
     return f"{key}:values"
 
 
-def values_templates(templates: Mapping[str, Template]) -> dict[str, Template]:
-    """For each tokenized template that has text of its own, one with only its values, and spaces between them."""
+def sentences_key(key: str) -> str:
+    """That of its values with the short fixed texts that join them to sentences."""
+    return f"{key}:sentences"
 
-    def only_values(template: Template) -> Template:
-        literals = ("", *[" "] * (len(template.paths) - 1), "") if template.paths else ("",)
-        return replace(template, literals=literals, is_tokenized=False)
 
-    with_text = {
-        key: template for key, template in templates.items() if template.is_tokenized and any(template.literals)
-    }
-    return {values_key(key): only_values(template) for key, template in with_text.items()}
+def own_templates(templates: Mapping[str, Template]) -> dict[str, Template]:
+    """Those two forms of each tokenized template, where they differ from it. Neither has a system prompt's column."""
+    forms = {}
+    for key, template in templates.items():
+        if template.is_tokenized:
+            spaces = ["", *[" "] * (len(template.paths) - 1), ""][: len(template.literals)]
+            # A longer text would fill most of a run of words, and so match in every document.
+            short_texts = [" " if 2 * word_count(literal) > RUN_WORDS else literal for literal in template.literals]
+            for form_key, literals in ((values_key(key), spaces), (sentences_key(key), short_texts)):
+                if (form := _without_system_prompt(replace(template, literals=tuple(literals)))) != template:
+                    forms[form_key] = replace(form, is_tokenized=False)
+    return forms
+
+
+def is_system_prompt(path: str) -> bool:
+    return path.strip().lower() in SYSTEM_COLUMNS
+
+
+def _without_system_prompt(template: Template) -> Template:
+    literals, paths = [template.literals[0]], []
+    for path, following in zip(template.paths, template.literals[1:], strict=True):
+        if is_system_prompt(path):
+            literals[-1] += following
+        else:
+            paths.append(path)
+            literals.append(following)
+    return replace(template, literals=tuple(literals), paths=tuple(paths)) if paths else template
 
 
 def _role_of(recipe: Recipe, key: str) -> Role:
