@@ -46,8 +46,9 @@ def drop_spoilt_pairs(main: Candidates, truncation_side: str) -> None:
     """After all sequences have their tokens. `labels` are no side of a pair, however like their source they are."""
     sides = [main, *(kept for key, kept in main.kept_sequences.items() if key != "keep.labels")]
     for first, second in combinations(sides, 2):
-        is_spoilt = ((first.truncated_tokens > 0) | (second.truncated_tokens > 0)) & main.kept
-        is_spoilt[is_spoilt] = [_is_spoilt(first, second, row, truncation_side) for row in np.flatnonzero(is_spoilt)]
+        cut_rows = np.flatnonzero((first.truncated_tokens + second.truncated_tokens > 0) & main.kept).tolist()
+        is_spoilt = np.zeros(main.count, bool)
+        is_spoilt[cut_rows] = [_is_spoilt(first, second, row, truncation_side) for row in cut_rows]
         main.drop(is_spoilt, REASON)
 
 

@@ -21,7 +21,7 @@ class TextField(KeptField):
         return {self.key: candidates.texts(self.key)}
 
     @property
-    def label_form(self) -> str | None:  # type: ignore[override]
+    def label_form(self) -> str | None:
         return "text" if self.name in LABEL_NAMES else None
 
     def label_hashes(self, columns: Columns) -> np.ndarray | None:

@@ -1,7 +1,7 @@
 """Which files are named for a held-out split."""
 
-import os
 import re
+from itertools import takewhile
 
 from wdsprep.recipe.schema import Source
 from wdsprep.sources.formats.sniffing import document_of
@@ -13,8 +13,12 @@ _WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")
 
 def held_out_files(source: Source, paths: list[str]) -> list[str]:
     """The last split's name in a path decides, as in sem-eval/train.jsonl. Folders that all share say nothing."""
-    shared_folders = os.path.commonprefix(paths).rfind("/") + 1
-    return [path for path in paths if _is_held_out(source, path, path[shared_folders:])]
+    steps = [path.split("/") for path in paths]
+    folders_by_depth = zip(*(each[:-1] for each in steps), strict=False)
+    shared = len(list(takewhile(lambda folders: len(set(folders)) == 1, folders_by_depth)))
+    return [
+        path for path, each in zip(paths, steps, strict=True) if _is_held_out(source, path, "/".join(each[shared:]))
+    ]
 
 
 def _is_held_out(source: Source, path: str, own_part: str) -> bool:
