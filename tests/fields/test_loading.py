@@ -92,7 +92,8 @@ def test_every_reader_gives_the_bytes_of_the_images(tmp_path):
 def labelled_as(folder, entry, **source):
     folder.mkdir()
     keep = {"labels": entry} if entry else {}
-    wdsprep.write(recipe_for(folder, [{"text": folder.name, "n": 1}], source=source, keep=keep), folder / "out")
+    recipe = recipe_for(folder, [{"text": folder.name, "n": 1}], source=source, keep=keep)
+    wdsprep.write(recipe | {"allow": ["minus_one"]}, folder / "out")
     return str(folder / "out")
 
 

@@ -46,7 +46,8 @@ def test_a_map_may_give_one_of_our_own_reasons(tmp_path):
 
 
 def test_a_maps_many_reasons_are_bounded_and_still_add_up(tmp_path, small_units):
-    manifest = wdsprep.write(with_map(tmp_path, "return row if row['text'][2] == '1' else row['text'][2:].split()[0]"))
+    body = "return row if row['text'][2] == '1' else 'number-' + row['text'][2:].split()[0]"
+    manifest = wdsprep.write(with_map(tmp_path, body))
     dropped = manifest.sources["a"].dropped
     assert len(dropped) == 101
     assert sum(dropped.values()) == sum(text[2] != "1" for text in TEXTS)

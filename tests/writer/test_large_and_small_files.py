@@ -227,13 +227,13 @@ def test_a_map_changes_each_row_once_in_the_block_where_it_exits_past_the_limit(
 @pytest.mark.parametrize("workers", [1, 3])
 def test_the_hundred_shortest_of_a_maps_reasons_keep_their_exact_counts(tmp_path, workers):
     draw = random.Random(0)
-    reasons = [f"language-{draw.randrange(150)}" for _ in range(1500)]
-    (tmp_path / "m.py").write_text("def f(row):\n    return row.get('reason', row)")
-    lines = [*(json.dumps({"reason": reason}) for reason in reasons), *LINES[:5], json.dumps({"text": ""})]
+    languages = [draw.randrange(150) for _ in range(1500)]
+    (tmp_path / "m.py").write_text("def f(row):\n    return row if 'text' in row else 'language-%d' % row['language']")
+    lines = [*(json.dumps({"language": language}) for language in languages), *LINES[:5], json.dumps({"text": ""})]
     recipe = recipe_of(gzipped(tmp_path, LINES[:1] + lines) | {"map": f"{tmp_path}/m.py:f"})
     dropped = wdsprep.write(recipe, tmp_path / "out", workers=workers).sources["a"].dropped
-    named = {f"language-{number}": reasons.count(f"language-{number}") for number in range(100)}
-    assert dropped == named | {"map": len(reasons) - sum(named.values()), "blank": 1}
+    named = {f"language-{number}": languages.count(number) for number in range(100)}
+    assert dropped == named | {"map": len(languages) - sum(named.values()), "blank": 1}
 
 
 def test_a_shared_file_that_is_cut_short_is_an_error(tmp_path, monkeypatch):

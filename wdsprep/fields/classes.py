@@ -9,7 +9,7 @@ SourceNames = list[str] | None  # What a source's own numbers stand for, where i
 
 
 def meaning_of(name: str) -> str:
-    """The same for the usual spellings of a whole number or a truth value. pandas writes 1.0 for 1, for one."""
+    """The same for the usual spellings of a whole number or a truth value, such as the 1.0 that pandas writes."""
     return name.lower() if name.lower() in ("true", "false") else re.sub(r"^(-?\d+)\.0+$", r"\1", name)
 
 

@@ -46,7 +46,9 @@ def images_of(
     images = [NO_IMAGE] * rows.count
     for row, loaded in zip(wanted, _each_loaded([values[row] for row in wanted], beside, file), strict=True):
         if isinstance(loaded, _OutsideError):
-            stop_unless_allowed((), ("outside_paths", f"{rows.locate(row)}: the image {template.text} {loaded}"))
+            stop_unless_allowed(
+                source.allow, ("outside_paths", f"{rows.locate(row)}: the image {template.text} {loaded}")
+            )
         try:
             images[row] = _checked(loaded)
         except BadImageError as fault:
