@@ -31,9 +31,8 @@ def check_image(data: bytes) -> tuple[int, int]:
     with explaining_damage():
         if image.format == "PNG":
             open_image(data).verify()  # Every chunk's checksum, up to the last chunk.
-        image.draft(
-            "L", (1, 1)
-        )  # A JPEG decodes far faster in grey at an eighth of its size, and meets the same faults.
+        # A JPEG decodes faster in grey at an eighth of its size, and meets the same faults.
+        image.draft("L", (1, 1))
         image.load()
     return size
 
