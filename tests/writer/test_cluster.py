@@ -63,6 +63,14 @@ def test_an_error_in_a_task_reaches_the_user_as_it_does_locally(cluster, tmp_pat
     assert "out/manifest.json" not in files_of(bucket)
 
 
+def test_workers_that_ray_keeps_run_the_edited_code_of_a_map(cluster, tmp_path, bucket):
+    recipe = recipe_for(tmp_path, sentences(20), source={"map": f"{tmp_path}/m.py:edit"}, keep={"word": "{word}"})
+    for word in ("one", "two", "six"):  # Three writes on two workers, so that one is used again.
+        (tmp_path / "m.py").write_text(f"def edit(row):\n    return row | {{'word': {word!r}}}\n")
+        wdsprep.write(recipe, f"{bucket}/{word}", engine="ray")
+        assert set(column(f"{bucket}/{word}", "word")) == {word}
+
+
 def test_embeddings_on_ray_agree_with_local_ones(cluster, tmp_path, bucket):
     recipe = recipe_for(tmp_path, sentences(20), embed={"vector": "sentence-transformers/all-MiniLM-L6-v2"})
     wdsprep.write(recipe, tmp_path / "local")
@@ -128,7 +136,7 @@ def test_each_gpu_has_one_worker_and_a_lost_nodes_tasks_go_to_the_others(cluster
 
     # Ray takes a node's word for its GPUs.
     nodes = [cluster[0].add_node(num_cpus=0, num_gpus=gpus, object_store_memory=200 << 20) for gpus in (2, 1)]
-    engine = RayEngine(SimpleNamespace(recipe=SimpleNamespace(embed=True)), None, None)
+    engine = RayEngine(SimpleNamespace(recipe=SimpleNamespace(embed=True, has_maps=False)), None, None)
     (tmp_path / "hold").touch()
     try:
         futures = [engine.submit(report, "device") for _ in range(12)]
