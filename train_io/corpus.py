@@ -12,7 +12,7 @@ from train_io.errors import DatasetError, redact
 from train_io.filesystems import CONNECTIONS
 from train_io.format.checksums import json_checksum
 from train_io.mix import Mix, require_alike
-from train_io.mix_order import MIX_LANES, apportion
+from train_io.mix_order import MIX_LANES, apportion, period_of
 from train_io.order import MAX_LANES, Order, lane_rows, wide_buffer_steps
 from train_io.phases import epoch_order, lane_width, member_names, unseen_rows
 from train_io.state import Member, Phase, PhaseKind, State, Stop
@@ -27,37 +27,42 @@ class Corpus:
     """One dataset, or those of a list or a Mix. Rows are numbered through them, one after another."""
 
     def __init__(self, data: Data, split: str, options: Mapping[str, Any] | None, patience: float) -> None:
-        self._kind, urls = _kind_and_urls(data)
+        self.kind, urls = _kind_and_urls(data)
+        self.is_held_out = split != "train"
         listed = _open_all(urls, lambda each: Dataset(each, split, options, patience=patience))
-        if self._kind == "list" and any(map(len, listed)):  # A later dataset may add nothing to a split.
+        self.rounded_fingerprint = _rounded_fingerprint(listed, data) if isinstance(data, Mix) else None
+        if self.kind == "mix" and self.is_held_out:  # Weights would count some rows many times, and others never.
+            self.kind, listed = "list", list({dataset.fingerprint: dataset for dataset in listed}.values())
+        if self.kind == "list" and any(map(len, listed)):  # A later dataset may add nothing to a split.
             listed = [dataset for dataset in listed if len(dataset)]
         for dataset in listed:
             if not len(dataset):
                 raise DatasetError(f"the split {split!r} of {dataset.store} has no rows, so an epoch has no steps.")
-        weights = list(data.weights.values()) if isinstance(data, Mix) else [len(dataset) for dataset in listed]
-        # Neither URLs nor their order may matter.
-        opened = sorted(zip(listed, weights, strict=True), key=lambda pair: (pair[0].fingerprint, pair[1]))
-        self.datasets = [dataset for dataset, _ in opened]
+        weights: list[float] = [len(dataset) for dataset in listed]
+        self.size = sum(map(len, listed))
+        if isinstance(data, Mix) and self.kind == "mix":
+            weights, self.size = list(data.weights.values()), data.epoch_size
+        self.datasets, weights = _sorted(listed, weights)
         self.manifest = self.datasets[0].manifest
         self.is_local = all(dataset.store.local for dataset in self.datasets)
         self.group = max(dataset.manifest.group for dataset in self.datasets)
-        self.size = data.epoch_size if isinstance(data, Mix) else sum(map(len, listed))
-        self.quotas = apportion([weight for _, weight in opened], self.size)
-        if 0 in self.quotas:
+        self._rounded_quotas = apportion(weights, self.size)
+        self._period = period_of(weights, self.size)
+        self._quotas = apportion(weights, self.size * self._period)
+        if 0 in self._quotas:
             raise ValueError(
-                f"{self.datasets[self.quotas.index(0)].store} gets no row of an epoch of {self.size:,}. "
-                "Raise its weight, or epoch_size."
+                f"{self.datasets[self._quotas.index(0)].store} gets no row in {self._period:,} epochs of "
+                f"{self.size:,}. Raise its weight, or epoch_size."
             )
-        if self._kind == "list":
+        if self.kind == "list":
             _require_distinct(self.datasets)
         require_alike(self.datasets)
         self.codec = self.datasets[0].codec.mixed_with([dataset.codec for dataset in self.datasets[1:]])
-        pairs = zip(self.datasets, self.quotas, strict=True)
+        pairs = zip(self.datasets, self._rounded_quotas, strict=True)
         # The order depends on it, so it can never change.
         self.row_bytes = sum(dataset.size * quota // len(dataset) for dataset, quota in pairs) // self.size
         names = member_names(self.datasets)
         self.shards = {name: dataset.shard_rows for name, dataset in zip(names, self.datasets, strict=True)}
-        self._members = [Member(name, quota) for name, quota in zip(names, self.quotas, strict=True)]
         self._as_listed = [self.datasets.index(dataset) for dataset in listed]
         self._unseen: dict[tuple[Phase, tuple[Stop, ...]], dict[str, Stretches]] = {}  # For the latest phase alone.
 
@@ -65,24 +70,31 @@ class Corpus:
         return " + ".join(str(dataset.store) for dataset in self.datasets)
 
     def first_phase(self, shuffle: bool) -> Phase:
-        return Phase(self._kind, tuple(self._members[number] for number in self._numbers(shuffle)), self.row_bytes)
+        members = list(map(Member, self.shards, self._quotas))
+        in_order = tuple(members[number] for number in self._numbers(shuffle))
+        return Phase(self.kind, in_order, self.row_bytes, period=self._period)
+
+    def rounded_phase(self) -> Phase:
+        """The first phase of a state that has the `rounded_fingerprint`."""
+        return Phase("mix", tuple(map(Member, self.shards, self._rounded_quotas)), self.row_bytes)
 
     def fingerprint(self, shuffle: bool) -> str:
         """Saved states hold it, so it can never change. A list of one dataset is that dataset."""
         fingerprints = [self.datasets[number].fingerprint for number in self._numbers(shuffle)]
-        if self._kind == "mix":
-            return json_checksum(list(zip(fingerprints, self.quotas, strict=True)))
+        if self.kind == "mix":
+            quotas = list(zip(fingerprints, self._quotas, strict=True))
+            return json_checksum(quotas if self._period == 1 else [quotas, self._period])
         return fingerprints[0] if len(fingerprints) == 1 else json_checksum(fingerprints)
 
     def _numbers(self, shuffle: bool) -> Sequence[int]:
         """Only a list that is not shuffled keeps the order in which its datasets were given."""
-        return self._as_listed if self._kind == "list" and not shuffle else range(len(self.datasets))
+        return self._as_listed if self.kind == "list" and not shuffle else range(len(self.datasets))
 
     def lanes(self, global_batch: int, wide: bool) -> int:
         """About how many places an epoch reads from at once."""
         if wide:
             return ceil_div(global_batch, lane_width(self.first_phase(shuffle=True), global_batch))
-        has_mix_order = self._kind == "mix" or len(self.datasets) > 1
+        has_mix_order = self.kind == "mix" or len(self.datasets) > 1
         return max(min(global_batch, MAX_LANES), MIX_LANES if has_mix_order else 1)
 
     def buffer_steps(self, global_batch: int, shuffle_buffer: int | None, wide: bool) -> int:
@@ -109,6 +121,19 @@ def _kind_and_urls(data: Data) -> tuple[PhaseKind, Sequence[Url]]:
         f"the data is {redact(repr(data))}. Give a dataset's URL, a list of at least one, or Mix({{url: weight}}, "
         "epoch_size)."
     )
+
+
+def _sorted(datasets: Sequence[Dataset], weights: Sequence[float]) -> tuple[list[Dataset], list[float]]:
+    """Neither URLs nor their order may matter."""
+    pairs = sorted(zip(datasets, weights, strict=True), key=lambda pair: (pair[0].fingerprint, pair[1]))
+    return [dataset for dataset, _ in pairs], [weight for _, weight in pairs]
+
+
+def _rounded_fingerprint(listed: Sequence[Dataset], mix: Mix) -> str:
+    """What states up to version 3 hold: of the weights as whole rows of one epoch, and on a held-out split too."""
+    datasets, weights = _sorted(listed, list(mix.weights.values()))
+    fingerprints = [dataset.fingerprint for dataset in datasets]
+    return json_checksum(list(zip(fingerprints, apportion(weights, mix.epoch_size), strict=True)))
 
 
 def _require_distinct(sorted_datasets: Sequence[Dataset]) -> None:

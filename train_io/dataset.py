@@ -34,6 +34,7 @@ class Dataset:
         storage_options: Mapping[str, Any] | None = None,
         *,
         fields: Iterable[str] | None = None,
+        attend_across: bool = False,
         patience: float | None = DEFAULT_PATIENCE,
     ) -> None:
         self.store = Store(url, storage_options, patience)
@@ -46,7 +47,7 @@ class Dataset:
         self.shard_rows = np.array([shard.rows for shard in self.shards], np.int64)
         self._starts = np.append(0, np.cumsum(self.shard_rows))
         self._files = KeptFiles()
-        self._fields = Fields(self.codec, fields, str(self.store))
+        self._fields = Fields(self.codec, fields, str(self.store), attend_across=attend_across, pads_ragged_rows=False)
         # A single row is never filler, so it has no `valid` by default.
         self.fields = [name for name in self._fields.names if name != "valid" or fields is not None]
 

@@ -11,7 +11,6 @@ from accelerate.utils import recursively_apply
 from transformers.trainer_pt_utils import find_batch_size
 
 from train_io.loader import Loader
-from train_io.tokens import IGNORED
 
 
 def without_valid(batch: Any) -> Any:
@@ -65,9 +64,8 @@ class Evaluation(DataLoaderStateMixin):
         counted = rows < self._rows_by_process[:, None]
         return self._accelerator.gather(evened)[counted.flatten()]
 
-    def add_loss(self, loss: torch.Tensor, labels: torch.Tensor | None) -> None:
-        """`loss` is the mean over `labels`; or, without labels, over the rows."""
-        weight = self._rows if labels is None else int((labels != IGNORED).sum())
+    def add_loss(self, loss: torch.Tensor, weight: int) -> None:
+        """`loss` is a mean over `weight` labels or rows."""
         if self._rows and weight:
             self._loss_sum += float(loss) * weight
             self._loss_weight += weight

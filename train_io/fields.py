@@ -6,23 +6,40 @@ from typing import Any
 
 import numpy as np
 
+from train_io.attention import NO_CACHE, keeps_documents_apart, require_masked_padding, require_packed_answers_apart
 from train_io.deferred import IGNORED, Joined, Plan, Ready, cuts_of
 from train_io.meanings import MAIN, default_kept_fields, meanings_of, stored_name
 from train_io.reading.codecs import Codec
 from train_io.reading.columns import Columns, take_rows
-from train_io.tokens import Tokens, columns_for_tokens, default_token_fields
+from train_io.tokens import Tokens, columns_for_tokens, is_packed
 
 
 class Fields:
     """The fields that were asked for, checked against what `codec` can give. `place` is for messages."""
 
-    def __init__(self, codec: Codec, names: Iterable[str] | None, place: str, flatten: bool = False) -> None:
+    def __init__(
+        self,
+        codec: Codec,
+        names: Iterable[str] | None,
+        place: str,
+        *,
+        flatten: bool = False,
+        attend_across: bool = False,
+        pads_ragged_rows: bool = True,
+    ) -> None:
         self._codec, self._flatten = codec, flatten
         self.sequence, self.meanings = codec.sequence, meanings_of(codec)
         if isinstance(names, str):
             raise ValueError(f"fields is the string {names!r}. Give a list, such as [{names!r}].")
-        self.names = self._default_names() if names is None else list(dict.fromkeys(names))
+        self.names = self._default_names(attend_across) if names is None else list(dict.fromkeys(names))
         self._check(place)
+        if not attend_across:
+            # A flattened sequence has no padding.
+            padded = [name for name in self.names if name != MAIN or not flatten]
+            require_packed_answers_apart(codec, self.names, place)
+            require_masked_padding(codec, padded, place, pads_ragged_rows)
+        has_packed_positions = self.sequence is not None and is_packed(self.sequence) and "position_ids" in self.names
+        self.options = NO_CACHE if flatten or has_packed_positions else {}  # For the model, in every batch.
         # By sequence: the fields that are asked of it, each with the name that the main sequence has for it.
         self._token_names: dict[str, dict[str, str]] = {MAIN: {}} if flatten else {}
         for name in self.names:
@@ -36,13 +53,36 @@ class Fields:
         # Otherwise a row has the same values in any batch, so those of many batches can be made at once.
         self.shapes_vary = codec.shapes_vary
 
-    def _default_names(self) -> list[str]:
+    @property
+    def marks_filler(self) -> bool:
+        """Whether a field tells filler from a real row."""
+        main_names = {self.meanings[name].main_name for name in self.names if name in self.meanings}
+        return (
+            "valid" in self.names
+            or ("labels" in self.names and self._has_kept_whole_labels)
+            or not main_names.isdisjoint(["labels", "targets", "loss_mask"])
+        )
+
+    @property
+    def _has_kept_whole_labels(self) -> bool:
+        """No loss ignores a fraction, so such a label stays that of the row that fills in."""
+        return self.sequence is not None and "int" in self._codec.stored.get("labels", "")
+
+    def _default_names(self, attend_across: bool) -> list[str]:
         if self._flatten:
             return ["input_ids", "labels", "position_ids"]
-        derived = default_token_fields(self.sequence) if self.sequence else []
         kept = {name for name, meaning in self.meanings.items() if meaning.sequence_name != MAIN}
-        stored = [name for name in self._codec.default_fields() if name not in kept]
-        return [*stored, *derived, *default_kept_fields(self._codec.kept_sequences), "valid"]
+        names = [name for name in self._codec.default_fields() if name not in kept]
+        if keeps_documents_apart(self._codec) and not attend_across:
+            names = [*(name for name in names if name != "attention_mask"), "position_ids"]
+        if self.sequence:
+            derived = {
+                "attention_mask": self.sequence.mode == "ragged",
+                "labels": "labels" not in self._codec.stored,
+                "targets": self.sequence.targets,
+            }
+            names += [name for name, is_wanted in derived.items() if is_wanted]
+        return [*names, *default_kept_fields(self._codec.kept_sequences), "valid"]
 
     def _check(self, place: str) -> None:
         if self._flatten and not self.sequence:
@@ -64,7 +104,8 @@ class Fields:
         """The rows as batches of `batch_rows` rows: only one, if `shapes_vary`. `valid` is false for filler."""
         tokens = self._token_plan(columns, valid, batch_rows)
         plan = {name: tokens.get(name) or self._other_field(name, columns, valid, batch_rows) for name in self.names}
-        return plan | tokens  # With the lengths of a flattened batch, which nobody names.
+        plan |= tokens  # With the lengths of a flattened batch, which nobody names.
+        return plan | {name: [value] * len(batch_rows) for name, value in self.options.items()}
 
     def rows(self, columns: Columns, valid: np.ndarray) -> list[dict[str, Any]]:
         """Each row as in a batch of its own, so a `ragged` row has no padding."""
@@ -75,8 +116,9 @@ class Fields:
         return [_row(self._values(take_rows(columns, cut), valid[cut]), 0) for cut in cuts]
 
     def _values(self, columns: Columns, valid: np.ndarray) -> dict[str, Any]:
-        """The rows as one batch of arrays and lists."""
-        plan = self.plan(columns, valid, [len(valid)])
+        """The rows' fields as one batch of arrays and lists."""
+        whole = self.plan(columns, valid, [len(valid)])
+        plan = {name: whole[name] for name in self.names}
         return {name: next(field.parts()) if isinstance(field, Joined) else field[0] for name, field in plan.items()}
 
     def _token_plan(self, columns: Columns, valid: np.ndarray, batch_rows: list[int]) -> Plan:
@@ -102,8 +144,8 @@ class Fields:
             values = columns[name]
         else:
             values = self._codec.values(name, columns)
-        if name == "labels" and self.sequence and isinstance(values, np.ndarray) and values.dtype.kind == "i":
-            values = values.copy()  # No loss ignores a fraction, so that stays the value of the row that fills in.
+        if name == "labels" and self._has_kept_whole_labels:
+            values = np.array(values)
             values[~valid] = IGNORED
         if isinstance(values, np.ndarray):
             return Joined(Ready(values), batch_rows)

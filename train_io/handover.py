@@ -4,14 +4,15 @@ A pipe would stall both sides while a batch is copied through it. Each message g
 freed with the last array that uses it, even if a process is killed.
 """
 
+import errno
 import io
 import mmap
 import os
 import pickle
+import socket
 import tempfile
 import warnings
 from multiprocessing.connection import Connection
-from multiprocessing.reduction import recv_handle, send_handle
 from typing import IO, Any
 
 import numpy as np
@@ -37,7 +38,8 @@ def send(connection: Connection, item: Any, folder: str) -> None:
         return
     with file:
         connection.send(("file", spans, None))
-        send_handle(connection, file.fileno(), os.getppid())
+        with _socket_of(connection) as channel:  # multiprocessing's send_handle may wait for the receiver.
+            socket.send_fds(channel, [b"f"], [file.fileno()])
 
 
 def receive(connection: Connection) -> Any:
@@ -49,10 +51,24 @@ def receive(connection: Connection) -> Any:
             stacklevel=1,
         )
     if way == "file":
-        with open(recv_handle(connection), "r+b", buffering=0) as file:
+        with open(_receive_descriptor(connection), "r+b", buffering=0) as file:
             memory = memoryview(mmap.mmap(file.fileno(), 0, _MAP_FLAGS))
         parts = [memory[start:stop] for start, stop in parts]
     return pickle.loads(parts[0], buffers=parts[1:])
+
+
+def _socket_of(connection: Connection) -> socket.socket:
+    return socket.fromfd(connection.fileno(), socket.AF_UNIX, socket.SOCK_STREAM)
+
+
+def _receive_descriptor(connection: Connection) -> int:
+    with _socket_of(connection) as channel:
+        message, descriptors, _, _ = socket.recv_fds(channel, 1, 1)
+    if not message:
+        raise EOFError
+    if not descriptors:
+        raise OSError(errno.EMFILE, "no descriptor is free for a worker's batch. Raise `ulimit -n`")
+    return descriptors[0]
 
 
 def _stored(parts: list[memoryview], folder: str) -> tuple[IO[bytes], list[tuple[int, int]]]:

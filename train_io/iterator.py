@@ -1,4 +1,4 @@
-"""A loader's iterator. It is no generator, since it must outlive an error, and follow a state that is loaded."""
+"""A loader's iterator. It is no generator, since it must outlive an error, and follow a load or a skip."""
 
 import itertools
 from collections.abc import Callable, Generator
@@ -25,11 +25,11 @@ class LoaderIterator:
 
     def __next__(self) -> Any:
         progress, cursor = self._progress, self._cursor
+        if cursor.is_open and cursor.jumps != progress.jumps:
+            self._stop_reading()
+            progress.follow_jump(cursor)
         if not cursor.is_open:
             raise StopIteration
-        if cursor.loads != progress.loads:
-            self._stop_reading()
-            progress.follow_load(cursor)
         if cursor.batches == cursor.end:
             progress.exhausted(cursor)
             self.close()

@@ -18,10 +18,12 @@ from train_io.device import DERIVING_DEVICES, made_on, to_device
 from train_io.errors import whole_number
 from train_io.fields import Fields
 from train_io.iterator import Batches, LoaderIterator
+from train_io.layouts import require_data_parallel_rank
 from train_io.mix import require_same_models
+from train_io.order import make_key
 from train_io.patience import DEFAULT_PATIENCE
 from train_io.progress import Cursor, Progress
-from train_io.ranks import find_rank, warn_of_unjoined_tasks
+from train_io.ranks import find_rank
 from train_io.reading.cache import DEFAULT_CACHE_BYTES, Cache
 from train_io.reading.columns import Rows
 from train_io.reading.reader import Reader
@@ -39,7 +41,7 @@ from train_io.stages import (
 )
 from train_io.state import State, saved_form
 from train_io.transforming import TransformSamples, stack_samples
-from train_io.workers import InWorkers, Workers
+from train_io.workers import InWorkers, Workers, set_worker_info
 from train_io.wrappers import refuse_harmful_wrappers
 
 TRANSFORMED_ROWS = 16  # In a chunk. Few, since a row may come out of sample_transform a hundred times as large.
@@ -52,7 +54,7 @@ class Loader(IterableDataset[Any]):
     An epoch delivers every row once, verified, and in `len(loader)` batches on every rank. The rows of a global step
     do not depend on the number of ranks or workers, so a state saved by one job resumes on any other.
 
-    >>> loader = Loader("s3://corpora/web", batch_size=32, fields=["input_ids", "labels"])
+    >>> loader = Loader("s3://corpora/web", batch_size=32)
     >>> for epoch in range(loader.epoch, 3):
     ...     for batch in loader:
     ...         model(**batch).loss.backward()
@@ -66,6 +68,7 @@ class Loader(IterableDataset[Any]):
         split: str = "train",
         fields: Iterable[str] | None = None,
         flatten: bool = False,
+        attend_across: bool = False,
         shuffle: bool = True,
         seed: int = 0,
         shuffle_buffer: int | None = None,
@@ -82,8 +85,6 @@ class Loader(IterableDataset[Any]):
         storage_options: Mapping[str, Any] | None = None,
         patience: float = DEFAULT_PATIENCE,
     ) -> None:
-        if rank is None:
-            warn_of_unjoined_tasks()
         self.rank, self.world_size = find_rank(rank, world_size)
         self._rank_was_given = rank is not None
         workers = whole_number("num_workers", num_workers, 0)
@@ -97,7 +98,15 @@ class Loader(IterableDataset[Any]):
             corpus, batch_size, self.world_size, global_batch_size, shuffle, seed, shuffle_buffer, drop_last, workers
         )
         self.batch_size, self.micro_batches = schedule.batch_size, schedule.micro_batches
-        chosen = Fields(corpus.codec, fields, str(corpus), flatten)
+        self._fields = chosen = Fields(
+            corpus.codec,
+            fields,
+            str(corpus),
+            flatten=flatten,
+            attend_across=attend_across,
+            pads_ragged_rows=self.batch_size > 1,
+        )
+        self._require_marked_filler(schedule.first)
         require_same_models(corpus.datasets, chosen.names)
         cache = None if cache_dir is None else Cache(cache_dir, whole_number("cache_size", cache_size, 1))
         reader = Reader(corpus.datasets, chosen.columns, cache)
@@ -105,14 +114,14 @@ class Loader(IterableDataset[Any]):
             self._row_stages = _RowStages(schedule, self.rank, reader, None)
             self._batch_stage = Batch(functools.partial(collate, chosen))
         else:
-            transforming = TransformSamples(sample_transform, chosen, schedule.first.seed)
+            transforming = TransformSamples(sample_transform, chosen, schedule.first.seed, corpus.kind == "mix")
             self._row_stages = _RowStages(schedule, self.rank, reader, transforming)
-            self._batch_stage = Batch(functools.partial(stack_samples, chosen.meanings))
+            self._batch_stage = Batch(functools.partial(stack_samples, chosen))
         # A transform is given finished values on the host, which leaves a device nothing to derive.
         has_transform = transform is not None or sample_transform is not None
         self._planning_stage = None if has_transform else Batch(functools.partial(plan_batches, chosen))
         self._workers = Workers(self._row_stages.in_worker, workers) if workers else None
-        self._progress = Progress(schedule)
+        self._progress = Progress(schedule, restarts=corpus.is_held_out)
         discourage_heap_trimming()
         # Small windows cost more requests, so only the first epoch starts with them.
         self._has_read_an_epoch = False
@@ -134,10 +143,10 @@ class Loader(IterableDataset[Any]):
     @property
     def data_changes(self) -> int:
         """How many times the run has gone on with other data, through `allow_new_data`."""
-        return self._progress.state.phase.number
+        return self._progress.state.phase.data_changes
 
     def set_epoch(self, epoch: int) -> None:
-        """Go to the start of `epoch`; or stay, if the next iterator would go on from a place in that epoch."""
+        """Go to the start of `epoch`; or stay, if a load, a skip or a DatasetError left the loader in that epoch."""
         refuse_harmful_wrappers(self)
         self._progress.set_epoch(whole_number("epoch", epoch, 0))
 
@@ -151,10 +160,17 @@ class Loader(IterableDataset[Any]):
         With `allow_new_data`, the state may be from other weights or datasets. Each dataset then goes on with the rows
         that it has not yet delivered.
         """
-        self._progress.load(resumed(state, self._schedule, allow_new_data))
+        place = resumed(state, self._schedule, allow_new_data)
+        for start in (place, self._schedule.start_of(place.epoch + 1, place)):  # A change may shorten either epoch.
+            self._require_marked_filler(start)
+        self._progress.jump(place)
+
+    def skip(self, steps: int) -> None:
+        """Pass over the next `steps` steps without reading them. Call it on every rank. Open iterators follow."""
+        self._progress.jump(self._schedule.advance(self._progress.state, whole_number("steps", steps, 0)))
 
     def __iter__(self) -> LoaderIterator:
-        """The current epoch from its start; or, after a load or a DatasetError, from that place."""
+        """The rest of the epoch, from the last whole step received. A held-out split begins its epoch again."""
         return self._iterator(self._progress.start_epoch())
 
     def forever(self) -> LoaderIterator:
@@ -172,11 +188,21 @@ class Loader(IterableDataset[Any]):
             start = msgspec.structs.replace(
                 start, shuffle=False, phase=self._schedule.corpus.first_phase(shuffle=False)
             )
-        sizes = self._schedule.last_step_sizes(self.rank)
+        sizes = self._schedule.short_batch_sizes(self.rank)
         filler = {len(self) - len(sizes) + number for number, size in enumerate(sizes) if not size}
         with contextlib.closing(self._batches(start, forever=False)) as batches:
             for number, batch in enumerate(batches):
                 yield batch, number in filler
+
+    def _require_marked_filler(self, start: State) -> None:
+        schedule = self._schedule
+        if schedule.has_filler(start) and not self._fields.marks_filler:
+            raise ValueError(
+                f"an epoch of {schedule.corpus} has {schedule.corpus.size - start.rows:,} rows to come, which do not "
+                f"fill all {self.micro_batches * self.world_size} batches of its last step. Some would get a copy of "
+                f"a row, and none of the fields {self._fields.names} tells that from a real one. Add 'valid' to "
+                "fields, and leave out the rows where it is false; or set drop_last=True."
+            )
 
     def _iterator(self, cursor: Cursor) -> LoaderIterator:
         refuse_harmful_wrappers(self)
@@ -185,6 +211,7 @@ class Loader(IterableDataset[Any]):
                 f"the Loader was built as rank {self.rank} of {self.world_size}, and this process is now rank {now[0]} "
                 f"of {now[1]}. Build it after init_process_group, or give rank and world_size."
             )
+        require_data_parallel_rank(self.rank, self.world_size)
         read = functools.partial(self._batches, forever=cursor.is_endless)
         return LoaderIterator(self._progress, cursor, read, self.micro_batches)
 
@@ -228,6 +255,9 @@ class _RowStages:
         return [*stages, self.transforming] if self.transforming else stages
 
     def in_worker(self, job: _Job, worker: int) -> Iterator[Rows]:
+        start = job.start
+        seed = make_key(start.seed, start.epoch, start.rows, self.rank, worker)
+        set_worker_info(worker, self.schedule.workers, int(seed[0]) >> 1)
         return iter(FluidPipeline(self.of(job, SplitRows(self.schedule, worker))))
 
     @property

@@ -22,6 +22,7 @@ from train_io.stretches import Stretches
 
 # Shared out by weight. It does not follow the batch size, as a pass must survive a change of that between epochs.
 MIX_LANES = 64
+LONG_PERIOD = 10**6
 _PASSES, _BUFFERS = 3, 4
 
 
@@ -34,6 +35,14 @@ def apportion(weights: Sequence[float], total: int) -> list[int]:
     for number in by_remainder[: total - sum(quotas)]:
         quotas[number] += 1
     return quotas
+
+
+def period_of(weights: Sequence[float], epoch_rows: int) -> int:
+    """The epochs over which whole rows are shared out: 1, if that misses no weight by more than a millionth of it."""
+    rows_per_weight = epoch_rows / sum(map(Fraction, weights))
+    pairs = zip(apportion(weights, epoch_rows), weights, strict=True)
+    errors = [abs(quota / (Fraction(weight) * rows_per_weight) - 1) for quota, weight in pairs]
+    return 1 if max(errors) * LONG_PERIOD <= 1 else LONG_PERIOD
 
 
 def interleave(quotas: Sequence[int], start: int, count: int) -> tuple[np.ndarray, list[int]]:
@@ -78,7 +87,7 @@ class Streams:
     """Where each dataset's stream stands. Its *turns* count from the start of its first pass in this phase."""
 
     turns_before: Sequence[int]  # Before this epoch.
-    weights: Sequence[int]  # The quotas of a whole epoch.
+    weights: Sequence[int]  # The quotas of whole epochs.
     phase_number: int
     first_turns: Sequence[int]  # The turns of the first pass that earlier phases took.
     unseen: Sequence[Stretches | None]  # If they took any: the rows that they left, which are that pass's sequence.
@@ -129,6 +138,12 @@ class MixOrder:
             edges = self.turns_before(position)
             turns = [Turns(edges[dataset], edges[dataset]) for dataset in datasets]
         return [self._rest(dataset, each) for dataset, each in zip(datasets, turns, strict=True)]
+
+    def quotas_left(self, position: int) -> list[int]:
+        """Each dataset's rows from a position within the epoch to its end."""
+        turns = self._turns_at(position, range(len(self.quotas)))
+        ends = self.turns_before(sum(self.quotas))
+        return [end - each.start - len(each.taken) for end, each in zip(ends, turns, strict=True)]
 
     def turns_before(self, position: int) -> list[int]:
         """Each dataset's turns before a position at which a buffer begins."""

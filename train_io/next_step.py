@@ -6,11 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from msgspec.structs import replace
 
+from train_io.arithmetic import ceil_div
 from train_io.checkpoints import FoundState
 from train_io.dataset import Dataset
 from train_io.errors import DatasetError
 from train_io.phases import epoch_order, lone_phase, member_names, unseen_rows
 from train_io.ragged import offsets_of
+from train_io.schedule import rows_in_steps
 from train_io.state import UNKNOWN_PHASE, State, parse_state
 
 
@@ -36,8 +38,9 @@ def next_step(datasets: Sequence[Dataset], found: Sequence[FoundState], count: i
         state = replace(state, epoch=state.epoch + 1, rows=state.phase.start_in(state.epoch + 1))
     members = [by_name[member.name] for member in state.phase.members]
     shards = {member.name: by_name[member.name].shard_rows for member in state.phase.members}
-    count = count or step_rows or state.global_batch_size
-    positions = np.arange(state.rows, min(state.rows + count, state.phase.epoch_rows))
+    rows_left, steps = state.phase.epoch_rows - state.rows, ceil_div(step_rows or 1, state.global_batch_size)
+    count = min(count, rows_left) if count else rows_in_steps(steps, rows_left, state.global_batch_size)
+    positions = state.rows + np.arange(count)
     rows = epoch_order(state, shards, unseen_rows(state, shards)).rows(positions)
     first_rows = offsets_of([len(dataset) for dataset in members])
     owners = np.searchsorted(first_rows, rows, "right") - 1

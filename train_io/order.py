@@ -13,7 +13,7 @@ a step of more than 256 rows is *wide*: it has up to 8,192 lanes, which are deal
 """
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import NamedTuple, Protocol
 
@@ -169,6 +169,13 @@ class ShuffledOrder:
     global_batch: int
     buffer_steps: int
     lane_width: int | None = None  # For wide steps.
+    # For the rest of an epoch: how many rows have come already, and the others, which are then its sequence.
+    first_turn: int = field(default=0, kw_only=True)
+    unseen: Stretches | None = field(default=None, kw_only=True)
+
+    @cached_property
+    def _size(self) -> int:
+        return int(self.shard_rows.sum()) - self.first_turn
 
     @cached_property
     def _lanes(self) -> Lanes:
@@ -181,15 +188,15 @@ class ShuffledOrder:
         return ShardSequence(self.shard_rows, make_key(self.seed, self.epoch))
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
-        steps = int(self.shard_rows.sum()) // self.global_batch
+        steps = self._size // self.global_batch
         places = positions.copy()
         if full := int(np.searchsorted(positions, steps * self.global_batch)):
             places[:full] = self._places(positions[:full], steps)
-        return self._sequence.rows(places)
+        return self._sequence.rows(places) if self.unseen is None else self.unseen.at(places)
 
     def rests(self, position: int, datasets: Sequence[int]) -> list[Rest]:
-        size = int(self.shard_rows.sum())
-        return [Rest(self._sequence.stretches(), self._taken(position, size // self.global_batch).missing(0, size))]
+        places = self._taken(position, self._size // self.global_batch).missing(0, self._size)
+        return [Rest(None if self.first_turn else self._sequence.stretches(), places)]
 
     def _taken(self, position: int, steps: int) -> Stretches:
         """The places before `position`: a stretch of each lane for the whole buffers, and single ones after those."""
@@ -204,7 +211,8 @@ class ShuffledOrder:
     def _places(self, positions: np.ndarray, steps: int) -> np.ndarray:
         step, slot = np.divmod(positions, self.global_batch)
         lowest = int(slot.min())
-        slots = np.arange(lowest, slot.max() + 1)
+        is_used = np.bincount(slot - lowest) > 0  # In a short step, a rank has slots that lie far from its own.
+        slots, columns = lowest + np.flatnonzero(is_used), np.cumsum(is_used)[slot - lowest] - 1
         first, last = int(step[0]) // self.buffer_steps, int(step[-1]) // self.buffer_steps
         whole = steps // self.buffer_steps  # The buffer after these is shorter.
         tables = []
@@ -212,7 +220,7 @@ class ShuffledOrder:
             tables.append(self._table(np.arange(first, min(last + 1, whole)), self.buffer_steps, slots, steps))
         if last == whole:
             tables.append(self._table(np.array([last]), steps % self.buffer_steps, slots, steps))
-        return np.concatenate(tables).take((step - first * self.buffer_steps) * len(slots) + slot - lowest)
+        return np.concatenate(tables).take((step - first * self.buffer_steps) * len(slots) + columns)
 
     def _table(self, buffers: np.ndarray, length: int, slots: np.ndarray, steps: int) -> np.ndarray:
         """The places in the sequence, by step and slot, for consecutive buffers of `length` steps."""

@@ -1,4 +1,4 @@
-"""The order of a run whose data changes. Like order.py it is pure arithmetic, and can never change.
+"""The order of a run whose data or batch size changes. Like order.py it is pure arithmetic, and can never change.
 
 A *phase* is a part of a run in which the datasets and their weights stay the same. Every dataset comes in *passes* over
 all its rows, and a change does not end one: the next phase that has the dataset begins with the rest of that pass.
@@ -6,6 +6,8 @@ all its rows, and a change does not end one: the next phase that has the dataset
 - A Mix keeps the position in the epoch, and fills the rest of the epoch by its new weights.
 - A list, or a single dataset, fills the rest of the epoch with the rest of each pass. Its position is the count of the
   rows that those passes have had. So each later epoch is one whole pass of every dataset.
+- Another global batch begins a phase too, since a rank's slots would no longer be whole lanes. The epoch keeps the rows
+  that it owes, and they are laid out for the new size.
 
 A state holds no rows, only where each phase stopped. The rest of a pass follows from that in about the time that one
 shuffle buffer takes, however large the dataset is.
@@ -20,7 +22,7 @@ from msgspec.structs import replace
 
 from train_io.dataset import Dataset
 from train_io.format.checksums import json_checksum
-from train_io.mix_order import MixOrder, Streams, apportion
+from train_io.mix_order import MixOrder, Streams, apportion, interleave
 from train_io.order import Order, ResumableOrder, ShuffledOrder, StoredOrder, wide_lane_width
 from train_io.ragged import offsets_of
 from train_io.state import SHORT_HASH, Member, Phase, State, Stop
@@ -80,16 +82,31 @@ def on_new_data(state: State, fresh: State, shards: Shards) -> State:
     mix_row = 0 if is_finished else state.rows
     first_row = mix_row if is_mix else sum(member.first_turn for member in members)
     phase = replace(
-        fresh.phase, members=tuple(members), number=state.phase.number + 1, first_epoch=first_epoch, first_row=first_row
+        fresh.phase,
+        members=tuple(members),
+        number=state.phase.number + 1,
+        first_epoch=first_epoch,
+        first_row=first_row,
+        batch_changes=state.phase.batch_changes,
     )
 
     needed = {number for member in members if member.first_turn for number in traces[member.name].phase_numbers}
     # A dataset that has left may come back.
     past = [stop for stop in state.past if stop.phase.number in needed or stop.phase.names - shards.keys()]
     rows = epoch_rows if is_finished else first_row
-    return replace(
-        fresh, order_version=state.order_version, epoch=state.epoch, rows=rows, phase=phase, past=tuple(past)
-    )
+    return replace(fresh, epoch=state.epoch, rows=rows, phase=phase, past=tuple(past))
+
+
+def on_new_batch(state: State, shards: Shards) -> State:
+    """`state`, which is shuffled and within its epoch, at the start of a new phase on the same data."""
+    order = _order(state, shards, {})
+    if isinstance(order, MixOrder):
+        quotas = order.quotas_left(state.rows - state.epoch_start)
+    else:
+        quotas = [state.phase.epoch_rows - state.rows]
+    changed = on_new_data(state, state, shards)
+    phase = replace(changed.phase, batch_changes=state.phase.batch_changes + 1, first_quotas=tuple(quotas))
+    return replace(changed, phase=phase)
 
 
 @dataclass(frozen=True)
@@ -114,8 +131,12 @@ def _order(state: State, shards: Shards, unseen: Mapping[str, Stretches]) -> Res
     shard_rows = [shards.get(member.name, _NOT_OPENED) for member in phase.members]
     settings = state.seed, state.epoch, state.global_batch_size, state.buffer_steps
     width = lane_width(phase, state.global_batch_size) if state.is_wide else None
-    if phase.kind != "mix" and len(quotas) == 1 and not state.epoch_start:
-        return ShuffledOrder(shard_rows[0], *settings, width)
+    if phase.kind != "mix" and len(quotas) == 1:
+        if not state.epoch_start:
+            return ShuffledOrder(shard_rows[0], *settings, width)
+        if phase.first_quotas:
+            rest = unseen.get(phase.members[0].name)
+            return ShuffledOrder(shard_rows[0], *settings, width, first_turn=state.epoch_start, unseen=rest)
     streams = Streams(
         turns_before=_turns_before(phase, state.epoch),
         weights=[member.quota for member in phase.members],
@@ -130,11 +151,12 @@ def _order(state: State, shards: Shards, unseen: Mapping[str, Stretches]) -> Res
 
 def _quotas(phase: Phase, epoch: int) -> list[int]:
     """Each member's rows in the phase's part of an epoch."""
-    whole = [member.quota for member in phase.members]
     if not phase.start_in(epoch):
-        return whole
+        return _rows_in_epochs(phase, epoch, epoch + 1)
+    if phase.first_quotas:
+        return list(phase.first_quotas)
     if phase.kind == "mix":
-        return apportion(whole, phase.epoch_rows - phase.first_row)
+        return apportion([member.quota for member in phase.members], phase.epoch_rows - phase.first_row)
     return [member.quota - member.first_turn for member in phase.members]
 
 
@@ -142,15 +164,22 @@ def _turns_before(phase: Phase, epoch: int) -> list[int]:
     """Each member's rows before an epoch, counted from the start of the pass in which it began the phase."""
     if epoch == phase.first_epoch:
         return [member.first_turn for member in phase.members]
-    whole_epochs, first_quotas = epoch - phase.first_epoch - 1, _quotas(phase, phase.first_epoch)
-    pairs = zip(phase.members, first_quotas, strict=True)
-    return [member.first_turn + first_quota + whole_epochs * member.quota for member, first_quota in pairs]
+    in_first, in_later = _quotas(phase, phase.first_epoch), _rows_in_epochs(phase, phase.first_epoch + 1, epoch)
+    counts = zip(phase.members, in_first, in_later, strict=True)
+    return [member.first_turn + first + later for member, first, later in counts]
+
+
+def _rows_in_epochs(phase: Phase, first: int, stop: int) -> list[int]:
+    """Each member's rows in some whole epochs. What one epoch rounds away, the next ones make up for."""
+    quotas = [member.quota for member in phase.members]
+    before, after = (interleave(quotas, epoch * phase.epoch_rows, 0)[1] for epoch in (first, stop))
+    return [end - start for start, end in zip(before, after, strict=True)]
 
 
 def _stop_at(state: State) -> Stop:
     """A state may lie at the end of the epoch before its phase's first."""
     epoch, rows = max((state.epoch, state.rows), (state.phase.first_epoch, state.phase.first_row))
-    return Stop(state.phase, epoch, rows, state.global_batch_size, state.buffer_steps)
+    return Stop(state.phase, epoch, rows, state.global_batch_size, state.buffer_steps, state.order_version)
 
 
 @dataclass

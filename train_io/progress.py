@@ -1,19 +1,16 @@
 """Where a loader stands, and where its next iterator starts. It reads no data.
 
-- `iter()` restarts the epoch, unless there is a *bookmark*. A load or a DatasetError sets one, and it holds until the
-  loader has moved more than one batch past it.
-- `forever()` goes on from the last batch received.
-- The first batch of an `iter()` may be only a *peek*. It does not move the start of `forever()`, and it does not take
-  the state from an iterator that is under way.
-- After a load, every open iterator goes on from the loaded state.
+A loader has one *place*: after the last batch that any of its iterators gave. But the first batch of an `iter()` may be
+only a *peek*, so it moves the place once the consumer asks for a second.
 """
 
 import math
 from dataclasses import dataclass
-from typing import Any
 
 from train_io.schedule import Schedule
 from train_io.state import State
+
+MOST_PEEKS = 100  # In a row. More are a loop that trains on `next(iter(loader))`.
 
 
 @dataclass(eq=False, slots=True)
@@ -23,7 +20,7 @@ class Cursor:
     start: State
     batches: int = 0
     end: float = math.inf  # The batches from `start` to the end of its epoch; for `forever()`, no end.
-    loads: int = 0  # How many of the loader's loads it has followed.
+    jumps: int = 0  # How many of the loader's jumps it has followed.
     is_open: bool = True
     has_delivered: bool = False
 
@@ -33,24 +30,18 @@ class Cursor:
 
 
 class Progress:
-    """One for each loader. Its iterators report to it, each with a cursor of its own."""
+    """One for each loader. With `restarts`, as for a held-out split, each `iter()` begins its epoch again."""
 
-    def __init__(self, schedule: Schedule) -> None:
-        self._schedule = schedule
-        self.loads = 0
-        self._loaded = schedule.first
-        self._bookmark: State | None = None
-        self._stay_in_epoch = False  # Even if the bookmark is at its end.
-        self._owner: Cursor | None = None  # The iterator that the state follows.
-        self._latest = Cursor(schedule.first)  # What `state` reports.
-        self._settled = self._latest  # The same, but without a peek.
-
-    def __getstate__(self) -> dict[str, Any]:
-        return self.__dict__ | {"_owner": None}  # A copy has no iterators.
+    def __init__(self, schedule: Schedule, restarts: bool) -> None:
+        self._schedule, self._restarts = schedule, restarts
+        self.jumps, self._jump_target = 0, schedule.first
+        self._peek: Cursor | None = None  # An iterator that has given only its first batch.
+        self._move_to(schedule.first, is_held=False)
 
     @property
     def state(self) -> State:
-        return self.state_at(self._latest)
+        """It counts a first batch while its iterator is open, as a loop may save after its first step."""
+        return self.state_at(self._peek if self._peek and self._peek.is_open else self._place)
 
     @property
     def epoch(self) -> int:
@@ -61,83 +52,80 @@ class Progress:
         return self._schedule.advance(cursor.start, cursor.batches // self._schedule.micro_batches)
 
     def set_epoch(self, epoch: int) -> None:
-        self._stay_in_epoch = self._bookmark is not None and self._bookmark.epoch == epoch
-        if not self._stay_in_epoch:
-            self._bookmark = None
-        self._owner = None
-        self._move_to(self._bookmark or self._schedule.start_of(epoch, self.state))
+        state = self.state_at(self._place)
+        if self._is_held and state.epoch == epoch:
+            self._stays_in_epoch = True
+        else:
+            self._move_to(self._schedule.rewound(epoch, state), is_held=False)
 
-    def load(self, state: State) -> None:
-        self._loaded, self.loads = state, self.loads + 1
-        self._bookmark, self._stay_in_epoch = state, False
-        if self._owner is not None and not self._owner.is_open:
-            self._owner = None
-        self._move_to(state)
+    def jump(self, state: State) -> None:
+        """Go to `state`, and have open iterators follow."""
+        self.jumps, self._jump_target = self.jumps + 1, state
+        self._move_to(state, is_held=True)
 
     def start_epoch(self) -> Cursor:
         """The cursor of a new `iter()`."""
-        if self._bookmark is None:
-            start = self._schedule.start_of(self.epoch, self.state)
-        else:
-            start = self._bookmark if self._stay_in_epoch else self._next_step(self._bookmark)
-        return Cursor(start, end=self._batches_left(start), loads=self.loads)
+        if self._peek and self._peek.is_open and self._peek.batches == self._peek.end:
+            self._settle(self._peek)  # A trainer that counts batches asks for none after the last.
+        start = self.state_at(self._place)
+        if not self._stays_in_epoch:
+            start = self._next_step(start)
+        if not self._restarts:
+            self._require_progress(start)
+        elif not self._is_held:
+            start = self._schedule.rewound(start.epoch, start)
+        return Cursor(start, end=self._batches_left(start), jumps=self.jumps)
 
     def go_on(self) -> Cursor:
         """The cursor of a new `forever()`."""
-        batches_into_step = self._settled.batches % self._schedule.micro_batches
-        return Cursor(self._next_step(self.state_at(self._settled)), batches_into_step, loads=self.loads)
+        batches_into_step = self._place.batches % self._schedule.micro_batches
+        return Cursor(self._next_step(self.state_at(self._place)), batches_into_step, jumps=self.jumps)
 
-    def follow_load(self, cursor: Cursor) -> None:
-        cursor.start, cursor.batches, cursor.loads = self._next_step(self._loaded), 0, self.loads
+    def follow_jump(self, cursor: Cursor) -> None:
+        """A loop over an epoch ends at a jump past that epoch, so that the loop around it counts epochs right."""
+        start = self._next_step(self._jump_target)
         if not cursor.is_endless:
-            cursor.end = self._batches_left(cursor.start)
+            cursor.is_open = not (cursor.has_delivered and start.epoch > cursor.start.epoch)
+            cursor.end = self._batches_left(start)
+        cursor.start, cursor.batches, cursor.jumps = start, 0, self.jumps
 
     def delivered(self, cursor: Cursor) -> None:
         """Count a batch that the consumer receives."""
         cursor.batches += 1
-        if cursor is self._settled is self._latest and self._bookmark is None:
-            return
-        is_peek = not (cursor.has_delivered or cursor.is_endless)
+        if cursor.has_delivered or cursor.is_endless:
+            self._settle(cursor)
+        else:
+            self._peek = cursor
         cursor.has_delivered = True
-        ends_step = cursor.batches % self._schedule.micro_batches == 0
-        ends_epoch = ends_step and not self._schedule.steps_left(self.state_at(cursor))
-        if is_peek and self._is_under_way(ends_epoch):
-            return
-        self._latest = self._owner = cursor
-        if ends_epoch or not is_peek:
-            self._settled = cursor
-        if ends_epoch or not self._is_just_past_bookmark(cursor):
-            self._bookmark = None
 
     def exhausted(self, cursor: Cursor) -> None:
         """The consumer asked for a batch after the epoch's last, so it was not peeking."""
-        was_taken_for_a_peek = cursor.batches == 1 and self._owner not in (None, cursor)
-        if was_taken_for_a_peek or cursor.batches == 0:
-            self._latest = self._settled = self._owner = cursor
-            self._bookmark = None
+        if cursor is self._peek or not cursor.has_delivered:
+            self._settle(cursor)
 
     def failed(self, cursor: Cursor) -> None:
         """A DatasetError took the place of the cursor's next batch."""
-        self._bookmark, self._stay_in_epoch = self.state_at(cursor), False
-        if cursor.has_delivered or cursor.is_endless:
-            self._owner = None
-            self._move_to(self._bookmark)
+        self._move_to(self.state_at(cursor), is_held=True)
 
-    def _is_just_past_bookmark(self, cursor: Cursor) -> bool:
-        steps, batches = divmod(cursor.batches - 1, self._schedule.micro_batches)
-        return batches == 0 and self._schedule.advance(cursor.start, steps) == self._bookmark
+    def _settle(self, place: Cursor, is_held: bool = False) -> None:
+        self._place, self._peek = place, None
+        # A jump or an error put the loader here, so neither `set_epoch` of this epoch nor `restarts` takes it back.
+        self._is_held = is_held
+        self._stays_in_epoch = False  # Even if the place is at its end.
 
-    def _is_under_way(self, peek_ends_epoch: bool) -> bool:
-        """Whether the owner will go on. A closed `forever()` will, as the next one takes its place."""
-        owner = self._owner
-        if owner is None:
-            return False
-        if owner.is_open:
-            return owner.batches < owner.end or owner.loads != self.loads
-        return owner.is_endless and not peek_ends_epoch
+    def _move_to(self, state: State, is_held: bool) -> None:
+        self._settle(Cursor(state), is_held)
+        self._last_start, self._same_starts = state, 0
 
-    def _move_to(self, state: State) -> None:
-        self._latest = self._settled = Cursor(state)
+    def _require_progress(self, start: State) -> None:
+        self._same_starts = self._same_starts + 1 if start == self._last_start else 1
+        self._last_start = start
+        if self._same_starts > MOST_PEEKS:
+            raise RuntimeError(
+                f"{MOST_PEEKS} iterators in a row have started at row {start.rows:,} of epoch {start.epoch}, and so "
+                "gave the same rows: one batch is only a peek, and a step counts only when it is whole. Make one "
+                "`batches = loader.forever()`, and call `next(batches)`."
+            )
 
     def _next_step(self, state: State) -> State:
         """`state`; or, if its epoch is finished, the start of the next."""

@@ -1,13 +1,13 @@
 """Which rank this process is, and of how many."""
 
 import os
-import warnings
 
 import torch.distributed as dist
 
 from train_io.errors import whole_number
 
-_TASK_COUNTS = ("SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
+# SLURM_NTASKS would not do: it is also set in a batch script that runs a single process.
+_TASK_COUNTS = ("SLURM_STEP_NUM_TASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "MV2_COMM_WORLD_SIZE")
 
 
 def find_rank(rank: int | None = None, world_size: int | None = None) -> tuple[int, int]:
@@ -17,6 +17,7 @@ def find_rank(rank: int | None = None, world_size: int | None = None) -> tuple[i
     if rank is None and _has_process_group():
         rank, world_size = dist.get_rank(), dist.get_world_size()
     elif rank is None:
+        _refuse_unjoined_tasks()
         try:
             world_size = int(os.environ.get("WORLD_SIZE", 1))
             rank = int(os.environ["RANK"]) if world_size > 1 else 0
@@ -31,22 +32,17 @@ def find_rank(rank: int | None = None, world_size: int | None = None) -> tuple[i
     return rank, world_size
 
 
-def warn_of_unjoined_tasks() -> None:
-    """Under srun or mpirun with no process group, every task takes itself for rank 0 of 1.
-
-    Their numbers are not taken as ranks, since the tasks may be separate experiments.
-    """
-    if _has_process_group() or find_rank() != (0, 1):
+def _refuse_unjoined_tasks() -> None:
+    """The numbers of srun's or mpirun's tasks are not taken as ranks, since the tasks may be separate experiments."""
+    if "WORLD_SIZE" in os.environ:
         return
     for name in _TASK_COUNTS:
         tasks = os.environ.get(name, "")
         if tasks.isdecimal() and int(tasks) > 1:
-            warnings.warn(
-                f"{name} is {tasks}, but there is no process group, so every task will read all the rows as rank 0 "
-                "of 1. Call init_process_group first, or give rank and world_size (0 and 1, if that is what you want).",
-                stacklevel=3,
+            raise ValueError(
+                f"{name} is {tasks}, but there is no process group, so every task would read all the rows. Call "
+                "init_process_group first; or give rank and world_size, as 0 and 1 for tasks that are separate runs."
             )
-            return
 
 
 def _has_process_group() -> bool:

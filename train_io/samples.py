@@ -20,7 +20,7 @@ from train_io.mix import Mix, require_same_models
 from train_io.order import make_key, permutations
 from train_io.patience import DEFAULT_PATIENCE
 from train_io.patterns import Pattern, expand
-from train_io.ranks import find_rank, warn_of_unjoined_tasks
+from train_io.ranks import find_rank
 from train_io.reading.cache import DEFAULT_CACHE_BYTES, Cache
 from train_io.reading.codecs import Codec
 from train_io.reading.columns import Rows
@@ -69,8 +69,6 @@ def pipeline(
 
     >>> pipeline("s3://corpora/web", batch_size=32).decode().to_tuple("input_ids.npy").batched(32)
     """
-    if rank is None:
-        warn_of_unjoined_tasks()
     rank, world_size = find_rank(rank, world_size)
     epoch = torch.zeros((), dtype=torch.int64).share_memory_()
     if not isinstance(url, Mix) and _is_pattern(url):
@@ -91,7 +89,7 @@ def pipeline(
         )
     corpus = Corpus(url, split, storage_options, patience)
     require_same_models(corpus.datasets, corpus.codec.stored)
-    schedule = Schedule(corpus, batch_size, world_size, None, shuffle, seed, shuffle_buffer, drop_last)
+    schedule = Schedule(corpus, batch_size, world_size, None, shuffle, seed, shuffle_buffer, drop_last, evens_out=False)
     cache = None if cache_dir is None else Cache(cache_dir, whole_number("cache_size", cache_size, 1))
     return Pipeline(
         epoch,

@@ -23,7 +23,7 @@ STRIPE_BYTES = 1 << 20
 
 @dataclass(frozen=True)
 class Window:
-    """Positions `start` up to `stop` of an epoch's list: whole steps, read at once. Only an epoch's last is short."""
+    """Positions `start` up to `stop` of an epoch's list: steps that are read at once. The last has any short ones."""
 
     order: Order
     epoch: int
@@ -42,7 +42,31 @@ class Share:
     places: np.ndarray | None = None  # For one worker's part: which of the batches' rows `positions` holds.
 
 
+def short_steps(rows: int, step_rows: int) -> list[int]:
+    """Of the steps that an epoch's last `rows` make: the rows of those at the end that are not whole.
+
+    Under half a step would leave some batches of two rows empty, so it is evened out with the step before.
+
+    >>> short_steps(24, 8), short_steps(28, 8), short_steps(25, 8)
+    ([], [4], [5, 4])
+    """
+    odd_rows = rows % step_rows
+    if rows > step_rows > 2 * odd_rows > 0:
+        return [ceil_div(step_rows + odd_rows, 2), (step_rows + odd_rows) // 2]
+    return [odd_rows] if odd_rows else []
+
+
+def rows_in_steps(steps: int, rows: int, step_rows: int) -> int:
+    """How many of an epoch's last `rows` the next `steps` steps take."""
+    steps_after = ceil_div(rows, step_rows) - steps
+    if steps_after == 1 and rows % step_rows:
+        return rows - short_steps(rows, step_rows)[-1]
+    return min(rows, steps * step_rows)
+
+
 class Schedule:
+    """Without `evens_out`, only the very last step is short, as single samples need: their consumer cuts batches."""
+
     def __init__(
         self,
         corpus: Corpus,
@@ -54,7 +78,9 @@ class Schedule:
         shuffle_buffer: int | None = None,
         drop_last: bool = False,
         workers: int = 0,
+        evens_out: bool = True,
     ) -> None:
+        self._evens_out = evens_out
         self.corpus, self.world_size, self.drop_last, self.workers = corpus, world_size, drop_last, workers
         self.batch_size = whole_number("batch_size", batch_size, 1)
         least = self.batch_size * world_size
@@ -68,9 +94,10 @@ class Schedule:
         if shuffle_buffer is not None:
             shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer, 1)
         self._shuffle, self._shuffle_buffer = bool(shuffle), shuffle_buffer
+        # A run that does not need the order for large batches keeps states that the first release reads.
+        self._order_version = WIDE_ORDER if shuffle and self.step_rows > MAX_LANES else 1
         first = State(
-            # A run that does not need the order for large batches keeps states that the first release reads.
-            order_version=WIDE_ORDER if shuffle and self.step_rows > MAX_LANES else 1,
+            order_version=self._order_version,
             data=corpus.fingerprint(self._shuffle),
             shuffle=self._shuffle,
             seed=whole_number("seed", seed, 0),
@@ -92,10 +119,20 @@ class Schedule:
         """The start of an epoch, for the run that has the state `run`. Before its data changed, it starts afresh."""
         if epoch < run.phase.first_epoch:
             run = replace(run, phase=self.first.phase, past=())
-        state = replace(run, epoch=epoch, rows=run.phase.start_in(epoch), global_batch_size=self.step_rows)
-        return replace(
-            state, buffer_steps=self.corpus.buffer_steps(self.step_rows, self._shuffle_buffer, state.is_wide)
-        )
+        run = replace(run, order_version=self.order_version_of(run), global_batch_size=self.step_rows)
+        buffer_steps = self.corpus.buffer_steps(self.step_rows, self._shuffle_buffer, run.is_wide)
+        return replace(run, epoch=epoch, rows=run.phase.start_in(epoch), buffer_steps=buffer_steps)
+
+    def rewound(self, epoch: int, run: State) -> State:
+        """`start_of` an epoch; but before, and not at, a change of the batch size alone."""
+        if run.phase.start_in(epoch) and not run.phase.data_changes:
+            run = replace(run, phase=self.first.phase, past=())
+        return self.start_of(epoch, run)
+
+    def order_version_of(self, run: State) -> int:
+        """A run keeps its order, unless its batch has grown to need the one for large batches."""
+        is_same_batch = run.global_batch_size == self.step_rows
+        return run.order_version if is_same_batch else max(run.order_version, self._order_version)
 
     def steps_left(self, state: State) -> int:
         rows = self.corpus.size - state.rows
@@ -109,20 +146,29 @@ class Schedule:
         if steps > left:
             epochs, before = divmod(steps - left - 1, self.steps)
             return self.advance(self.start_of(state.epoch + 1 + epochs, state), before + 1)
-        return replace(state, rows=self.corpus.size if steps == left else state.rows + steps * self.step_rows)
+        if steps == left:
+            return replace(state, rows=self.corpus.size)
+        return replace(state, rows=state.rows + rows_in_steps(steps, self._rows_left(state), self.step_rows))
+
+    def has_filler(self, state: State) -> bool:
+        """Whether any rank has an empty batch in the rest of the epoch."""
+        return any(rows < self.micro_batches * self.world_size for rows in self._short_steps(self._rows_left(state)))
+
+    def _rows_left(self, state: State) -> int:
+        return min(self.corpus.size - state.rows, self.steps_left(state) * self.step_rows)
 
     def windows(self, state: State, quick_start: bool = False) -> Iterator[Window]:
         """The rest of the epoch. With `quick_start` the first window is small, and each next one twice as large."""
         if not self.steps_left(state):
             return
         order = self.corpus.order(state)
-        start, end = state.rows, min(self.corpus.size, state.rows + self.steps_left(state) * self.step_rows)
+        start, end = state.rows, state.rows + self._rows_left(state)
         buffer = state.buffer_steps * state.global_batch_size if state.shuffle else self.step_rows
         buffers = most_buffers = max(1, self._window_rows(state) // buffer)
         if quick_start:
             first_rows = FIRST_WINDOW_BYTES * self.world_size // self.corpus.row_bytes
             buffers = min(most_buffers, max(1, first_rows // buffer))
-            if end - start > self.step_rows and self._is_first_step_worth_a_window(buffer):
+            if end - start >= 2 * self.step_rows and self._is_first_step_worth_a_window(buffer):
                 yield Window(order, state.epoch, start, start + self.step_rows)
                 start += self.step_rows
         while start < end:
@@ -150,23 +196,26 @@ class Schedule:
         return min(lane_rows * places, WINDOW_BYTES // row_bytes * self.world_size)
 
     def share(self, window: Window, rank: int) -> Share:
-        steps, odd_rows = divmod(window.stop - window.start, self.step_rows)
-        width = self.step_rows // self.world_size
-        positions = window.start + rank * width + np.arange(steps * width).reshape(steps, width)
-        positions += np.arange(steps)[:, None] * (self.step_rows - width)
-        sizes = np.full(steps * self.micro_batches, self.batch_size)
-        if not odd_rows:
-            return Share(window.order, window.epoch, positions.ravel(), sizes)
-        edges = window.stop - odd_rows + self._short_step_edges(odd_rows, rank)
-        # An empty batch borrows the nearest row as filler.
-        batches = [np.arange(start, stop) if stop > start else [start - 1] for start, stop in pairwise(edges)]
-        positions = np.concatenate([positions.ravel(), *batches])
-        return Share(window.order, window.epoch, positions, np.append(sizes, np.diff(edges)))
+        short = self._short_steps(window.stop - window.start)
+        start, width = window.stop - sum(short), self.step_rows // self.world_size
+        step_starts = np.arange(window.start, start, self.step_rows)
+        positions = [(step_starts[:, None] + rank * width + np.arange(width)).ravel()]
+        sizes = [np.full(len(step_starts) * self.micro_batches, self.batch_size)]
+        for rows in short:
+            edges = start + self._short_step_edges(rows, rank)
+            # An empty batch borrows the nearest row as filler.
+            positions += [np.arange(min(first, stop - 1), stop) for first, stop in pairwise(edges)]
+            sizes.append(np.diff(edges))
+            start += rows
+        return Share(window.order, window.epoch, np.concatenate(positions), np.concatenate(sizes))
 
-    def last_step_sizes(self, rank: int) -> list[int]:
-        """The real rows in each of a rank's batches, in the last step of a whole epoch."""
-        rows = min(self.step_rows, self.corpus.size - (self.steps - 1) * self.step_rows)
-        return np.diff(self._short_step_edges(rows, rank)).tolist()
+    def short_batch_sizes(self, rank: int) -> list[int]:
+        """The real rows in each of a rank's batches, in the short steps at the end of a whole epoch."""
+        short = self._short_steps(self._rows_left(self.first))
+        return [size for rows in short for size in np.diff(self._short_step_edges(rows, rank)).tolist()]
+
+    def _short_steps(self, rows: int) -> list[int]:
+        return short_steps(rows if self._evens_out else rows % self.step_rows, self.step_rows)
 
     def _short_step_edges(self, rows: int, rank: int) -> np.ndarray:
         """Where a rank's batches start and end among the `rows` of a step."""

@@ -102,8 +102,10 @@ class Read:
             thread.close(CLOSING_SECONDS)
 
     def _read(self, share: Share, cancelled: threading.Event) -> Rows:
-        columns = self.reader.read(share.order.rows(share.positions), cancelled) if len(share.positions) else {}
-        return Rows(columns, share.epoch, share.sizes, share.places)
+        if not len(share.positions):
+            return Rows({}, share.epoch, share.sizes, share.places)
+        columns = self.reader.read(share.order.rows(share.positions), cancelled)
+        return Rows(columns | {"__position__": share.positions}, share.epoch, share.sizes, share.places)
 
 
 @dataclass

@@ -2,7 +2,8 @@
 
 | version | saved by | `data` holds |
 | 1, 2 | a run on one dataset; and in earlier releases, one on a Mix | the data's fingerprint |
-| 3 | a run on a list or a Mix, or one whose data has changed | that, and the phases of phases.py |
+| 3 | in earlier releases, what saves version 4 | that, and the phases of phases.py |
+| 4 | a run on a list or a Mix, or one whose data or batch size has changed | the same, with more fields |
 
 All versions have the same keys, and no dict within, since torch.distributed.checkpoint loads only the keys that a new
 loader's state has.
@@ -14,6 +15,7 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta, Struct
+from msgspec.structs import replace
 
 from train_io.arithmetic import ceil_div
 from train_io.errors import DatasetError
@@ -21,7 +23,7 @@ from train_io.format.checksums import json_checksum
 from train_io.format.manifest import Checksum, Count, Positive
 from train_io.order import MAX_LANES
 
-STATE_VERSION = 3
+STATE_VERSION = 4
 WIDE_ORDER = 2  # The first order version in which steps can be wide.
 MAX_GLOBAL_BATCH = 1 << 31
 SHORT_HASH = 12  # Hex digits. They tell apart the few datasets of one run, and keep its state small.
@@ -34,12 +36,12 @@ class Member(Struct, frozen=True, array_like=True):
     """One dataset in a phase."""
 
     name: str  # A short hash of its content.
-    quota: Positive  # Its rows in a whole epoch.
+    quota: Positive  # Its rows in the phase's `period` of whole epochs.
     first_turn: Count = 0  # How many rows of its pass under way had come before the phase.
 
 
 class Phase(Struct, frozen=True, array_like=True):
-    """A part of a run in which its data stays the same. It begins at position `first_row` of `first_epoch`."""
+    """A part of a run with the same data and global batch. It begins at position `first_row` of `first_epoch`."""
 
     kind: PhaseKind
     members: tuple[Member, ...]
@@ -47,10 +49,17 @@ class Phase(Struct, frozen=True, array_like=True):
     number: Count = 0  # Of the changes before it.
     first_epoch: Count = 0
     first_row: Count = 0
+    period: Positive = 1  # In epochs. It is longer for a Mix whose weights are no whole rows of one epoch.
+    batch_changes: Count = 0  # Of the changes before it, those of the global batch alone.
+    first_quotas: tuple[Count, ...] = ()  # If it began with such a change: the rows that its first epoch still owed.
 
     @property
     def epoch_rows(self) -> int:
-        return sum(member.quota for member in self.members)
+        return sum(member.quota for member in self.members) // self.period
+
+    @property
+    def data_changes(self) -> int:
+        return self.number - self.batch_changes
 
     @property
     def names(self) -> set[str]:
@@ -71,18 +80,19 @@ class Stop(Struct, frozen=True, array_like=True):
     rows: Count
     global_batch_size: Positive
     buffer_steps: Positive
+    order_version: int | None = None  # In version 3, it is the state's.
 
 
 class State(Struct, frozen=True, kw_only=True):
     """It names no rank, worker, URL or option, so it is the same everywhere and holds no secret."""
 
-    order_version: int  # It holds for the whole run.
+    order_version: int  # It rises only with a change of the global batch.
     data: str  # The fingerprint.
     shuffle: bool
     seed: int
     epoch: int
     rows: int  # Of the epoch's list, in whole steps that the consumer has received. All of them: it is finished.
-    # These two built the list, and hold until the epoch ends even if the job comes back with others.
+    # These two built the list from `epoch_start` on. The job may have come back with others.
     global_batch_size: int
     buffer_steps: int
     phase: Phase
@@ -95,7 +105,7 @@ class State(Struct, frozen=True, kw_only=True):
 
     @property
     def epoch_start(self) -> int:
-        """The position at which its epoch begins: 0, or where the data changed."""
+        """The position at which its epoch begins: 0, or where the data or the global batch changed."""
         return self.phase.start_in(self.epoch)
 
 
@@ -111,16 +121,17 @@ class _Saved(Struct, kw_only=True):
 
 
 _PLAIN_KEYS = _Saved.__struct_fields__[2:]
-_Phases = tuple[Checksum, Literal[1, 2], Phase, tuple[Stop, ...]]  # Version 3's `data`, after its own short hash.
+# From version 3 on: `data`, after its own short hash.
+_Phases = tuple[Checksum, Literal[1, 2], Phase, tuple[Stop, ...]]
 
 
 def saved_form(state: State) -> dict[str, Any]:
-    """In the oldest version that can describe it, and in the types that JSON gives back."""
+    """In the types that JSON gives back."""
     plain = {key: getattr(state, key) for key in _PLAIN_KEYS}
     if state.phase.kind == "dataset" and state.phase.number == 0:
         return {"version": state.order_version, "data": state.data, **plain}
     phases = msgspec.json.decode(msgspec.json.encode([state.data, state.order_version, state.phase, state.past]))
-    return {"version": 3, "data": [json_checksum(phases)[:SHORT_HASH], *phases], **plain}
+    return {"version": STATE_VERSION, "data": [json_checksum(phases)[:SHORT_HASH], *phases], **plain}
 
 
 def parse_state(saved: Any, first_phases: Mapping[str, Phase]) -> State:
@@ -153,12 +164,13 @@ def _parse_data(saved: _Saved, first_phases: Mapping[str, Phase]) -> tuple[str, 
             fingerprint = msgspec.convert(saved.data, Checksum)
             return fingerprint, saved.version, first_phases.get(fingerprint, UNKNOWN_PHASE), ()
         short_hash, *rest = msgspec.convert(saved.data, list)
-        phases = msgspec.convert(rest, _Phases)
+        fingerprint, order_version, phase, past = msgspec.convert(rest, _Phases)
     except ValueError as error:
         raise ValueError(f"its data is {reprlib.repr(saved.data)} ({error})") from error
-    if short_hash != json_checksum(msgspec.to_builtins(phases))[:SHORT_HASH]:
+    if short_hash != json_checksum(rest)[:SHORT_HASH]:
         raise ValueError("its data does not match its checksum")
-    return phases
+    stops = tuple(replace(stop, order_version=stop.order_version or order_version) for stop in past)
+    return fingerprint, order_version, phase, stops
 
 
 def _fault_in_place(state: State) -> str | None:

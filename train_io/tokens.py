@@ -16,12 +16,6 @@ DERIVED_FIELDS = ("attention_mask", "labels", "targets", "position_ids")  # Any 
 _NOWHERE = np.empty(0, np.int64)
 
 
-def default_token_fields(sequence: Sequence) -> list[str]:
-    """The derived fields that a batch has if the user names none."""
-    names = ["attention_mask"] if sequence.mode == "ragged" else []
-    return [*names, "targets"] if sequence.targets else names
-
-
 def columns_for_tokens(names: Collection[str], flatten: bool) -> list[str]:
     """The stored fields that the token fields `names` follow from, where a dataset has them."""
     if flatten or any(name not in ("input_ids", "attention_mask") for name in names):
@@ -33,7 +27,7 @@ def columns_for_tokens(names: Collection[str], flatten: bool) -> list[str]:
 def sequence_traits(sequence: Sequence) -> dict[str, Any]:
     """The settings that must agree between datasets whose rows share a batch."""
     sizes = {name: getattr(sequence, name) for name in ("length", "targets", "prompt_length")}
-    if _is_packed(sequence):
+    if is_packed(sequence):
         return {"mode": "pack or fit", **sizes}
     return {"mode": sequence.mode, **sizes, "padding_side": sequence.padding_side}
 
@@ -49,7 +43,7 @@ def padded_rows(name: str, rows: list[np.ndarray], sequence: Sequence) -> np.nda
     return padded
 
 
-def _is_packed(sequence: Sequence) -> bool:
+def is_packed(sequence: Sequence) -> bool:
     return sequence.mode in ("pack", "fit")
 
 
@@ -58,7 +52,7 @@ class Tokens:
 
     def __init__(self, columns: Columns, valid: np.ndarray, sequence: Sequence, restart: bool) -> None:
         self._valid, self._sequence = valid, sequence
-        self._packed = _is_packed(sequence)
+        self._packed = is_packed(sequence)
         self._restart = restart and self._packed
         self._real = columns.get("attention_mask")
         self._loss_mask = columns.get("loss_mask")

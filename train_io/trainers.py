@@ -1,13 +1,16 @@
 """Loaders as the datasets of Hugging Face's Trainer, Seq2SeqTrainer and TRL's SFTTrainer."""
 
+import itertools
 from collections.abc import Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
 from transformers import TrainerCallback
+from transformers.trainer_pt_utils import find_batch_size
 
 from train_io.checkpoints import TRAINER_KEY
 from train_io.evaluation import Evaluation, without_valid
+from train_io.layouts import SEQUENCE_PARALLEL, Layout
 from train_io.loader import Loader
 from train_io.tokens import IGNORED
 
@@ -23,11 +26,14 @@ class LoaderMixin(_Trainer):
     The trainer neither shards nor batches a Loader again, and its checkpoints keep the training loader's place.
 
     >>> class Trainer(LoaderMixin, trl.SFTTrainer): ...
-    >>> Trainer(model=model, args=arguments, train_dataset=Loader(url, 8, fields=fields)).train()
+    >>> Trainer(model=model, args=arguments, train_dataset=Loader(url, 8)).train()
     """
 
     _evaluation: Evaluation | None = None  # The one under way.
     _stand_in: Any = None
+    # Of the step and the batch under way, where the loss is each batch's own mean.
+    _step_weight: torch.Tensor | None = None
+    _batch_weight = 0
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         given = dict(zip(("model", "args", "data_collator", "train_dataset"), arguments, strict=False)) | settings
@@ -62,10 +68,10 @@ class LoaderMixin(_Trainer):
                 f"{accumulation}, so a checkpoint could fall within a step. Give the Loader "
                 f"global_batch_size={self.get_total_train_batch_size(self.args)}."
             )
-        return _Epochs(loader)
+        return _Stream(loader)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
-        if isinstance(dataloader, _Epochs):
+        if isinstance(dataloader, _Stream):
             return dataloader
         return super().get_resumed_dataloader(dataloader, num_batches)
 
@@ -76,36 +82,82 @@ class LoaderMixin(_Trainer):
         return loader.batch_size * loader.world_size * args.gradient_accumulation_steps
 
     def num_examples(self, dataloader: Any) -> int:
-        if isinstance(dataloader, _Epochs | Evaluation):
+        if isinstance(dataloader, _Stream | Evaluation):
             return dataloader.loader.epoch_rows
         return super().num_examples(dataloader)
 
+    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
+        batches, label_count = super().get_batch_samples(epoch_iterator, num_batches, device)
+        self._step_weight = None
+        if isinstance(self.train_dataset, Loader) and not self._loss_uses(label_count):
+            own = torch.tensor(sum(map(self._weight_of, batches)), dtype=torch.float32, device=device)
+            # DDP averages gradients over the ranks, so this is their mean and not their sum.
+            self._step_weight = self.accelerator.reduce(own, "mean") if self.args.average_tokens_across_devices else own
+        return batches, label_count
+
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **settings: Any) -> Any:
-        inputs = without_valid(inputs) if isinstance(self.train_dataset, Loader) else inputs
+        if isinstance(self.train_dataset, Loader):
+            self._require_documents_apart(inputs)
+            self._batch_weight = 0 if self._step_weight is None else self._weight_of(inputs)
+            inputs = without_valid(inputs)
         return super().training_step(model, inputs, *arguments, **settings)
 
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """Trainer takes the loss to be a sum over the count of the whole step's labels. Where it is the batch's own
-        mean, gradients would grow with the ranks and micro-batches, and filler's loss would be NaN."""
-        loader = self.train_dataset
-        is_counted = isinstance(loader, Loader) and model.training and num_items_in_batch is not None
-        if not is_counted or self.compute_loss_func is not None or not _may_ignore_label_count(self.model):
+        """A loss that is the batch's own mean gets the batch's share of the step, which for filler is none."""
+        if self._step_weight is None or not model.training:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        own_labels = (inputs["labels"] != IGNORED).sum()
         mean, outputs = super().compute_loss(model, inputs, return_outputs=True)
-        ranks = loader.world_size if self.args.average_tokens_across_devices else 1  # DDP divides gradients by them.
-        loss = torch.where(own_labels > 0, mean, 0) * (own_labels * ranks / num_items_in_batch)
+        share = self._batch_weight / self._step_weight if self._batch_weight else 0
+        loss = (mean if self._batch_weight else mean.nan_to_num()) * share * self._later_divisor(num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
 
+    def _loss_uses(self, label_count: Any) -> bool:
+        """Of transformers' models, only causal language models all use the count. BERT and T5 discard it."""
+        model = self.model
+        discards = hasattr(model, "can_generate") and (model.config.is_encoder_decoder or not model.can_generate())
+        return self.compute_loss_func is not None or (label_count is not None and not discards)
+
+    def _weight_of(self, batch: Any) -> int:
+        """The count of what a batch's loss is a mean over: its labels, or else its rows."""
+        if not isinstance(batch, Mapping):
+            return 1
+        if "valid" in batch and not batch["valid"].any():
+            return 0
+        labels = batch.get("labels")
+        if not torch.is_tensor(labels):
+            return find_batch_size(batch) or 1
+        learnt = labels[..., 1:] if labels.ndim > 1 and self._loss_shifts_labels else labels
+        return int((learnt != IGNORED).sum())
+
+    def _later_divisor(self, label_count: Any) -> int:
+        """What Trainer will divide a loss by, where it does not take that for a share of the step already."""
+        is_share = self.loss_is_scaled_for_ga
+        if is_share is None:
+            is_share = self.model_accepts_loss_kwargs and label_count is not None
+        return 1 if is_share else self.current_gradient_accumulation_steps
+
     def _require_our_ranks(self, loader: Loader) -> None:
-        ranks = self.args.world_size // (self.get_tp_size() * self.get_cp_size() * self.get_sp_size())
-        if loader.world_size != ranks:
+        if self.get_sp_size() > 1:
+            raise ValueError(SEQUENCE_PARALLEL)
+        peers = self.get_tp_size() * self.get_cp_size()
+        layout = Layout.of_peers("the trainer", self.args.process_index, self.args.world_size, peers)
+        layout.require(loader.rank, loader.world_size)
+
+    def _require_documents_apart(self, batch: Any) -> None:
+        if not isinstance(batch, Mapping) or "use_cache" not in batch:  # Its positions do not restart.
+            return
+        is_flat = "cu_seq_lens_q" in batch
+        if is_flat and self.args.n_gpu > 1:
             raise ValueError(
-                f"the Loader is split over {loader.world_size} ranks, and the trainer has {ranks} data-parallel ones, "
-                "so rows would be lost or repeated. Build it after the TrainingArguments; or, under tensor or context "
-                "parallelism, give it the data-parallel rank and world_size."
+                f"one process has {self.args.n_gpu} GPUs, and DataParallel would cut up the lengths of a flattened "
+                "batch. Start the job with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES."
+            )
+        attention = getattr(getattr(self.model, "config", None), "_attn_implementation", None) or ""
+        if not is_flat and "flash" in attention and len(batch["position_ids"]) > 1:
+            raise ValueError(
+                f"{attention} keeps packed documents apart only in a batch of one row. Give the Loader flatten=True."
             )
 
     # Evaluation.
@@ -147,12 +199,13 @@ class LoaderMixin(_Trainer):
         return output
 
     def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **settings: Any) -> Any:
-        labels = inputs.get("labels") if self._evaluation is not None else None  # A trainer may take them out.
+        if self._evaluation is None:
+            return super().prediction_step(model, inputs, *arguments, **settings)
+        self._require_documents_apart(inputs)
+        weight = self._weight_of(inputs)  # Before a trainer can take the labels out.
         loss, *outputs = super().prediction_step(model, inputs, *arguments, **settings)
-        if self._evaluation is not None and loss is not None:
-            if labels is not None and labels.ndim > 1 and self._loss_shifts_labels:
-                labels = labels[..., 1:]
-            self._evaluation.add_loss(loss, labels)
+        if loss is not None:
+            self._evaluation.add_loss(loss, weight)
         return loss, *outputs
 
     def _get_num_items_in_batch(self, *arguments: Any, **settings: Any) -> Any:
@@ -171,11 +224,6 @@ class LoaderMixin(_Trainer):
         super()._reject_skip_prepare_without_labels(others, *arguments)
 
 
-def _may_ignore_label_count(model: Any) -> bool:
-    """Of transformers' models, only causal language models all use `num_items_in_batch`. BERT and T5 discard it."""
-    return hasattr(model, "can_generate") and (model.config.is_encoder_decoder or not model.can_generate())
-
-
 def _stand_in_for_trl(args: Any) -> Any:
     """TRL's constructor takes only Hugging Face's own datasets."""
     import datasets
@@ -191,25 +239,22 @@ def _stand_in_for_trl(args: Any) -> Any:
     return datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
 
 
-class _Epochs:
-    """The training loader, as the trainer sees it.
+class _Stream:
+    """The training loader, as the trainer sees it: each of its epochs is the next `len` batches of one endless stream.
 
-    A trainer works out its epoch from its count of steps. Once the data has changed, that is no longer the loader's
-    epoch, so the trainer then takes its count of batches from an endless stream.
+    A trainer works out its epoch from its count of steps. After a skip or a change of data, that is not the loader's.
     """
 
     def __init__(self, loader: Loader) -> None:
         self.loader = loader
+        self._batches: Iterator[Any] | None = None
 
     def __len__(self) -> int:
         return len(self.loader)
 
-    def set_epoch(self, epoch: int) -> None:
-        if not self.loader.data_changes:
-            self.loader.set_epoch(epoch)
-
     def __iter__(self) -> Iterator[Any]:
-        return self.loader.forever() if self.loader.data_changes else iter(self.loader)
+        self._batches = self._batches or self.loader.forever()
+        return itertools.islice(self._batches, len(self))
 
 
 class _KeepPlace(TrainerCallback):
@@ -221,27 +266,39 @@ class _KeepPlace(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         loader = self._trainer.train_dataset
-        if not isinstance(loader, Loader) or not state.global_step:
+        if not isinstance(loader, Loader):
             return
-        saved = state.stateful_callbacks.get(TRAINER_KEY)
-        if saved is None:
-            if args.ignore_data_skip:
-                return
+        if state.global_step and TRAINER_KEY in state.stateful_callbacks:
+            saved = state.stateful_callbacks[TRAINER_KEY]
+            _require_same_steps(saved, loader, self._trainer.get_total_train_batch_size(args))
+            loader.load_state_dict(saved["loader"], allow_new_data=self.allow_new_data)
+        elif state.global_step and not args.ignore_data_skip:
             raise ValueError(
                 "the checkpoint has no Loader's place, so rows would be repeated. Resume from one that was saved with "
                 "LoaderMixin, or set ignore_data_skip=True to start its epoch again."
             )
-        step_rows = self._trainer.get_total_train_batch_size(args)
-        if saved.get("step_rows", step_rows) != step_rows:
-            raise ValueError(
-                f"the checkpoint was saved with {saved['step_rows']:,} rows a step, and this run has {step_rows:,}. "
-                "The trainer counts epochs in steps, so rows would be lost or repeated. Change batch_size or "
-                "gradient_accumulation_steps to make them equal."
-            )
-        loader.load_state_dict(saved["loader"], allow_new_data=self.allow_new_data)
+        elif not loader.data_changes:
+            loader.set_epoch(int(state.epoch or 0))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         loader = self._trainer.train_dataset
         if isinstance(loader, Loader):
             step_rows = self._trainer.get_total_train_batch_size(args)
             state.stateful_callbacks[TRAINER_KEY] = {"loader": loader.state_dict(), "step_rows": step_rows}
+
+
+def _require_same_steps(saved: Mapping[str, Any], loader: Loader, step_rows: int) -> None:
+    """A trainer counts epochs in steps."""
+    if saved.get("step_rows", step_rows) != step_rows:
+        raise ValueError(
+            f"the checkpoint was saved with {saved['step_rows']:,} rows a step, and this run has {step_rows:,}. "
+            "The trainer counts epochs in steps, so rows would be lost or repeated. Change batch_size or "
+            "gradient_accumulation_steps to make them equal."
+        )
+    rows, global_batch = saved["loader"]["rows"], saved["loader"]["global_batch_size"]
+    is_within_short_steps = rows % step_rows and 0 < loader.epoch_rows - rows < global_batch
+    if is_within_short_steps and loader.batch_size * loader.world_size * loader.micro_batches < global_batch:
+        raise ValueError(
+            "the checkpoint lies between an epoch's two short steps, and this Loader would cut the last one into more "
+            f"batches than the trainer takes. Give it global_batch_size={step_rows}."
+        )

@@ -28,6 +28,7 @@ class TransformSamples:
     function: Callable[[dict[str, Any]], Mapping[str, Any]]
     fields: Fields
     seed: int
+    repeats_rows: bool  # Within an epoch, as a Mix may. A row's position then tells its copies apart.
 
     def __call__(self, chunks: Iterable[Rows]) -> Iterator[Rows]:
         for chunk in chunks:
@@ -35,6 +36,8 @@ class TransformSamples:
 
     def _transform(self, chunk: Rows) -> list[dict[str, Any]]:
         keys = scramble(make_key(self.seed, chunk.epoch, _SAMPLES), chunk.columns["__row__"])
+        if self.repeats_rows:
+            keys = scramble(keys, chunk.columns["__position__"])
         seeds = scramble(keys[:, None], np.arange(3)).tolist()
         rows, row_numbers = self.fields.rows(chunk.columns, chunk.valid), chunk.columns["__index__"].tolist()
         samples = []
@@ -73,7 +76,7 @@ def _random_state_kept() -> Iterator[None]:
         torch.set_rng_state(torch_state)
 
 
-def stack_samples(meanings: Mapping[str, Meaning], rows: Rows) -> list[dict[str, Any]]:
+def stack_samples(fields: Fields, rows: Rows) -> list[dict[str, Any]]:
     """The batches of rows that `TransformSamples` gave."""
     batches = []
     for start, stop in pairwise(rows.edges.tolist()):
@@ -85,7 +88,8 @@ def stack_samples(meanings: Mapping[str, Meaning], rows: Rows) -> list[dict[str,
                     f"sample_transform returned the keys {list(names)} for one row and {list(sample)} for another. "
                     "Return the same keys for every row."
                 )
-        batches.append({name: _stack([sample[name] for sample in samples], meanings.get(name)) for name in names})
+        batch = {name: _stack([sample[name] for sample in samples], fields.meanings.get(name)) for name in names}
+        batches.append(batch | fields.options if "position_ids" in batch else batch)
     return batches
 
 

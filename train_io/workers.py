@@ -5,6 +5,7 @@ take whole batches in turn, and would each have to read every lane.
 """
 
 import contextlib
+import gc
 import itertools
 import multiprocessing
 import os
@@ -20,6 +21,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 import torch
+from torch.utils.data._utils import worker as torch_worker
 
 from train_io import handover
 from train_io.errors import DatasetError
@@ -30,6 +32,12 @@ Work = Callable[[Any, int], Iterable[Rows]]
 CHUNKS_AHEAD = 2  # For each worker, as in a DataLoader.
 MOST_CHUNKS_AHEAD = 64  # Some hundreds of unread requests would fill a pipe, and both sides would wait.
 _MORE = "more"
+
+
+def set_worker_info(number: int, count: int, seed: int) -> None:
+    """For `torch.utils.data.get_worker_info()`, by which a transform seeds a generator of its own."""
+    dataset: Any = None
+    torch_worker._worker_info = torch_worker.WorkerInfo(id=number, num_workers=count, seed=seed, dataset=dataset)
 
 
 class Workers:
@@ -103,13 +111,25 @@ def _start(work: Work, number: int) -> _Worker:
     (requests, their_requests), (parts, their_parts) = multiprocessing.Pipe(), multiprocessing.Pipe()
     arguments = work, number, their_requests, their_parts, handover.SHARED_FOLDER
     process = multiprocessing.Process(target=_serve, args=arguments, name=f"train_io-worker-{number}", daemon=True)
-    with their_requests, their_parts:
+    with their_requests, their_parts, _collection_paused():
         try:
             process.start()
         except (pickle.PicklingError, AttributeError, TypeError) as error:
             error.add_note("Workers that do not start by fork need a sample_transform from the top level of a module.")
             raise
     return _Worker(process, requests, parts)
+
+
+@contextlib.contextmanager
+def _collection_paused() -> Iterator[None]:
+    """So that a forked worker collects nothing before it has frozen what it inherited."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
 
 
 def _kill(workers: list[_Worker], parent_pid: int) -> None:
@@ -132,7 +152,8 @@ def _receive(worker: _Worker) -> Any:
         worker.process.join(1)
         raise RuntimeError(
             f"a loader worker exited unexpectedly, with the code {worker.process.exitcode}. "
-            "If memory ran out, lower num_workers."
+            "If memory ran out, lower num_workers. Where workers do not start by fork, as from Python 3.14 on, they "
+            'import your script, so its work must stand under `if __name__ == "__main__":`.'
         ) from error
     if isinstance(message, Exception):
         raise message
@@ -148,6 +169,8 @@ def _joined(parts: list[Rows]) -> Rows:
 
 def _serve(work: Work, number: int, requests: Connection, parts: Connection, folder: str) -> None:
     """Answer each request for more with the job's next part, then with None, and then not at all."""
+    gc.freeze()  # The trainer's garbage is not ours to free: in a fork, freeing a CUDA object aborts the process.
+    gc.enable()
     signal.signal(signal.SIGINT, signal.SIG_IGN)  # Ctrl-C is for the training process to handle.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)  # A trainer's handler would keep the worker alive.
     threading.Thread(target=_exit_with_parent, daemon=True).start()
