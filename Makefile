@@ -4,7 +4,7 @@ BIN := $(CURDIR)/.venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 export PATH := $(BIN):$(CURDIR)/.tools/minio/bin:$(PATH)
 
-.PHONY: demo test test-slow test-minio lint test-cluster test-kills test-outages test-install test-lowest bench
+.PHONY: demo test test-slow test-minio lint test-cluster test-kills test-outages test-install test-lowest test-newest bench
 
 demo: .venv/.installed
 	$(BIN)/python examples/demo_text.py out/demo.jsonl
@@ -44,6 +44,9 @@ test-install:
 
 test-lowest:
 	PYTHON=$(PYTHON) tests/lowest.sh
+
+test-newest:
+	tests/newest.sh
 
 bench: .venv/.installed-dev
 	$(BIN)/python -m benchmarks $(PARTS)

@@ -30,6 +30,7 @@ from tests.support.shards import write_counting
 from train_io import Loader, Mix
 
 URL = "s3://benchmark/data"
+FIELDS = ["input_ids"]
 KEYS = {"key": "dummy-access-key", "secret": "dummy-secret-key"}
 REPEATS = 7
 MIXED_DATASETS = 200
@@ -64,7 +65,10 @@ def seconds(action: Callable[[], object]) -> float:
 
 
 def compare_with_s3fs(port: int) -> None:
-    fs, loader = s3fs.S3FileSystem(**options_for(port)), Loader(URL, 32, storage_options=options_for(port))
+    fs, loader = (
+        s3fs.S3FileSystem(**options_for(port)),
+        Loader(URL, 32, fields=FIELDS, storage_options=options_for(port)),
+    )
     shards = loader.manifest.shards("train")
     ranges = [
         (f"{URL}/{shard.url}", start, min(start + RANGE_BYTES, shard.filesize))
@@ -117,7 +121,7 @@ def measure_first_batch(port: int, folder: Path) -> None:
     fs.put(f"{folder}/long/manifest.json", f"{URL}-long/manifest.json")
     for name, url in {"one dataset": f"{URL}-long", "a Mix": Mix({f"{URL}-long": 3, URL: 1}, 10**6)}.items():
         with latency(port) as (options, traffic):
-            batches = iter(Loader(url, 32, storage_options=options))
+            batches = iter(Loader(url, 32, fields=FIELDS, storage_options=options))
             wait, (_, size) = seconds(batches.__next__), traffic()
             batches.close()
         print(
@@ -142,7 +146,7 @@ def measure_opening(port: int, folder: Path) -> None:
 
 
 def measure_waits(options: dict[str, Any], traffic: Callable[[], tuple[int, int]]) -> None:
-    batches = Loader(URL, 32, storage_options=options).forever()
+    batches = Loader(URL, 32, fields=FIELDS, storage_options=options).forever()
     first, waits, start = seconds(batches.__next__), [], time.perf_counter()
     for _ in range(STEPS):
         time.sleep(STEP_SECONDS)

@@ -103,7 +103,7 @@ def repeat_shards(dataset: Path, folder: Path, size: int = LONG_EPOCH_BYTES) -> 
 
 
 def watch_an_epoch(folder: Path, batch_size: int) -> str:
-    before, loader = megabytes("VmRSS"), Loader(folder, batch_size)
+    before, loader = megabytes("VmRSS"), Loader(folder, batch_size, fields=["input_ids"])
     fifth = len(loader) // 5
     fifths = [f"{megabytes('VmRSS') - before:.0f}" for step, _ in enumerate(loader, 1) if step % fifth == 0]
     return (

@@ -4,6 +4,7 @@ python examples/train_classifier.py out/sentence_pairs out/bert
 """
 
 import argparse
+import os
 
 import torch
 from transformers import (
@@ -17,6 +18,8 @@ from transformers import (
 
 from train_io import Loader
 from train_io.trainers import LoaderMixin
+
+USES_GPUS = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # Each process needs its own.
 
 
 class LoaderTrainer(LoaderMixin, Trainer): ...
@@ -44,7 +47,7 @@ def main() -> None:
         learning_rate=options.learning_rate,
         eval_strategy="epoch",
         save_total_limit=2,
-        use_cpu=not torch.cuda.is_available(),
+        use_cpu=not USES_GPUS,
         report_to="none",
     )
     tokenizer = AutoTokenizer.from_pretrained(options.model)

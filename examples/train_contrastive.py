@@ -23,6 +23,8 @@ from torch.nn.parallel import DistributedDataParallel
 
 from train_io import Loader
 
+USES_GPUS = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # Each process needs its own.
+
 
 def decode_and_crop(row: dict[str, Any], side: int, augment: bool) -> dict[str, Any]:
     """Replaces `photo` by the `pixels` of a square. The loader seeds `random` for each row."""
@@ -75,7 +77,7 @@ def contrastive_loss(images: Tensor, texts: Tensor, valid: Tensor) -> tuple[Tens
     # Filler copies a real row, so as a negative it would punish a right match.
     own = torch.stack([images, texts], 1)[valid]
     counts = AllGather.apply(torch.tensor(len(own), device=own.device)).tolist()
-    # On an epoch's last step the counts differ, and a gather needs one shape.
+    # On an epoch's last steps the counts differ, and a gather needs one shape.
     gathered = AllGather.apply(functional.pad(own, (0, 0, 0, 0, 0, max(counts) - len(own))))
     all_images, all_texts = torch.cat([rows[:count] for rows, count in zip(gathered, counts, strict=True)]).unbind(1)
 
@@ -113,10 +115,10 @@ def main() -> None:
     parser.add_argument("--vocabulary", type=int, default=49408, help="above the highest id; the default is CLIP's")
     options = parser.parse_args()
 
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
-    if device.type == "cuda":
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if USES_GPUS else "cpu")
+    if USES_GPUS:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    dist.init_process_group("nccl" if USES_GPUS else "gloo")
     train, validation = (
         Loader(
             options.url,

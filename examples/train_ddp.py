@@ -1,4 +1,4 @@
-"""Train a small GPT on a dataset from `wdsprep write`, with gloo on CPUs and NCCL on GPUs.
+"""Train a small GPT on a dataset from `wdsprep write`, on GPUs if each process can have one, and else on CPUs.
 
     torchrun --standalone --nproc-per-node 2 examples/train_ddp.py out/demo --checkpoint out/demo.pt
 
@@ -19,6 +19,7 @@ from torch.nn.parallel import DistributedDataParallel
 from train_io import Loader
 
 IGNORED = -100
+USES_GPUS = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # Each process needs its own.
 
 
 class GPT(nn.Module):
@@ -46,8 +47,8 @@ class GPT(nn.Module):
 
 
 def train_step(model: nn.Module, optimizer: torch.optim.Optimizer, batch: dict[str, torch.Tensor]) -> float:
-    # On an epoch's short last step, ranks hold different numbers of targets, and a filler row has none. A mean on each
-    # rank would be wrong or NaN, so divide by the count over all ranks, and undo DDP's averaging of gradients.
+    # Ranks may hold different numbers of targets, as on an epoch's short last steps. So that each counts the same,
+    # divide by the count over all ranks, and undo DDP's averaging of gradients.
     loss = model(**batch)
     totals = torch.stack([loss.detach(), (batch["targets"] != IGNORED).sum()])
     dist.all_reduce(totals)
@@ -79,10 +80,10 @@ def parse_arguments() -> argparse.Namespace:
 
 def main() -> None:
     arguments = parse_arguments()
-    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if torch.cuda.is_available() else "cpu")
-    if device.type == "cuda":
+    device = torch.device(f"cuda:{os.environ['LOCAL_RANK']}" if USES_GPUS else "cpu")
+    if USES_GPUS:
         torch.cuda.set_device(device)
-    dist.init_process_group("nccl" if device.type == "cuda" else "gloo")
+    dist.init_process_group("nccl" if USES_GPUS else "gloo")
     batch_size, odd_rows = divmod(arguments.global_batch_size, dist.get_world_size())
     if odd_rows:
         raise SystemExit(f"Give a --global-batch-size that is a multiple of the {dist.get_world_size()} processes.")

@@ -5,6 +5,7 @@ python examples/train_dpo.py out/preferences out/dpo
 
 import argparse
 import copy
+import os
 
 import torch
 from accelerate import Accelerator
@@ -16,6 +17,7 @@ from train_io import Loader
 
 CHOSEN = ["input_ids", "attention_mask", "labels"]
 REJECTED = ["rejected", "rejected_attention_mask", "rejected_labels"]
+USES_GPUS = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # Each process needs its own.
 
 
 def log_probability(model: nn.Module, input_ids: Tensor, attention_mask: Tensor, labels: Tensor) -> Tensor:
@@ -51,7 +53,7 @@ def main() -> None:
     parser.add_argument("--beta", type=float, default=0.1, help="higher keeps the policy nearer to the reference")
     options = parser.parse_args()
 
-    accelerator = Accelerator(cpu=not torch.cuda.is_available())
+    accelerator = Accelerator(cpu=not USES_GPUS)
     settings = {"fields": [*CHOSEN, *REJECTED, "valid"], "device": accelerator.device}
     train = Loader(options.url, options.batch_size, **settings)
     validation = Loader(options.url, options.batch_size, split="validation", **settings)
@@ -62,7 +64,7 @@ def main() -> None:
 
     for epoch in range(1, options.epochs + 1):
         for step, batch in enumerate(train):
-            # A mean over the pairs of all ranks, as some have few or none on an epoch's last step.
+            # A mean over the pairs of all ranks, as some have few or none on an epoch's last steps.
             pairs = accelerator.reduce(batch["valid"].sum(), "sum")
             share = -functional.logsigmoid(options.beta * margins(policy, reference, batch)).sum() / pairs
             accelerator.backward(share * accelerator.num_processes)

@@ -1,5 +1,6 @@
 """Hugging Face Trainer on a Loader: torchrun --nproc-per-node 2 examples/train_hf_trainer.py URL OUT [CHECKPOINT]"""
 
+import os
 import sys
 
 import torch
@@ -7,6 +8,8 @@ from transformers import LlamaConfig, LlamaForCausalLM, Trainer, TrainingArgumen
 
 from train_io import Loader
 from train_io.trainers import LoaderMixin
+
+USES_GPUS = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # Each process needs its own.
 
 
 class LoaderTrainer(LoaderMixin, Trainer):
@@ -20,15 +23,11 @@ def train(url: str, output: str, checkpoint: str | None = None, *, vocabulary: i
         per_device_train_batch_size=2,
         gradient_accumulation_steps=2,
         save_steps=2,
-        use_cpu=not torch.cuda.is_available(),
+        use_cpu=not USES_GPUS,
         report_to="none",
     )
-    loader = Loader(
-        url,
-        arguments.train_batch_size,
-        global_batch_size=arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size,
-        fields=["input_ids", "attention_mask", "labels"],
-    )
+    step_rows = arguments.train_batch_size * arguments.gradient_accumulation_steps * arguments.world_size
+    loader = Loader(url, arguments.train_batch_size, global_batch_size=step_rows)
     config = LlamaConfig(
         vocab_size=vocabulary, hidden_size=32, intermediate_size=64, num_hidden_layers=1, num_attention_heads=2
     )

@@ -10,6 +10,9 @@ from transformers import LlamaConfig, LlamaForCausalLM
 
 from train_io import Loader
 
+PROCESSES = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
+USES_GPUS = torch.cuda.device_count() >= PROCESSES  # Each process needs its own.
+
 
 class LanguageModel(lightning.LightningModule):
     def __init__(self, url: str, vocabulary: int) -> None:
@@ -22,10 +25,10 @@ class LanguageModel(lightning.LightningModule):
 
     def train_dataloader(self) -> Loader:
         # Built here, where the process group exists. Lightning saves and restores its state by itself.
-        return Loader(self.url, batch_size=4, fields=["input_ids", "attention_mask", "labels"])
+        return Loader(self.url, batch_size=4)
 
     def training_step(self, batch: dict[str, torch.Tensor]) -> torch.Tensor:
-        # A mean over the labels of all ranks, as some have few or none on an epoch's last step.
+        # A mean over the labels of all ranks, as some have fewer than others.
         labels = self.all_gather((batch["labels"][:, 1:] != -100).sum()).sum().clamp(min=1)
         return self.model(**batch, num_items_in_batch=labels).loss * self.trainer.world_size
 
@@ -37,8 +40,8 @@ def train(url: str, output: str, checkpoint: str | None = None, *, vocabulary: i
     saver = ModelCheckpoint(
         output, "checkpoint-{step}", every_n_train_steps=2, save_top_k=-1, auto_insert_metric_name=False
     )
-    devices = int(os.environ.get("LOCAL_WORLD_SIZE", 1))
-    trainer = lightning.Trainer(max_epochs=2, devices=devices, callbacks=[saver], logger=False)
+    hardware = "gpu" if USES_GPUS else "cpu"
+    trainer = lightning.Trainer(max_epochs=2, accelerator=hardware, devices=PROCESSES, callbacks=[saver], logger=False)
     trainer.fit(LanguageModel(url, vocabulary), ckpt_path=checkpoint)
 
 

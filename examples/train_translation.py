@@ -4,6 +4,7 @@ python examples/train_translation.py out/translation out/t5
 """
 
 import argparse
+import os
 
 import torch
 from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, Seq2SeqTrainer, Seq2SeqTrainingArguments
@@ -11,6 +12,7 @@ from transformers import AutoModelForSeq2SeqLM, AutoTokenizer, Seq2SeqTrainer, S
 from train_io import Loader
 from train_io.trainers import LoaderMixin
 
+USES_GPUS = torch.cuda.device_count() >= int(os.environ.get("LOCAL_WORLD_SIZE", 1))  # Each process needs its own.
 FIELDS = ["input_ids", "attention_mask", "labels"]
 
 
@@ -34,7 +36,7 @@ def main() -> None:
         learning_rate=options.learning_rate,
         eval_strategy="epoch",
         save_total_limit=2,
-        use_cpu=not torch.cuda.is_available(),
+        use_cpu=not USES_GPUS,
         report_to="none",
     )
     model, tokenizer = (

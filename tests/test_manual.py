@@ -45,7 +45,7 @@ def test_the_python_examples_run(demo, page, monkeypatch):
     class Model:
         rows = 0
 
-        def __call__(self, input_ids, labels):
+        def __call__(self, input_ids, labels, valid):
             self.rows += len(input_ids)
             self.loss = torch.zeros((), requires_grad=True)
             return self

@@ -40,7 +40,7 @@ def require_masked_padding(codec: Codec, names: Collection[str], place: str, pad
         mask = stored_name(name, "attention_mask")
         if sequence is None or name not in names or mask in names:
             continue
-        is_padded = sequence.mode == "pad" or (sequence.mode == "ragged" and pads_ragged_rows)
+        is_padded = pads_ragged_rows if sequence.mode == "ragged" else sequence.mode == "pad" and mask in codec.stored
         if is_padded and (sequence.prompt_length or sequence.padding_side == "left"):
             where = "after the prompt" if sequence.prompt_length else "on the left"
             raise ValueError(

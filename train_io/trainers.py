@@ -99,7 +99,7 @@ class LoaderMixin(_Trainer):
         if isinstance(self.train_dataset, Loader):
             self._require_documents_apart(inputs)
             self._batch_weight = 0 if self._step_weight is None else self._weight_of(inputs)
-            inputs = without_valid(inputs)
+            inputs = without_valid(inputs if self._stand_in is None else _countable_for_trl(inputs))
         return super().training_step(model, inputs, *arguments, **settings)
 
     def compute_loss(
@@ -108,7 +108,8 @@ class LoaderMixin(_Trainer):
         """A loss that is the batch's own mean gets the batch's share of the step, which for filler is none."""
         if self._step_weight is None or not model.training:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        mean, outputs = super().compute_loss(model, inputs, return_outputs=True)
+        result = super().compute_loss(model, inputs, return_outputs)
+        mean, outputs = result if return_outputs else (result, None)
         share = self._batch_weight / self._step_weight if self._batch_weight else 0
         loss = (mean if self._batch_weight else mean.nan_to_num()) * share * self._later_divisor(num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
@@ -237,6 +238,13 @@ def _stand_in_for_trl(args: Any) -> Any:
         if getattr(args, option, False):
             raise ValueError(f"{option}=True cannot act on a Loader's batches. {fix}, and leave it off.")
     return datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
+
+
+def _countable_for_trl(batch: Mapping[str, Any]) -> Mapping[str, Any]:
+    """TRL counts tokens by a mask or by positions. To a model, a mask of ones is the same as none."""
+    if "attention_mask" in batch or "position_ids" in batch:
+        return batch
+    return {**batch, "attention_mask": torch.ones_like(batch["input_ids"])}
 
 
 class _Stream:

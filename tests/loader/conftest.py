@@ -1,3 +1,5 @@
+import multiprocessing
+
 import pytest
 
 from tests.loader.helpers import FIRST_ID
@@ -14,6 +16,15 @@ def quick_retries(monkeypatch):
 def small_windows(monkeypatch):
     """Windows of about 20 rows a rank, so that a small dataset has many."""
     monkeypatch.setattr(schedule, "WINDOW_BYTES", 20 << 10)
+
+
+@pytest.fixture
+def forked_workers():
+    """For workers that must inherit a patch or a local function. From Python 3.14 on, they do not by default."""
+    method = multiprocessing.get_start_method()
+    multiprocessing.set_start_method("fork", force=True)
+    yield
+    multiprocessing.set_start_method(method, force=True)
 
 
 @pytest.fixture(scope="session")

@@ -55,9 +55,17 @@ def random_dataset(folder, sequence, dtype=np.uint16, has_loss_mask=False):
 def requests(has_loss_mask):
     tokens = [*TRAINING, "targets", *(["loss_mask"] if has_loss_mask else [])]
     others = ["clip", "count", "word", "valid", "__key__", "__index__"]
-    yield {"fields": [*tokens, "attention_mask", *others]}
+    yield {"fields": [*tokens, "attention_mask", *others], "attend_across": True}
     yield {"fields": ["targets", "labels", "valid", "__index__"]}
     yield {"fields": [*tokens, *others], "flatten": True}
+
+
+def epoch_and_filler(url, **settings):
+    """The second of two ranks' batches; and the one that it gets when a single row is left."""
+    loader = Loader(url, 3, rank=1, world_size=2, **settings)
+    batches = list(loader)
+    loader.load_state_dict(loader.state_dict() | {"rows": ROWS - 1})
+    return [*batches, *loader]
 
 
 def plain_row(columns, row, is_valid, sequence, restart):
@@ -99,8 +107,8 @@ def test_every_token_field_is_what_a_plain_loop_gives(tmp_path, monkeypatch, kin
     sequence = SEQUENCES[kind]
     url, columns = random_dataset(tmp_path, sequence, has_loss_mask=has_loss_mask)
     for request in requests(has_loss_mask):
-        batches = list(Loader(url, 3, rank=1, world_size=2, **request))
-        assert len(batches) == 8 and batches[-1]["valid"].tolist() == [False]
+        batches = epoch_and_filler(url, **request)
+        assert len(batches) == 9 and batches[-1]["valid"].tolist() == [False]
         for batch in batches:
             numbers = zip(batch["__index__"].tolist(), batch["valid"].tolist(), strict=True)
             rows = [plain_row(columns, row, is_valid, sequence, "position_ids" in batch) for row, is_valid in numbers]
@@ -140,8 +148,7 @@ def assert_same_batches(found, expected, target):
 def test_a_device_makes_the_batches_that_the_host_makes(tmp_path, target, kind, dtype, has_loss_mask):
     url, _ = random_dataset(tmp_path, SEQUENCES[kind], dtype, has_loss_mask)
     for request in requests(has_loss_mask):
-        settings = {"rank": 1, "world_size": 2, **request}
-        assert_same_batches(list(Loader(url, 3, device=target, **settings)), list(Loader(url, 3, **settings)), target)
+        assert_same_batches(epoch_and_filler(url, device=target, **request), epoch_and_filler(url, **request), target)
 
 
 @pytest.mark.parametrize("kind", ["pack-targets", "fit", "pad", "ragged"])
@@ -233,7 +240,7 @@ def test_a_transform_sees_finished_values_on_the_host_whatever_the_device(packed
     seen = []
 
     def note(values):
-        seen.extend((value.device.type, value.dtype) for value in values.values())
+        seen.extend((values[name].device.type, values[name].dtype) for name in TRAINING)
         return values
 
     found = list(Loader(packed, 4, fields=TRAINING, device="meta", **{keyword: note}))

@@ -34,7 +34,7 @@ def fit(tmp_path):
     return write_dataset(tmp_path, columns, sequence=Sequence("fit", 6, pad_id=0), source_names=["web", "code"])
 
 
-def test_a_default_batch_holds_the_stored_tensors_and_valid(tmp_path):
+def test_a_default_batch_holds_the_stored_tensors_labels_and_valid(tmp_path):
     columns = {
         "input_ids": np.array([[70_000, 2], [3, 4]], np.uint32),
         "prompt_token_len": np.array([1, 2], np.int32),
@@ -44,7 +44,7 @@ def test_a_default_batch_holds_the_stored_tensors_and_valid(tmp_path):
     url = write_dataset(tmp_path, columns, sequence=Sequence("pad", 2))
     [batch] = Loader(url, 2)
     types = {"input_ids": torch.int64, "prompt_token_len": torch.int64, "clip": torch.float16, "valid": torch.bool}
-    assert {name: value.dtype for name, value in batch.items()} == types
+    assert {name: value.dtype for name, value in batch.items()} == types | {"labels": torch.int64}
     assert only_batch(url, [*columns, "__key__", "__index__"]) == {
         **{name: list(column) if name == "word" else column.tolist() for name, column in columns.items()},
         "__key__": ["train_000000000000", "train_000000000001"],
@@ -53,13 +53,14 @@ def test_a_default_batch_holds_the_stored_tensors_and_valid(tmp_path):
 
 
 def test_labels_join_documents_only_while_positions_do_not_restart(fit):
-    assert list(only_batch(fit)) == ["input_ids", "attention_mask", "valid"]
+    assert list(only_batch(fit)) == ["input_ids", "position_ids", "labels", "valid", "use_cache"]
     assert only_batch(fit, ["labels"]) == {"labels": [[1, 2, 3, 4, 5, X], [6, 7, 8, 9, 10, 11]]}
     assert only_batch(fit, ["labels", "targets", "position_ids", "source"]) == {
         "labels": [[X, 2, 3, X, 5, X], [X, 7, X, X, 10, 11]],
         "targets": [[2, 3, X, 5, X, X], [7, X, X, 10, 11, X]],
         "position_ids": [[0, 1, 2, 0, 1, 2], [0, 1, 0, 0, 1, 2]],
         "source": ["code", "web"],
+        "use_cache": False,
     }
 
 
@@ -69,14 +70,14 @@ def test_the_flattened_layout_is_that_of_transformers(fit):
     documents = [{"input_ids": each} for each in ([1, 2, 3], [4, 5], [6, 7], [8], [9, 10, 11])]
     expected = DataCollatorWithFlattening(return_flash_attn_kwargs=True)(documents)
     [batch] = Loader(fit, 2, flatten=True, shuffle=False)
-    torch.testing.assert_close(batch, expected)
+    torch.testing.assert_close(batch, expected | {"use_cache": False})
 
 
 def test_stored_targets_are_a_shifted_copy_and_leave_input_ids_length_long(tmp_path):
     columns = {"input_ids": ids([1, 2, 3, 4], [4, 5, 6, 7]), "document_starts": np.packbits(bits("1001", "1010"), 1)}
     url = write_dataset(tmp_path, columns, sequence=Sequence("pack", 3, targets=True), source_names=["web"])
     [batch] = Loader(url, 2, shuffle=False)
-    assert list(batch) == ["input_ids", "targets", "valid"] and batch["targets"].is_contiguous()
+    assert list(batch) == ["input_ids", "labels", "targets", "valid"] and batch["targets"].is_contiguous()
     assert batch["input_ids"].tolist() == [[1, 2, 3], [4, 5, 6]]
     batch["input_ids"].zero_()
     assert batch["targets"].tolist() == [[2, 3, 4], [5, 6, 7]]
@@ -85,6 +86,7 @@ def test_stored_targets_are_a_shifted_copy_and_leave_input_ids_length_long(tmp_p
         "position_ids": [[0, 1, 2], [0, 1, 0]],
         "attention_mask": [[1, 1, 1], [1, 1, 1]],
         "source": ["web", "web"],
+        "use_cache": False,
     }
 
 
@@ -105,7 +107,7 @@ def test_ragged_rows_are_padded_to_each_batch_and_masked_by_length_not_by_id(tmp
         "labels": [[X, 2, 9], padded(4, X)],
     }
     assert second["labels"].tolist() == [[X, 6]]
-    assert set(only_batch(url)) == {"input_ids", "loss_mask", "attention_mask", "valid"}
+    assert set(only_batch(url)) == {"input_ids", "loss_mask", "attention_mask", "labels", "valid"}
     flat = only_batch(url, flatten=True)
     assert (flat["input_ids"], flat["labels"]) == ([[9, 2, 9, 4, 5, 6]], [[X, 2, 9, X, X, 6]])
     assert flat["cu_seq_lens_q"] == [0, 3, 4, 6]

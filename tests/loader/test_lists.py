@@ -26,7 +26,7 @@ def test_the_order_of_the_urls_matters_only_without_a_shuffle(three):
     head = take(loader, 3)
     swapped.load_state_dict(loader.state_dict())
     assert len(json.dumps(loader.state_dict())) < 1000
-    assert head + epoch_ids(swapped) == epoch_ids(loader)
+    assert head + epoch_ids(swapped) == epoch_ids(Loader(three[1:], 10))
     loader, swapped = Loader(three[1:], 10, shuffle=False), Loader(three[:0:-1], 10, shuffle=False)
     assert epoch_ids(swapped) == [*range(20_000, 20_400), *range(10_000, 10_017)]
     with pytest.raises(DatasetError, match="other data"):

@@ -96,3 +96,19 @@ def test_the_same_model_at_another_path_mixes(tmp_path):
 def test_a_weight_that_gives_no_rows_is_refused(three, weight):
     with pytest.raises(ValueError, match="weight"):
         Loader(Mix({three[0]: 1, three[1]: weight}, 100), 2)
+
+
+def test_a_held_out_split_gives_each_row_once_whatever_the_weights(tmp_path):
+    urls = [write_counting(tmp_path / str(rows), [rows], first=rows, split="validation") for rows in (3, 40)]
+    job = Job(Mix(dict(zip(urls, [9, 1], strict=True)), 1000), 2, 3, split="validation")
+    assert sorted(row for step in job.until(1) for row in step) == [3, 4, 5, *range(40, 80)]
+    assert job.loaders[0].epoch_rows == 43
+
+
+@pytest.mark.parametrize("weight", [0.004, 0.014, 0.016])
+def test_a_small_weight_holds_over_the_epochs_and_across_a_resume(three, weight):
+    mix = Mix({three[0]: 1 - weight, three[2]: weight}, 100)
+    job = Job(mix, 50)
+    rows = np.concatenate([*job.take(101), *Job(mix, 25, 2, state=job.state()).take(99)])
+    small = rows[rows >= 20_000]
+    assert len(small) == len(set(small)) == pytest.approx(10_000 * weight, abs=1)

@@ -111,11 +111,12 @@ def test_a_place_beyond_the_new_epoch_size_starts_the_next_epoch(three):
     assert len(set(head + epoch_ids(loader))) == 700
 
 
-def test_a_new_iterator_restarts_at_the_change_and_workers_give_the_same_rows(three):
+def test_set_epoch_restarts_at_the_change_and_workers_give_the_same_rows(three):
     _, loader = changed(three[0], 20, Mix({three[0]: 1, three[2]: 1}, 400))
     with_workers = Loader(Mix({three[0]: 1, three[2]: 1}, 400), 10, num_workers=2)
     with_workers.load_state_dict(loader.state_dict())
     head = take(loader, 3)
+    loader.set_epoch(0)
     rest = epoch_ids(loader)
     assert (rest[:30], len(rest)) == (head, 200)
     assert epoch_ids(with_workers) == rest

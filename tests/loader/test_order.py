@@ -82,7 +82,7 @@ def test_the_order_of_a_mix_never_changes():
 def test_the_default_buffer_and_the_state_never_change(tmp_path):
     first, second = write_counting(tmp_path / "a", [900, 300], 1000), write_counting(tmp_path / "b", [50], 1000)
     loader = Loader(first, 2)
-    assert next(iter(loader))["input_ids"][:, 0].tolist() == [717, 155]
+    assert next(loader.forever())["input_ids"][:, 0].tolist() == [717, 155]
     assert loader.state_dict() == {
         "version": 1,
         "data": "d70f394b754e43396bf32dfd4fb7e75b",
@@ -94,10 +94,10 @@ def test_the_default_buffer_and_the_state_never_change(tmp_path):
         "buffer_steps": 204,
     }
     loader = Loader(Mix({first: 2, second: 1}, 100_000), 2, seed=5)
-    assert next(iter(loader))["input_ids"][:, 0].tolist() == [975, 7]
+    assert next(loader.forever())["input_ids"][:, 0].tolist() == [975, 7]
     assert older_state(loader, 1) == {
         "version": 1,
-        "data": "3dec633fd44a857d9e1bfecb7468c0b5",
+        "data": "84916c0edc7759fc5cd3789777941b50",
         "shuffle": True,
         "seed": 5,
         "epoch": 0,
@@ -105,6 +105,9 @@ def test_the_default_buffer_and_the_state_never_change(tmp_path):
         "global_batch_size": 2,
         "buffer_steps": 6528,
     }
+    with_rounded_weights = older_state(loader, 1) | {"data": "3dec633fd44a857d9e1bfecb7468c0b5", "rows": 0}
+    loader.load_state_dict(with_rounded_weights)
+    assert next(loader.forever())["input_ids"][:, 0].tolist() == [975, 7]
 
 
 @pytest.mark.parametrize(("global_batch", "buffer_steps"), [(256, 3), (300, 1), (300, 7), (1000, 4), (777, 100)])

@@ -52,7 +52,23 @@ def datasets(draw, largest=40):
     return Data(shards, group, quotas, draw(st.sampled_from([1, 7, 30, 1000])))
 
 
+def step_sizes(rows, global_batch):
+    sizes = [min(global_batch, rows - start) for start in range(0, rows, global_batch)]
+    if len(sizes) > 1 and sizes[-1] < global_batch / 2:
+        both = sizes.pop() + sizes.pop()
+        sizes += [both - both // 2, both // 2]
+    return sizes
+
+
+def with_last_two_steps_joined(steps, epochs):
+    length = len(steps) // epochs
+    by_epoch = [steps[start : start + length] for start in range(0, len(steps), length)]
+    return [step for epoch in by_epoch for step in [*epoch[:-2], list(itertools.chain(*epoch[-2:]))]]
+
+
 def check_exact(data, steps, epochs=1):
+    if any(len(step) > 128 for step in steps):  # Passes are in no order within a wide step, which evening may cut.
+        steps = with_last_two_steps_joined(steps, epochs)
     counts = check_passes(steps, [sum(shards) for shards in data.shards])
     assert [each.sum() for each in counts] == [quota * epochs for quota in data.epoch_quotas]
 
@@ -65,8 +81,7 @@ def test_every_layout_gives_each_row_once_in_the_same_global_batches(data, globa
         job = Job(url, *draw.draw(layouts(global_batch)), **order)
         assert job.until(2) == expected
     check_exact(data, expected, epochs=2)
-    full, odd = divmod(data.size, global_batch)
-    assert [len(step) for step in expected] == ([global_batch] * full + [odd] * (odd > 0)) * 2
+    assert [len(step) for step in expected] == step_sizes(data.size, global_batch) * 2
     assert {len(loader) for loader in job.loaders} == {len(expected) // 2 * job.micro_batches}
     if not order["shuffle"] and not data.quotas:
         stored = [number * FIRST_ID + row for number, size in enumerate(data.epoch_quotas) for row in range(size)]
@@ -79,7 +94,7 @@ def test_workers_change_no_batch_before_or_after_a_resume(data, global_batch, or
     with data.written() as url:
         expected = Job(url, global_batch, **order).until(1)
         job = Job(url, global_batch // 2, 2, num_workers=workers, **order)
-        head = [step for _, step in zip(range(stop), job.steps(), strict=False)]
+        head = job.take(min(stop, len(expected)))
         assert head + Job(url, global_batch, state=job.state(), num_workers=4 - workers, **order).until(1) == expected
 
 
@@ -102,7 +117,7 @@ def test_wide_steps_are_exact_and_resume_on_any_layout(data, global_batch, order
     with data.written() as url, patch.object(wide_mix_order, "ROUND_STEPS", round_steps):
         expected = Job(url, global_batch, **order).until(2)
         job = Job(url, *draw.draw(layouts(global_batch)), **order)
-        head = list(itertools.islice(job.steps(), draw.draw(st.integers(0, 5))))
+        head = job.take(min(draw.draw(st.integers(0, 5)), len(expected)))
         assert head + Job(url, *draw.draw(layouts(global_batch)), state=job.state(), **order).until(2) == expected
     check_exact(data, expected, epochs=2)
 
@@ -115,8 +130,8 @@ def test_changing_the_global_batch_and_buffer_again_and_again_loses_and_repeats_
         for global_batch, count in legs:
             order["shuffle_buffer"] = draw.draw(st.none() | st.integers(1, 90))
             job = Job(url, *draw.draw(layouts(global_batch)), state=state, **order)
-            if job.loaders[0].epoch == 0:
-                steps += [step for _, step in zip(range(count), job.steps(), strict=False)]
+            for _ in range(count):
+                steps += job.take(1) if job.loaders[0].epoch == 0 else []
             state = job.state()
         steps += Job(url, 4, 2, state=state, **order).until(2)
     check_exact(data, steps, epochs=2)

@@ -10,7 +10,7 @@ from PIL import Image
 
 from tests.loader.helpers import Job
 from tests.support.shards import write_counting, write_dataset
-from train_io import Loader
+from train_io import Loader, Mix
 from train_io.format.manifest import Sequence
 from wdsprep.commands.index import index
 
@@ -128,3 +128,25 @@ def test_what_cannot_be_transformed_or_leave_a_worker_is_explained(uneven):
         Loader(uneven, 4, flatten=True, sample_transform=dict)
     with pytest.raises(Exception, match="must pickle, to leave a worker"):
         list(Loader(uneven, 4, num_workers=1, sample_transform=lambda row: {"function": lambda: 0}))
+
+
+def test_each_copy_of_a_row_in_a_mix_gets_its_own_numbers_on_any_ranks(three):
+    def first_draws(batch):
+        return batch["draws"][:, 0].tolist()
+
+    mix, settings = Mix({three[1]: 1}, 120), {"sample_transform": draws, "ids": first_draws}
+    steps = Job(mix, 12, **settings).until(1)
+    assert len(set(itertools.chain(*steps))) == 120
+    assert Job(mix, 4, 3, num_workers=2, **settings).until(1) == steps
+
+
+def worker_info(_):
+    info = torch.utils.data.get_worker_info()
+    return {"worker": (info.id, info.num_workers), "seed": info.seed}
+
+
+def test_each_worker_of_each_rank_knows_its_number_and_has_a_seed_of_its_own(three):
+    loaders = Job(three[2], 8, 2, num_workers=2, sample_transform=worker_info).loaders
+    batches = [batch for loader in loaders for batch in loader]
+    assert {worker for batch in batches for worker in batch["worker"]} == {(0, 2), (1, 2)}
+    assert len({seed for batch in batches for seed in batch["seed"].tolist()}) == 4

@@ -11,7 +11,7 @@ import pytest
 import torch
 
 import wdsprep
-from tests.loader.helpers import Job
+from tests.loader.helpers import Job, take
 from tests.support.planning import older_state
 from tests.support.processes import run_cli
 from tests.support.shards import write_dataset
@@ -44,17 +44,14 @@ def test_every_step_of_an_epoch_and_the_first_of_the_next_is_shown(three):
 
 
 def test_at_an_epochs_end_a_warning_says_how_to_follow_a_changed_batch(three, capsys):
-    first, fields = Loader(three[2], 10), ["input_ids"]
-    next(first.forever())
-    second = Loader(three[2], 6, fields=fields)
-    second.load_state_dict(first.state_dict())
-    list(second)
-    shown(three[2], second.state_dict())
-    assert "began with a global batch of 10" in capsys.readouterr().err
-    advised = Loader(three[2], 6, fields=fields)
-    advised.load_state_dict(second.state_dict())
+    first = Loader(three[2], 10)
+    take(first, len(first))
+    shown(three[2], first.state_dict())
+    assert "with a global batch of 10" in capsys.readouterr().err
+    advised = Loader(three[2], 6)
+    advised.load_state_dict(first.state_dict())
     advised.set_epoch(advised.epoch)
-    assert shown(three[2], advised.state_dict()) == next(second.forever())["input_ids"][:, 0].tolist()
+    assert [shown(three[2], advised.state_dict())] == Job(three[2], 6, state=first.state_dict()).take(1)
     assert not capsys.readouterr().err
 
 

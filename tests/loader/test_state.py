@@ -3,14 +3,14 @@ import shutil
 
 import pytest
 
-from tests.loader.helpers import Job, epoch_ids, real_ids, take
+from tests.loader.helpers import epoch_ids, take
 from tests.support.shards import write_counting
 from train_io import DatasetError, Loader
 
 
 def state_after(url, batches, **settings):
     loader = Loader(url, 100, **settings)
-    take(loader, batches)
+    take(loader.forever(), batches)
     return loader.state_dict()
 
 
@@ -18,16 +18,6 @@ def state_after(url, batches, **settings):
 def epochs(uneven):
     loader = Loader(uneven, 100)
     return [epoch_ids(loader) for _ in range(3)]
-
-
-def test_a_new_iterator_restarts_the_epoch_unless_a_state_was_just_loaded(uneven, epochs):
-    loader = Loader(uneven, 100)
-    assert take(loader, 2) == take(loader, 2) == epochs[0][:200]
-    loader.load_state_dict(loader.state_dict())
-    iter(loader)  # Never used, as trainers do.
-    assert take(loader, 1) == epochs[0][200:300]
-    assert take(loader, 2) == epochs[0][200:400]  # One batch was only a peek.
-    assert epoch_ids(loader) == epochs[0]
 
 
 def test_the_last_batch_finishes_the_epoch_even_if_nobody_asks_for_more(uneven, epochs):
@@ -70,13 +60,6 @@ def test_a_batch_whose_transform_failed_is_not_counted(uneven):
     assert loader.state_dict() == state_after(uneven, 0)
 
 
-def test_a_short_last_step_is_spread_over_ranks_and_micro_batches_with_filler(tmp_path):
-    url = write_counting(tmp_path, [27])
-    last = [list(loader)[-2:] for loader in Job(url, 4, 3, 2, shuffle=False).loaders]
-    assert [[real_ids(batch) for batch in rank] for rank in last] == [[[24], []], [[25], []], [[26], []]]
-    assert all(len(batch["valid"]) == 1 and batch["input_ids"][0, 0] in range(27) for rank in last for batch in rank)
-
-
 def test_drop_last_drops_only_the_short_step_and_another_each_epoch(uneven, epochs):
     loader = Loader(uneven, 100, drop_last=True)
     assert (len(loader), epoch_ids(loader), epoch_ids(loader)) == (10, epochs[0][:1000], epochs[1][:1000])
@@ -106,7 +89,7 @@ def test_a_state_from_other_data_is_refused(uneven, tmp_path):
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"version": 4}, "version 4, newer than the 3 .* Upgrade"),
+        ({"version": 5}, "version 5, newer than the 4 .* Upgrade"),
         ({"version": 3}, "damaged: its data is"),
         ({"version": True}, "no valid version"),
         ({"seed": 4}, "seed=4, and this loader has seed=0"),

@@ -1,11 +1,13 @@
+import itertools
 import json
 
 import numpy as np
 import pytest
 import torch
 
+from tests.loader.chats import write_chats
 from tests.loader.helpers import Job, real_ids, torchrun
-from tests.loader.jobs import kept_labels, mixin_trainers
+from tests.loader.jobs import mean_losses, mixin_trainers
 from tests.support.shards import write_counting, write_dataset
 from train_io import DatasetError, Loader
 from train_io.dataset import Dataset
@@ -13,7 +15,7 @@ from train_io.format.manifest import Sequence
 
 TRAINERS = {"accelerate": 1, "hf_trainer": 2, "lightning": 1}  # And their micro-batches a step.
 RESUMED_STEPS = [2, 4, 6]  # Within the first epoch, on its last step, and within the second.
-# In batches of 3 on two ranks, the last step has one row and one filler.
+# In batches of 3 on two ranks, the last two steps are short.
 HELD_OUT = [np.arange(row, row + 2 + row % 5, dtype=np.uint16) for row in range(1, 14)]
 
 
@@ -21,14 +23,15 @@ HELD_OUT = [np.arange(row, row + 2 + row % 5, dtype=np.uint16) for row in range(
 def fed(tmp_path_factory):
     """The dataset, and for each rank and run the batches that the model saw. One job, as the imports are slow."""
     output = tmp_path_factory.mktemp("trainers")
-    url = write_counting(output / "data", [20, 5])  # Three steps of 8, and one of a single row.
+    url = write_counting(output / "data", [20, 5])  # Steps of 8, 8, 5 and 4 rows.
     ragged = Sequence("ragged", 8, pad_id=0)
     write_dataset(output / "held-out", {"input_ids": HELD_OUT}, sequence=ragged)
-    # A step of 8 rows, and one of 3, in which one of four batches is filler.
+    # In batches of one row, each step has filler.
     inputs, version_2 = {"input_ids": HELD_OUT[:11]}, {"sequence": ragged, "format_version": 2}
-    write_dataset(output / "kept-Trainer", inputs | {"labels": np.arange(11) % 3}, **version_2)
-    translations = inputs | {"labels": HELD_OUT[2:]}
-    write_dataset(output / "kept-Seq2SeqTrainer", translations, kept_sequences={"labels": ragged}, **version_2)
+    write_dataset(output / "uncounted", inputs, **version_2)
+    write_dataset(output / "classifier", inputs | {"labels": np.arange(11) % 3}, **version_2)
+    write_dataset(output / "regression", inputs | {"labels": np.linspace(0, 1, 11, dtype=np.float32)}, **version_2)
+    write_dataset(output / "T5", inputs | {"labels": HELD_OUT[2:]}, kept_sequences={"labels": ragged}, **version_2)
     torchrun(2, "-m", "tests.loader.jobs.trainers", url, output, *RESUMED_STEPS)
     return url, [json.loads((output / f"{rank}.json").read_text()) for rank in range(2)]
 
@@ -86,24 +89,32 @@ def test_evaluation_counts_each_row_once_and_no_filler(fed, kind):
         assert whole["predicted"] == expected
 
 
-@pytest.mark.parametrize("kind", ["Trainer", "Seq2SeqTrainer"])
+@pytest.mark.parametrize("kind", mean_losses.KINDS)
 @pytest.mark.slow
-def test_kept_labels_train_and_evaluate_as_in_one_process_with_whole_steps(fed, kind):
-    url, model = fed[0].parent / f"kept-{kind}", kept_labels.new_model(kind)
-    optimizer, losses = torch.optim.SGD(model.parameters(), kept_labels.LEARNING_RATE), []
-    for batch in Loader(url, 8, fields=kept_labels.FIELDS):
+def test_mean_losses_train_and_evaluate_as_in_one_process_with_whole_steps_and_no_filler(fed, kind):
+    url, model = fed[0].parent / kind, mean_losses.new_model(kind)
+    fields = ["input_ids", "attention_mask", "labels"]
+    optimizer, losses = torch.optim.SGD(model.parameters(), mean_losses.LEARNING_RATE), []
+    for batch in Loader(url, 8, fields=fields):
         loss = model(**batch).loss
         loss.backward()
         optimizer.step()
         optimizer.zero_grad()
         losses.append(loss.item())
-    (all_rows,) = Loader(url, 11, fields=kept_labels.FIELDS)
+    (all_rows,) = Loader(url, 11, fields=fields)
     for runs in fed[1]:
-        run = runs[f"kept labels {kind}"]
+        run = runs[kind]
         assert run["losses"] == pytest.approx(losses, rel=1e-3)
-        assert run["weights"] == pytest.approx(kept_labels.weights_of(model), abs=1e-5)
+        assert run["weights"] == pytest.approx(mean_losses.weights_of(model), abs=1e-5)
         assert run["test_loss"] == pytest.approx(model(**all_rows).loss.item(), rel=1e-4)
         assert run["predictions"] == 11
+
+
+@pytest.mark.slow
+def test_the_accelerate_examples_learning_rate_falls_over_the_whole_run_and_resumes(fed):
+    expected = [1e-3 * (8 - step) / 8 for step in range(8)]
+    for runs, step in itertools.product(fed[1], [0, *RESUMED_STEPS]):
+        assert runs[f"accelerate {step} rates"] == pytest.approx(expected[step:])
 
 
 @pytest.mark.parametrize("wrapper", ["DataLoader", "StatefulDataLoader"])
@@ -161,7 +172,7 @@ def test_the_stock_trainer_names_the_mixin_for_a_loader_and_takes_a_dataset(smal
 @pytest.mark.parametrize(
     ("kind", "loader", "settings", "message"),
     [
-        ("Trainer", {"rank": 0, "world_size": 2}, {}, "split over 2 ranks, and the trainer has 1"),
+        ("Trainer", {"rank": 0, "world_size": 2}, {}, "rank 0 of 2, and the trainer has this process as .* 0 of 1"),
         ("Trainer", {"global_batch_size": 6}, {}, "Give the Loader global_batch_size=4"),
         ("SFTTrainer", {}, {"packing": True}, "the mode pack or fit"),
     ],
@@ -213,3 +224,53 @@ def test_evaluating_the_training_loader_batch_by_batch_leaves_its_place_alone(sm
     before = loader.state_dict()
     assert trainer.evaluate({"own": loader})["eval_own_rows"] == 9
     assert (sorted(rows), loader.state_dict()) == (list(range(9)), before)
+
+
+@pytest.mark.parametrize("kind", ["pack", "fit", "pad", "ragged"])
+def test_sft_trainer_has_the_models_own_loss_on_the_default_fields(tmp_path, kind):
+    url = write_chats(tmp_path, 8, kind) if kind != "pack" else write_counting(tmp_path / "data", [4])
+    trainer = mixin_trainers.new_trainer("SFTTrainer", tmp_path, Loader(url, 8), max_steps=1)
+    expected = trainer.model(**next(iter(Loader(url, 8)))).loss.item()
+    trainer.args.gradient_accumulation_steps = 1
+    assert trainer.train().training_loss == pytest.approx(expected, rel=1e-5)
+
+
+def test_flash_attention_on_several_packed_rows_is_refused(tmp_path):
+    trainer = mixin_trainers.new_trainer("Trainer", tmp_path, Loader(write_chats(tmp_path, 8), 2))
+    trainer.model.config._attn_implementation_internal = "flash_attention_2"
+    with pytest.raises(ValueError, match=r"only in a batch of one row\. Give the Loader flatten=True"):
+        trainer.train()
+
+
+def test_a_trainer_goes_on_after_a_skip_and_repeats_no_row(tmp_path):
+    from transformers import TrainerCallback
+
+    class SkipOnce(TrainerCallback):
+        def on_step_end(self, args, state, control, **_):
+            if state.global_step == 1:
+                loader.skip(1)
+
+    url = write_counting(tmp_path / "data", [12])
+    loader = Loader(url, 2, global_batch_size=4)
+    trainer = mixin_trainers.new_trainer("Trainer", tmp_path, loader)
+    trainer.add_callback(SkipOnce())
+    fed = mixin_trainers.watch(trainer.model)
+    trainer.train()
+    first, _, *later = Job(url, 4).take(7)
+    assert list(itertools.chain(*fed)) == list(itertools.chain(first, *later))
+
+
+def test_under_lightnings_limit_train_batches_each_epoch_has_the_next_rows(uneven, tmp_path):
+    import lightning
+
+    class Module(lightning.LightningModule):
+        def training_step(self, batch):
+            fed.append(real_ids(batch))
+
+        def configure_optimizers(self):
+            return torch.optim.SGD([torch.zeros(1)])
+
+    fed, quiet = [], {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
+    trainer = lightning.Trainer(accelerator="cpu", max_epochs=4, limit_train_batches=3, **quiet)
+    trainer.fit(Module(), Loader(uneven, 200))
+    assert fed == Job(uneven, 200).take(12)

@@ -68,7 +68,7 @@ def test_only_a_run_that_begins_with_shuffled_steps_above_256_rows_has_version_2
     assert [loader.state_dict()["version"] for loader in loaders] == [1, 1, 2]
 
 
-def test_a_run_keeps_its_version_through_epochs_and_batch_sizes(uneven):
+def test_a_run_keeps_its_order_unless_its_batch_grows_above_256_rows(uneven):
     def steps(batch_size, state):
         job = Job(uneven, batch_size, state=state)
         job.loaders[0].set_epoch(1)
@@ -78,9 +78,9 @@ def test_a_run_keeps_its_version_through_epochs_and_batch_sizes(uneven):
     assert steps(100, large) == (steps(100, small)[0], 2)
     shard_rows = np.array([400, 3, 250, 1, 349])
     first_order = [ShuffledOrder(shard_rows, 0, epoch, 300, 4).rows(np.arange(1003)) for epoch in (1, 2)]
-    grown, version = steps(300, small)
-    assert (np.concatenate(grown).tolist(), version) == (np.concatenate(first_order).tolist(), 1)
-    assert grown != steps(300, large)[0]
+    kept, version = steps(300, large | {"version": 1})
+    assert (np.concatenate(kept).tolist(), version) == (np.concatenate(first_order).tolist(), 1)
+    assert steps(300, small) == steps(300, large) != (kept, 2)
 
 
 @pytest.mark.parametrize(("length", "steps"), [(2048, 16), (16_000, 4), (100_000, 1)])

@@ -1,7 +1,9 @@
 import contextlib
 import errno
+import functools
 import gc
 import multiprocessing
+import multiprocessing.reduction
 import os
 import signal
 import subprocess
@@ -10,6 +12,7 @@ import threading
 import time
 from subprocess import PIPE
 
+import numpy as np
 import psutil
 import pytest
 import torch
@@ -75,6 +78,7 @@ def test_workers_last_across_epochs_and_end_with_their_loader(uneven):
     assert set(multiprocessing.active_children()) == others
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_with_no_room_in_shared_memory_workers_say_so_and_go_on(tmp_path, monkeypatch):
     def no_room(*_):
         raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
@@ -100,6 +104,7 @@ def test_closing_and_exiting_do_not_wait_for_a_stalled_store(uneven, upload, s3_
     assert len(workers) == 2 and not any(worker.is_running() for worker in workers)
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_workers_end_when_the_training_process_is_killed(uneven):
     def train(connection):
         batches = Loader(uneven, 4, num_workers=2).forever()
@@ -152,3 +157,40 @@ def test_a_forked_worker_leaves_the_parents_connections_working(tmp_path, upload
     samples = pipeline(url, storage_options=options).map(collect_garbage)
     assert len(list(DataLoader(samples, batch_size=None, num_workers=1, multiprocessing_context="fork"))) == 2
     assert sorted(epoch_ids(Loader(url, 2, storage_options=options, patience=0))) == [0, 1]
+
+
+def note_row(row, folder):
+    (folder / str(int(row["__index__"]))).touch()
+    return {"pixels": np.zeros(100_000, np.uint8)}
+
+
+def test_workers_read_ahead_while_the_trainer_is_busy(uneven, tmp_path, monkeypatch):
+    # From Python 3.14 on, this is set, and multiprocessing's send_handle then waits for the receiver.
+    monkeypatch.setattr(multiprocessing.reduction, "ACKNOWLEDGE", True, raising=False)
+    noting = functools.partial(note_row, folder=tmp_path)
+    batches = iter(Loader(uneven, 16, fields=["__index__"], num_workers=4, sample_transform=noting))
+    next(batches)
+    wait_until(lambda: len(list(tmp_path.iterdir())) >= 8 * 16, "eight batches to be ready", seconds=30)
+
+
+class Garbage:
+    """Only the collector frees it, and it notes the process that does."""
+
+    def __init__(self, folder):
+        self.folder, self.itself = folder, self
+
+    def __del__(self):
+        (self.folder / str(os.getpid())).touch()
+
+
+@pytest.mark.usefixtures("forked_workers")
+def test_a_forked_worker_does_not_free_the_trainers_garbage(three, tmp_path):
+    batches = iter(Loader(three[1], 17, num_workers=1, sample_transform=collect_garbage))
+    gc.disable()
+    try:
+        Garbage(tmp_path)
+        next(batches)
+    finally:
+        gc.enable()
+    gc.collect()
+    assert [path.name for path in tmp_path.iterdir()] == [str(os.getpid())]

@@ -1,13 +1,15 @@
 """What a release stored opens in every later one."""
 
 import json
+import math
 import shutil
 from pathlib import Path
 
 import pytest
 
 import wdsprep
-from tests.stored import make_hashes, make_states, make_v2, make_v3_states
+from tests.loader.helpers import epoch_ids
+from tests.stored import make_hashes, make_states, make_v2, make_v3_states, make_v4_states
 from tests.stored.make import loader_for
 from tests.writer.support import samples_of
 from train_io import DatasetError, Loader
@@ -94,19 +96,29 @@ def test_a_stored_dataset_with_every_kind_of_field_opens_whole_and_its_state_goe
     assert make_v2.next_rows(loader.forever(), len(saved["next"])) == saved["next"]
 
 
+def batches_without_evening(rows, rank, ranks, batch_size):
+    """A rank's part of an epoch's last `rows`, where only the very last step is short, as when they were stored."""
+    steps = [rows[start : start + ranks * batch_size] for start in range(0, len(rows), ranks * batch_size)]
+    return [step[math.ceil(len(step) * rank / ranks) : math.ceil(len(step) * (rank + 1) / ranks)] for step in steps]
+
+
 @pytest.mark.parametrize("version", [1, 2])
 def test_a_stored_state_of_a_large_batch_keeps_its_order_into_the_next_epoch(tmp_path, version):
     states = json.loads((make_states.FOLDER / f"v{version}.json").read_text())
-    for name, loader in make_states.loaders_in(tmp_path).items():
+    for name, data in make_states.data_in(tmp_path).items():
+        loader = Loader(data, 4 * 80, seed=3)
         loader.load_state_dict(states[name]["state"])
-        assert make_states.next_rows(loader.forever(), 20) == states[name]["next"]
-        assert loader.state_dict()["version"] == (version if name == "dataset" else 3)
+        batches = [batch for _ in range(2) for batch in batches_without_evening(epoch_ids(loader), 17, 80, 4)]
+        assert batches[:20] == states[name]["next"]
+        assert loader.state_dict()["version"] == (version if name == "dataset" else STATE_VERSION)
 
 
-@pytest.mark.parametrize("name", make_v3_states.RUNS)
-def test_a_stored_state_of_changed_data_goes_on_and_takes_a_further_change(tmp_path, name):
-    stored = json.loads(make_v3_states.FILE.read_text())[name]
-    *_, last, further = make_v3_states.loaders_in(tmp_path, name)
+@pytest.mark.parametrize(
+    ("maker", "name"), [(maker, name) for maker in (make_v3_states, make_v4_states) for name in maker.RUNS]
+)
+def test_a_stored_state_of_a_changed_run_goes_on_and_takes_a_further_change(tmp_path, maker, name):
+    stored = json.loads(maker.FILE.read_text())[name]
+    *_, last, further = maker.loaders_in(tmp_path, name)
     last.load_state_dict(stored["state"])
     assert make_states.next_rows(last.forever(), len(stored["next"])) == stored["next"]
     further.load_state_dict(stored["state"], allow_new_data=True)

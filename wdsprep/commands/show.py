@@ -93,9 +93,9 @@ def show(
     step, samples = next_step(datasets, found, count), []
     if step.assumed_batch:
         warn(
-            f"the state ends an epoch that began with a global batch of {step.assumed_batch:,}. If the run has changed "
-            "that or shuffle_buffer since, the next epoch has other rows than these: load the state into the run's "
-            "Loader, call set_epoch(loader.epoch), and show its state_dict()."
+            f"the state ends an epoch with a global batch of {step.assumed_batch:,}. If the run has changed that or "
+            "shuffle_buffer since, the next epoch has other rows than these: load the state into the run's Loader, "
+            "call set_epoch(loader.epoch), and show its state_dict()."
         )
     for dataset, number, epoch, position in step.rows:
         sample = printers[dataset].describe(dataset.row(number), row_key(dataset.split, number))

@@ -4,9 +4,10 @@ import sys
 
 from train_io import Loader, schedule
 
+schedule.WINDOW_BYTES = 600 << 10  # The second window is the first to reach the last shard.
+
 if __name__ == "__main__":
     url, endpoint = sys.argv[1:]
-    schedule.WINDOW_BYTES = 600 << 10  # The second window is the first to reach the last shard.
     options = {"endpoint_url": endpoint, "config_kwargs": {"read_timeout": 100}}
     iterators = [
         iter(Loader(url, 8, shuffle=False, num_workers=workers, storage_options=options)) for workers in (1, 1, 0, 0)

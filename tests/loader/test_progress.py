@@ -1,4 +1,4 @@
-"""No call takes a loader back without being asked to. A place is counted here in batches from the run's start."""
+"""No call takes training back without being asked to. A place is counted here in batches from the run's start."""
 
 import itertools
 import pickle
@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 
 from tests.loader.helpers import epoch_ids, real_ids, take
 from tests.support.shards import write_counting
-from train_io import DatasetError, Loader, pipeline
+from train_io import DatasetError, Loader
 
 
 class Outage:
@@ -44,6 +44,71 @@ def at_row(loader, row):
     return loader.state_dict() | {"epoch": 0, "rows": row}
 
 
+@pytest.mark.parametrize("workers", [0, 2])
+def test_after_a_break_the_next_loop_goes_on_and_the_epochs_follow_each_other(uneven, rows, workers):
+    loader, seen = Loader(uneven, 50, num_workers=workers), []
+    for _ in range(6):
+        for step, batch in enumerate(loader, 1):
+            seen += real_ids(batch)
+            if step == 7:
+                break
+    assert (seen, loader.epoch) == (rows[:2006], 2)
+
+
+def test_a_new_loop_starts_again_a_step_that_a_break_left_unfinished(uneven, rows):
+    loader = Loader(uneven, 25, global_batch_size=50)
+    assert (take(loader, 5), take(loader, 2)) == (rows[:125], rows[100:150])
+
+
+def test_a_held_out_split_starts_again_unless_a_state_was_just_loaded(tmp_path):
+    loader = Loader(write_counting(tmp_path, [20], split="validation"), 2, split="validation", shuffle=False)
+    assert take(loader, 3) == take(loader, 3) == list(range(6))
+    loader.load_state_dict(loader.state_dict())
+    assert take(loader, 2) == list(range(6, 10))
+    assert epoch_ids(loader) == list(range(20))
+
+
+def test_set_epoch_starts_an_epoch_again(loader, rows):
+    take(loader, 4)
+    loader.set_epoch(0)
+    assert epoch_ids(loader) == rows[:1003]
+
+
+def test_a_peek_costs_nothing_and_a_loop_of_peeks_is_an_error(loader, rows):
+    start = loader.state_dict()
+    assert real_ids(next(iter(loader))) == rows[:50]
+    assert (loader.state_dict(), take(loader, 2)) == (start, rows[:100])
+    with pytest.raises(RuntimeError, match=r"100 iterators in a row have started at row 100 .* loader\.forever\(\)"):
+        for _ in range(101):
+            next(iter(loader))
+
+
+def test_a_state_that_is_saved_after_a_loops_first_step_counts_that_step(loader):
+    assert next(loader.state_dict()["rows"] for _ in loader) == 50
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_skip_passes_over_steps_and_the_open_loop_and_the_state_follow(uneven, rows, workers):
+    loader = Loader(uneven, 25, global_batch_size=50, num_workers=workers)
+    batches = iter(loader)
+    take(batches, 4)
+    loader.skip(3)
+    assert (loader.state_dict()["rows"], take(batches, 2)) == (250, rows[250:300])
+    loader.skip(17)
+    assert (list(batches), loader.epoch) == ([], 1)
+    loader.set_epoch(1)
+    assert epoch_ids(loader) == rows[1103:2006]
+
+
+def test_a_skip_reads_nothing(tmp_path):
+    loader = Loader(write_counting(tmp_path, [90, 90]), 10, shuffle=False)
+    (tmp_path / "train-000000.tar").unlink()
+    loader.skip(9)
+    assert epoch_ids(loader) == list(range(90, 180))
+    with pytest.raises(ValueError, match="steps is -1"):
+        loader.skip(-1)
+
+
 @pytest.mark.parametrize("loop", [iter, Loader.forever])
 def test_a_peek_after_a_load_leaves_the_loop_at_the_loaded_place(loader, rows, loop):
     loader.load_state_dict(at_row(loader, 600))
@@ -54,7 +119,7 @@ def test_a_peek_after_a_load_leaves_the_loop_at_the_loaded_place(loader, rows, l
 def test_a_peek_does_not_take_the_state_from_the_training_iterator(loader, rows):
     training = iter(loader)
     take(training, 5)
-    assert take(loader, 1) == rows[:50]
+    assert take(loader, 1) == rows[250:300]
     assert loader.state_dict()["rows"] == 250
     assert take(training, 1) == rows[250:300]
 
@@ -133,47 +198,49 @@ class Walker:
     end: int | None  # None for forever().
     is_new: bool = True
     is_open: bool = True
+    target: int | None = None  # Of a jump that it has yet to follow.
 
 
 class Model:
     """The rule of docs/loader.md. An epoch has STEPS batches."""
 
     def __init__(self):
-        self.state = self.without_peek = 0
-        self.bookmark = self.owner = None
-        self.walkers = []
+        self.place, self.peek, self.walkers = 0, None, []
 
-    def start(self, place, forever):
-        self.walkers.append(Walker(place, None if forever else (place // STEPS + 1) * STEPS))
+    @property
+    def state(self):
+        return self.peek.place if self.peek and self.peek.is_open else self.place
 
-    def iter(self):
-        self.start(self.state // STEPS * STEPS if self.bookmark is None else self.bookmark, forever=False)
+    def start(self, forever):
+        if not forever and self.state % STEPS == 0:  # An open loop has had the epoch's last batch.
+            self.move(self.state)
+        self.walkers.append(Walker(self.place, None if forever else self.end_after(self.place)))
 
-    def forever(self):
-        self.start(self.without_peek, forever=True)
-
-    def load(self, place):
-        self.state = self.without_peek = self.bookmark = place
-        self.owner = self.owner if self.owner and self.owner.is_open else None
+    def jump(self, place):
+        self.move(place)
         for walker in self.walkers:
-            walker.place, walker.end = place, walker.end and (place // STEPS + 1) * STEPS
+            walker.target = place
 
-    def fail(self, walker):
-        self.bookmark = walker.place
-        if not (walker.is_new and walker.end):
-            self.state, self.without_peek, self.owner = walker.place, walker.place, None
+    def follow(self, walker):
+        """An iterator learns of a jump when it is next asked. A loop under way ends at one past its epoch."""
+        place, walker.target = walker.target, None
+        if place is not None:
+            walker.is_open = walker.is_new or not walker.end or place < walker.end
+            walker.place, walker.end = place, walker.end and self.end_after(place)
 
     def next(self, walker):
-        is_peek, walker.is_new = walker.is_new and walker.end, False
         walker.place += 1
-        is_last, owner = walker.place % STEPS == 0, self.owner
-        if is_peek and owner and (owner.place != owner.end if owner.is_open else not (owner.end or is_last)):
-            return
-        self.state, self.owner = walker.place, walker
-        if is_last or not is_peek:
-            self.without_peek = walker.place
-        if is_last or self.bookmark != walker.place - 1:
-            self.bookmark = None
+        if walker.is_new and walker.end:
+            self.peek = walker
+        else:
+            self.move(walker.place)
+        walker.is_new = False
+
+    def move(self, place):
+        self.place, self.peek = place, None
+
+    def end_after(self, place):
+        return (place // STEPS + 1) * STEPS
 
 
 @pytest.fixture(scope="module")
@@ -182,13 +249,13 @@ def tiny(tmp_path_factory):
     url = write_counting(tmp_path_factory.mktemp("tiny"), [3 * STEPS - 1])
     loader = Loader(url, 3)
     batches, states = [], [loader.state_dict()]
-    for batch in itertools.islice(loader.forever(), 80):
+    for batch in itertools.islice(loader.forever(), 400):
         batches.append(real_ids(batch))
         states.append(loader.state_dict())
     return url, batches, states
 
 
-CALLS = ["iter", "forever", "peek", "load", "fail", "close", *["next"] * 5]
+CALLS = ["iter", "forever", "peek", "load", "skip", "fail", "close", *["next"] * 5]
 
 
 @settings(max_examples=200, derandomize=True, deadline=None, database=None)
@@ -199,22 +266,19 @@ def test_any_sequence_of_calls_follows_the_rule(tiny, calls):
     loader = Loader(url, 3, transform=outage)
     for call, number in calls:
         if call in ("iter", "forever", "peek"):
-            model.forever() if call == "forever" else model.iter()
+            model.start(forever=call == "forever")
             iterators.append(loader.forever() if call == "forever" else iter(loader))
             number = -1
         elif call == "load":
-            model.load(number)
+            model.jump(number)
             loader.load_state_dict(states[number])
+        elif call == "skip":
+            model.jump(model.state + number)
+            loader.skip(number)
         usable = [pair for pair in zip(model.walkers, iterators, strict=True) if pair[0].is_open]
         walker, iterator = usable[number % len(usable)] if usable else (None, None)
-        if walker and walker.place != walker.end and call == "fail":
-            model.fail(walker)
-            outage.begin()
-            with pytest.raises(DatasetError):
-                next(iterator)
-        elif walker and walker.place != walker.end and call in ("next", "peek"):
-            assert real_ids(next(iterator)) == batches[walker.place]
-            model.next(walker)
+        if walker and call in ("next", "peek", "fail"):
+            check_next_batch(model, walker, iterator, batches, outage if call == "fail" else None)
         if walker and call in ("close", "peek"):
             walker.is_open = False
             iterator.close()
@@ -223,14 +287,18 @@ def test_any_sequence_of_calls_follows_the_rule(tiny, calls):
         assert loader.epoch == model.state // STEPS
 
 
-@pytest.mark.parametrize("name", ["SLURM_NTASKS", "OMPI_COMM_WORLD_SIZE", "PMI_SIZE"])
-def test_several_tasks_without_a_process_group_are_warned_of(uneven, monkeypatch, recwarn, name):
-    monkeypatch.setenv(name, "8")
-    for read in (Loader, pipeline):
-        with pytest.warns(UserWarning, match=f"{name} is 8, but there is no process group"):
-            read(uneven, 4)
-    Loader(uneven, 4, rank=0, world_size=1)
-    monkeypatch.setenv("WORLD_SIZE", "8")
-    monkeypatch.setenv("RANK", "0")
-    Loader(uneven, 4)
-    assert not recwarn
+def check_next_batch(model, walker, iterator, batches, outage):
+    model.follow(walker)
+    if not walker.is_open or walker.place == walker.end:
+        assert next(iterator, None) is None
+        if walker is model.peek:
+            model.move(walker.place)
+        walker.is_open = False
+    elif outage:
+        model.move(walker.place)
+        outage.begin()
+        with pytest.raises(DatasetError):
+            next(iterator)
+    else:
+        assert real_ids(next(iterator)) == batches[walker.place]
+        model.next(walker)

@@ -1,10 +1,11 @@
-"""A classifier and T5 with LoaderMixin, on datasets whose `labels` are kept fields."""
+"""Models with LoaderMixin whose loss is each batch's own mean, as they take no count of the step's labels."""
 
 import torch
 
 from train_io import Loader
 
-FIELDS = ["input_ids", "attention_mask", "labels"]
+KINDS = ["classifier", "regression", "T5", "uncounted"]
+FIELDS = ["input_ids", "attention_mask", "labels", "valid"]
 LEARNING_RATE = 0.1
 
 
@@ -13,12 +14,17 @@ def new_model(kind):
 
     from tests.loader.jobs import mixin_trainers
 
-    if kind == "Seq2SeqTrainer":
-        return mixin_trainers.new_model(kind)
+    if kind == "T5":
+        return mixin_trainers.new_model("Seq2SeqTrainer")
+    if kind == "uncounted":
+        model = mixin_trainers.new_model("Trainer")
+        model.accepts_loss_kwargs = False  # As Gemma 4 has it.
+        return model
     torch.manual_seed(0)
     sizes = {"hidden_size": 8, "intermediate_size": 8, "num_hidden_layers": 1, "num_attention_heads": 2}
     no_dropout = {"hidden_dropout_prob": 0.0, "attention_probs_dropout_prob": 0.0}
-    return BertForSequenceClassification(BertConfig(vocab_size=64, num_labels=3, **sizes, **no_dropout))
+    outputs = 3 if kind == "classifier" else 1
+    return BertForSequenceClassification(BertConfig(vocab_size=64, num_labels=outputs, **sizes, **no_dropout))
 
 
 def weights_of(model):
@@ -31,21 +37,21 @@ def run(kind, url, output):
 
     from train_io.trainers import LoaderMixin
 
-    class Trainer(LoaderMixin, getattr(transformers, kind)):
+    class Trainer(LoaderMixin, transformers.Seq2SeqTrainer if kind == "T5" else transformers.Trainer):
         pass
 
     settings = {"optim": "sgd", "learning_rate": LEARNING_RATE, "lr_scheduler_type": "constant", "max_grad_norm": 0}
-    settings |= {"num_train_epochs": 1, "gradient_accumulation_steps": 2, "logging_steps": 1, "save_strategy": "no"}
+    settings |= {"num_train_epochs": 1, "gradient_accumulation_steps": 4, "logging_steps": 1, "save_strategy": "no"}
     settings |= {"use_cpu": True, "report_to": "none", "disable_tqdm": True}
-    if kind == "Seq2SeqTrainer":
+    if kind == "T5":
         generating = {"predict_with_generate": True, "generation_max_length": 4}
         arguments = transformers.Seq2SeqTrainingArguments(output, **generating, **settings)
     else:
         arguments = transformers.TrainingArguments(output, **settings)
     model = new_model(kind)
-    trainer = Trainer(model=model, args=arguments, train_dataset=Loader(url, 2, global_batch_size=8, fields=FIELDS))
+    trainer = Trainer(model=model, args=arguments, train_dataset=Loader(url, 1, global_batch_size=8, fields=FIELDS))
     trainer.train()
-    prediction = trainer.predict(Loader(url, 2, fields=FIELDS))
+    prediction = trainer.predict(Loader(url, 1, fields=FIELDS))
     return {
         "losses": [entry["loss"] for entry in trainer.state.log_history if "loss" in entry],
         "weights": weights_of(model),
@@ -55,4 +61,4 @@ def run(kind, url, output):
 
 
 def run_all(output):
-    return {f"kept labels {kind}": run(kind, f"{output}/kept-{kind}", output) for kind in ("Trainer", "Seq2SeqTrainer")}
+    return {kind: run(kind, f"{output}/{kind}", output) for kind in KINDS}

@@ -1,0 +1,29 @@
+"""Under torchrun, where pairs of processes share a batch: a Loader with the process's rank, and with the mesh's."""
+
+import json
+import sys
+
+import torch.distributed as dist
+from accelerate import ParallelismConfig
+from accelerate.state import AcceleratorState
+
+from tests.loader.helpers import take
+from train_io import Loader
+
+if __name__ == "__main__":
+    url, size_name = sys.argv[1:]
+    config, refusal = ParallelismConfig(dp_shard_size=2, **{size_name: 2}), ""
+    # An Accelerator would make this state, but takes such a layout only on GPUs.
+    state = AcceleratorState(cpu=True, _from_accelerator=True)
+    state.parallelism_config = config
+    try:
+        iter(Loader(url, 2))
+    except ValueError as error:
+        refusal = str(error)
+    mesh = config.build_device_mesh("cpu")["dp_shard"]
+    rows = take(Loader(url, 2, shuffle=False, rank=mesh.get_local_rank(), world_size=mesh.size()), 1)
+    outcomes = [None] * dist.get_world_size()
+    dist.all_gather_object(outcomes, (refusal, rows))
+    state.print(json.dumps(outcomes))
+    dist.barrier()
+    dist.destroy_process_group()
