@@ -90,6 +90,19 @@ def judge_large_batches(folder: Path) -> None:
         )
 
 
+def judge_a_warm_up(folder: Path) -> None:
+    for name, url in dataset_and_mix(folder, 10**7).items():
+        for ranks, batch_size in ((8, 8), (64, 32)):
+            warm_up = Loader(url, batch_size // 8, rank=0, world_size=ranks)
+            warm_up.skip(5)
+            shares = sum(planned_requests(url, batch_size, 1, ranks, warm_up.state_dict())) / (10**7 * 5120 / ranks)
+            print(
+                f"{name}, 10^7 rows, {ranks} ranks x {batch_size} after five steps of an eighth of that: "
+                f"{shares:.3f} times its share (at most 1.3)",
+                flush=True,
+            )
+
+
 def repeat_shards(dataset: Path, folder: Path, size: int = LONG_EPOCH_BYTES) -> None:
     """A long epoch that needs no disk: a manifest that lists the same shards again and again."""
     manifest = read_manifest(Store(dataset))
@@ -103,7 +116,7 @@ def repeat_shards(dataset: Path, folder: Path, size: int = LONG_EPOCH_BYTES) -> 
 
 
 def watch_an_epoch(folder: Path, batch_size: int) -> str:
-    before, loader = megabytes("VmRSS"), Loader(folder, batch_size, fields=["input_ids"])
+    before, loader = megabytes("VmRSS"), Loader(folder, batch_size)
     fifth = len(loader) // 5
     fifths = [f"{megabytes('VmRSS') - before:.0f}" for step, _ in enumerate(loader, 1) if step % fifth == 0]
     return (
@@ -117,6 +130,7 @@ def main(dataset: str | None = None) -> None:
         write_manifest(Path(huge), SHARDS * SHARD_ROWS, shard_rows=SHARD_ROWS)
         in_new_process(plan_a_resumed_step, Path(huge))
         judge_large_batches(Path(huge))
+        judge_a_warm_up(Path(huge))
         repeat_shards(Path(dataset) if dataset else random_dataset(Path(huge), 30_000_000), Path(long))
         for batch_size in (32, 256, 2048):  # From 256 on, the default shuffle buffer is at its largest.
             in_new_process(watch_an_epoch, Path(long), batch_size)

@@ -96,10 +96,16 @@ def test_a_stored_dataset_with_every_kind_of_field_opens_whole_and_its_state_goe
     assert make_v2.next_rows(loader.forever(), len(saved["next"])) == saved["next"]
 
 
-def batches_without_evening(rows, rank, ranks, batch_size):
-    """A rank's part of an epoch's last `rows`, where only the very last step is short, as when they were stored."""
-    steps = [rows[start : start + ranks * batch_size] for start in range(0, len(rows), ranks * batch_size)]
-    return [step[math.ceil(len(step) * rank / ranks) : math.ceil(len(step) * (rank + 1) / ranks)] for step in steps]
+def batches_without_evening(loader, rank, ranks, count):
+    """From the order of a loader of one rank: what one of `ranks` got in the releases that evened out no steps."""
+    batches = []
+    while len(batches) < count:
+        rows = epoch_ids(loader)
+        for start in range(0, len(rows), loader.batch_size):
+            step = rows[start : start + loader.batch_size]
+            first, stop = (math.ceil(len(step) * each / ranks) for each in (rank, rank + 1))
+            batches.append(step[first:stop] or [step[stop - 1]])  # Or filler.
+    return batches[:count]
 
 
 @pytest.mark.parametrize("version", [1, 2])
@@ -108,21 +114,28 @@ def test_a_stored_state_of_a_large_batch_keeps_its_order_into_the_next_epoch(tmp
     for name, data in make_states.data_in(tmp_path).items():
         loader = Loader(data, 4 * 80, seed=3)
         loader.load_state_dict(states[name]["state"])
-        batches = [batch for _ in range(2) for batch in batches_without_evening(epoch_ids(loader), 17, 80, 4)]
-        assert batches[:20] == states[name]["next"]
+        assert batches_without_evening(loader, 17, 80, 20) == states[name]["next"]
         assert loader.state_dict()["version"] == (version if name == "dataset" else STATE_VERSION)
 
 
-@pytest.mark.parametrize(
-    ("maker", "name"), [(maker, name) for maker in (make_v3_states, make_v4_states) for name in maker.RUNS]
-)
-def test_a_stored_state_of_a_changed_run_goes_on_and_takes_a_further_change(tmp_path, maker, name):
-    stored = json.loads(maker.FILE.read_text())[name]
-    *_, last, further = maker.loaders_in(tmp_path, name)
-    last.load_state_dict(stored["state"])
-    assert make_states.next_rows(last.forever(), len(stored["next"])) == stored["next"]
-    further.load_state_dict(stored["state"], allow_new_data=True)
-    assert make_states.next_rows(further.forever(), len(stored["further"])) == stored["further"]
+@pytest.mark.parametrize("name", make_v3_states.RUNS)
+def test_a_stored_state_of_changed_data_goes_on_and_takes_a_further_change(tmp_path, name):
+    stored = json.loads(make_v3_states.FILE.read_text())[name]
+    rank, ranks, settings = make_v3_states.RUNS[name]
+    *_, last, further = make_v3_states.phases_in(tmp_path)
+    for data, key in ((last, "next"), (further, "further")):
+        loader = Loader(data, 2 * ranks, seed=3, **settings)
+        loader.load_state_dict(stored["state"], allow_new_data=data is further)
+        assert batches_without_evening(loader, rank, ranks, len(stored[key])) == stored[key]
+
+
+@pytest.mark.parametrize("name", make_v4_states.RUNS)
+def test_a_stored_state_of_a_changed_batch_goes_on_and_takes_a_change_of_data(tmp_path, name):
+    stored = json.loads(make_v4_states.FILE.read_text())[name]
+    *_, last, further = make_v4_states.loaders_in(tmp_path, name)
+    for loader, key in ((last, "next"), (further, "further")):
+        loader.load_state_dict(stored["state"], allow_new_data=loader is further)
+        assert make_states.next_rows(loader.forever(), len(stored[key])) == stored[key]
 
 
 def test_every_state_version_is_stored():
