@@ -6,6 +6,8 @@ from tests.loader.helpers import FIRST_ID
 from tests.support.shards import write_counting
 from train_io import client, schedule
 
+multiprocessing.set_forkserver_preload(["train_io.loader"])  # Else each such worker would import torch.
+
 
 @pytest.fixture(autouse=True)
 def quick_retries(monkeypatch):

@@ -25,6 +25,7 @@ def corpora(tmp_path_factory):
     return folder
 
 
+@pytest.mark.usefixtures("forked_workers")
 @pytest.mark.parametrize("page", ["loader.md", "trainers.md", "from-webdataset.md"])
 def test_the_python_examples_run(page, corpora, s3, bucket, monkeypatch):
     from transformers import LlamaConfig, LlamaForCausalLM
@@ -34,7 +35,7 @@ def test_the_python_examples_run(page, corpora, s3, bucket, monkeypatch):
         wdsprep.index(f"{bucket}/photos/*.tar", f"{bucket}/photos")
     monkeypatch.chdir(corpora)
     config = LlamaConfig(vocab_size=50, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
-    names = {"model": LlamaForCausalLM(config), "checkpoint": None}
+    names = {"model": LlamaForCausalLM(config), "checkpoint": None, "__name__": "__main__"}
     examples = re.findall(r"```python\n(.*?)```", (ROOT / "docs" / page).read_text(), re.DOTALL)
     assert examples
     for example in examples:

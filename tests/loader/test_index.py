@@ -143,8 +143,9 @@ BAD_TARS = {
     "not a tar": b"<html>" * 200,
     "empty file": b"",
     "is a link": A + header("b.txt", type=tarfile.LNKTYPE, linkname="a.txt") + END,
-    "the size -512": A + header("b.txt", size=-512) + END,
-    "the size 1,099,511,627,776": header("x", type=tarfile.GNUTYPE_LONGNAME, size=1 << 40) + END,
+    # The newest tarfile refuses these two by itself, in other words.
+    "the size -512|damaged header": A + header("b.txt", size=-512) + END,
+    "the size 1,099,511,627,776|empty header": header("x", type=tarfile.GNUTYPE_LONGNAME, size=1 << 40) + END,
     "hold no samples": tar_member("README", b"") + END,
 }
 

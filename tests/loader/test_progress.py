@@ -135,7 +135,7 @@ def test_forever_goes_on_even_within_a_step_and_past_a_peek(uneven, micro_batche
     assert loader.state_dict() == whole.state_dict()
 
 
-@pytest.mark.usefixtures("small_windows")
+@pytest.mark.usefixtures("small_windows", "forked_workers")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("same_iterator", [False, True])
 def test_after_a_missing_shard_is_back_the_loop_goes_on(tmp_path, same_iterator, workers):

@@ -67,6 +67,10 @@ def test_every_row_seed_and_generator_has_its_own_numbers_and_the_trainers_are_u
     assert len(torch.cat(found).unique()) == 2 * 1003 * 3
 
 
+def with_length(row):
+    return row | {"length": len(row["input_ids"])}
+
+
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize("side", ["left", "right"])
 def test_ragged_rows_come_unpadded_and_are_padded_as_without_a_transform(tmp_path, side, workers):
@@ -75,22 +79,20 @@ def test_ragged_rows_come_unpadded_and_are_padded_as_without_a_transform(tmp_pat
     url = write_dataset(tmp_path, columns, sequence=Sequence("ragged", 8, pad_id=9, padding_side=side))
     fields = [*columns, "attention_mask", "labels", "position_ids", "__index__", "valid"]
 
-    def with_length(row):
-        return row | {"length": len(row["input_ids"])}
-
     transformed = Loader(url, 4, fields=fields, sample_transform=with_length, num_workers=workers)
     for batch, plain in zip(transformed, Loader(url, 4, fields=fields), strict=True):
         assert batch.pop("word") == plain.pop("word")
         torch.testing.assert_close(batch, plain | {"length": plain["attention_mask"].sum(1)})
 
 
+def results(row):
+    number, matrix = int(row["__index__"]), torch.arange(6).reshape(2, 3)
+    halves = {"half": matrix.bfloat16().T, "column": matrix[:1, 1], "empty": torch.zeros(0)}
+    return halves | {"int": number, "float": number / 2, "small": np.uint8(number), "maybe": number or None}
+
+
 @pytest.mark.parametrize("workers", [0, 1])
 def test_results_keep_their_types(tmp_path, workers):
-    def results(row):
-        number, matrix = int(row["__index__"]), torch.arange(6).reshape(2, 3)
-        halves = {"half": matrix.bfloat16().T, "column": matrix[:1, 1], "empty": torch.zeros(0)}
-        return halves | {"int": number, "float": number / 2, "small": np.uint8(number), "maybe": number or None}
-
     url = write_counting(tmp_path, [2])
     [batch] = Loader(url, 2, fields=["__index__"], shuffle=False, sample_transform=results, num_workers=workers)
     assert batch.pop("maybe") == [None, 1]
@@ -105,6 +107,7 @@ def test_results_keep_their_types(tmp_path, workers):
     torch.testing.assert_close(batch, expected)
 
 
+@pytest.mark.usefixtures("forked_workers")
 @pytest.mark.parametrize("workers", [0, 2])
 @pytest.mark.parametrize(
     ("function", "error", "message"),
@@ -123,6 +126,7 @@ def test_a_faulty_transform_is_explained(tmp_path, workers, function, error, mes
     assert loader.state_dict()["rows"] == 0
 
 
+@pytest.mark.usefixtures("forked_workers")
 def test_what_cannot_be_transformed_or_leave_a_worker_is_explained(uneven):
     with pytest.raises(ValueError, match=r"flatten=True joins .* Use transform"):
         Loader(uneven, 4, flatten=True, sample_transform=dict)

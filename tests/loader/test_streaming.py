@@ -144,11 +144,12 @@ def test_a_mix_opens_its_datasets_at_once_with_one_request_each(tmp_path, upload
         assert len(proxy.log) == 9
 
 
+def with_pid(_):
+    return {"pid": os.getpid()}
+
+
 @pytest.mark.parametrize(("batch_size", "shuffle"), [(8, True), (1, True), (8, False)])
 def test_workers_share_the_reading_evenly_and_read_little_twice(large, upload, s3_server, batch_size, shuffle):
-    def with_pid(row):
-        return {"pid": os.getpid()}
-
     with Proxy(s3_server) as proxy:
         settings = {"shuffle": shuffle, "sample_transform": with_pid, "storage_options": proxy.storage_options}
         loader = Loader(upload(large), batch_size, num_workers=2, **settings)

@@ -54,7 +54,7 @@ def test_a_dead_worker_is_an_error(uneven):
     next(batches)
     with pytest.raises(RuntimeError, match="worker"):
         os.kill((set(multiprocessing.active_children()) - others).pop().pid, signal.SIGKILL)
-        for _ in zip(range(1000), batches, strict=False):
+        for _ in zip(range(100_000), batches, strict=False):  # Past all that it had sent.
             pass
     batches.close()
     assert set(multiprocessing.active_children()) == others
@@ -89,6 +89,12 @@ def test_with_no_room_in_shared_memory_workers_say_so_and_go_on(tmp_path, monkey
         assert epoch_ids(Loader(url, 8, num_workers=2)) == epoch_ids(Loader(url, 8))
 
 
+def has_ended(pid):
+    with contextlib.suppress(psutil.NoSuchProcess):
+        return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
+    return True
+
+
 def test_closing_and_exiting_do_not_wait_for_a_stalled_store(uneven, upload, s3_server):
     def stall_the_last_shard(request):
         return "stall" if request.path.endswith("train-000004.tar") else None
@@ -96,12 +102,12 @@ def test_closing_and_exiting_do_not_wait_for_a_stalled_store(uneven, upload, s3_
     with Proxy(s3_server, stall_the_last_shard) as proxy:
         command = [sys.executable, "-m", "tests.loader.jobs.stalled", upload(uneven), proxy.url]
         with subprocess.Popen(command, cwd=ROOT, text=True, stdin=PIPE, stdout=PIPE, stderr=PIPE) as job:
-            assert job.stdout.readline() == "reading\n"
+            workers = [int(pid) for pid in job.stdout.readline().split()]
             wait_until(lambda: len(proxy.requests("GET", "train-000004.tar")) >= 4, "all four iterators to stall")
-            workers, start = psutil.Process(job.pid).children(), time.monotonic()
+            start = time.monotonic()
             assert job.communicate("\n", timeout=120) == ("", "") and job.returncode == 0
             assert time.monotonic() - start < 30  # A stalled request would hold it for its timeout of 100 s.
-    assert len(workers) == 2 and not any(worker.is_running() for worker in workers)
+    assert len(workers) == 2 and all(map(has_ended, workers))
 
 
 @pytest.mark.usefixtures("forked_workers")
@@ -111,11 +117,6 @@ def test_workers_end_when_the_training_process_is_killed(uneven):
         next(batches)
         connection.send([worker.pid for worker in multiprocessing.active_children()])
         signal.pause()
-
-    def has_ended(pid):
-        with contextlib.suppress(psutil.NoSuchProcess):
-            return psutil.Process(pid).status() == psutil.STATUS_ZOMBIE
-        return True
 
     ours, theirs = multiprocessing.Pipe()
     trainer = multiprocessing.get_context("fork").Process(target=train, args=(theirs,))

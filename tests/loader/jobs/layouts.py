@@ -4,8 +4,7 @@ import json
 import sys
 
 import torch.distributed as dist
-from accelerate import ParallelismConfig
-from accelerate.state import AcceleratorState
+from accelerate import Accelerator, ParallelismConfig
 
 from tests.loader.helpers import take
 from train_io import Loader
@@ -13,9 +12,8 @@ from train_io import Loader
 if __name__ == "__main__":
     url, size_name = sys.argv[1:]
     config, refusal = ParallelismConfig(dp_shard_size=2, **{size_name: 2}), ""
-    # An Accelerator would make this state, but takes such a layout only on GPUs.
-    state = AcceleratorState(cpu=True, _from_accelerator=True)
-    state.parallelism_config = config
+    state = Accelerator(cpu=True).state
+    state.parallelism_config = config  # The constructor takes it only on GPUs.
     try:
         iter(Loader(url, 2))
     except ValueError as error:

@@ -1,5 +1,6 @@
-"""Take a batch from four iterators whose next window stalls. After a line of input, close two and exit."""
+"""Take a batch from four iterators whose next window stalls. Print the workers; after input, close two and exit."""
 
+import multiprocessing
 import sys
 
 from train_io import Loader, schedule
@@ -14,7 +15,7 @@ if __name__ == "__main__":
     ]
     for iterator in iterators:
         next(iterator)
-    print("reading", flush=True)
+    print(*(worker.pid for worker in multiprocessing.active_children()), flush=True)
     input()
     for iterator in iterators[::2]:
         iterator.close()
