@@ -25,7 +25,7 @@ def require_packed_answers_apart(codec: Codec, names: Collection[str], place: st
             f"{fault}, as a model that gets an attention_mask ignores where position_ids restart. Remove "
             f"attention_mask from fields: the padding comes last, and needs none. {_ON_PURPOSE}"
         )
-    if "position_ids" not in names and ("labels" in names or "targets" in names):
+    if "position_ids" not in names and any(name in names for name in ("labels", "targets", "loss_mask")):
         raise ValueError(
             f"{fault}, as fields is {list(names)}. Leave fields out; or name position_ids, and no attention_mask. "
             f"{_ON_PURPOSE}"

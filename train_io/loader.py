@@ -19,6 +19,7 @@ from train_io.errors import whole_number
 from train_io.fields import Fields
 from train_io.iterator import Batches, LoaderIterator
 from train_io.layouts import require_data_parallel_rank
+from train_io.lightning_loops import calling_loop
 from train_io.mix import require_same_models
 from train_io.order import make_key
 from train_io.patience import DEFAULT_PATIENCE
@@ -86,7 +87,7 @@ class Loader(IterableDataset[Any]):
         patience: float = DEFAULT_PATIENCE,
     ) -> None:
         self.rank, self.world_size = find_rank(rank, world_size)
-        self._rank_was_given = rank is not None
+        self._rank_was_given, self.attend_across = rank is not None, attend_across
         workers = whole_number("num_workers", num_workers, 0)
         if flatten and sample_transform is not None:
             raise ValueError("flatten=True joins a batch's rows, so sample_transform would have none. Use transform.")
@@ -171,11 +172,18 @@ class Loader(IterableDataset[Any]):
 
     def __iter__(self) -> LoaderIterator:
         """The rest of the epoch, from the last whole step received. A held-out split begins its epoch again."""
-        return self._iterator(self._progress.start_epoch())
+        progress, lightning = self._progress, calling_loop()
+        if lightning and lightning.repeats_its_batches:
+            progress = Progress(self._schedule, restarts=True)
+        elif lightning:
+            lightning.restore(self)
+            if lightning.is_limited:
+                return self.forever()
+        return self._new_iterator(progress, progress.start_epoch())
 
     def forever(self) -> LoaderIterator:
         """From the last batch received, epoch after epoch, with no pause between them."""
-        return self._iterator(self._progress.go_on())
+        return self._new_iterator(self._progress, self._progress.go_on())
 
     def pipeline(self) -> FluidPipeline:
         """The stages that give the rest of this epoch's batches, before `transform`. Running it moves no state."""
@@ -204,7 +212,8 @@ class Loader(IterableDataset[Any]):
                 "fields, and leave out the rows where it is false; or set drop_last=True."
             )
 
-    def _iterator(self, cursor: Cursor) -> LoaderIterator:
+    def _new_iterator(self, progress: Progress, cursor: Cursor) -> LoaderIterator:
+        """Not called `_iterator`, which Lightning sets to None."""
         refuse_harmful_wrappers(self)
         if not self._rank_was_given and (now := find_rank()) != (self.rank, self.world_size):
             raise RuntimeError(
@@ -213,7 +222,7 @@ class Loader(IterableDataset[Any]):
             )
         require_data_parallel_rank(self.rank, self.world_size)
         read = functools.partial(self._batches, forever=cursor.is_endless)
-        return LoaderIterator(self._progress, cursor, read, self.micro_batches)
+        return LoaderIterator(progress, cursor, read, self.micro_batches)
 
     def _batches(self, start: State, forever: bool) -> Batches:
         if self._device is not None and self._device.type in DERIVING_DEVICES and self._planning_stage is not None:

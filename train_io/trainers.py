@@ -1,7 +1,8 @@
 """Loaders as the datasets of Hugging Face's Trainer, Seq2SeqTrainer and TRL's SFTTrainer."""
 
+import functools
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -12,6 +13,7 @@ from train_io.checkpoints import TRAINER_KEY
 from train_io.evaluation import Evaluation, without_valid
 from train_io.layouts import SEQUENCE_PARALLEL, Layout
 from train_io.loader import Loader
+from train_io.model_checks import require_documents_apart
 from train_io.tokens import IGNORED
 
 if TYPE_CHECKING:
@@ -34,6 +36,7 @@ class LoaderMixin(_Trainer):
     # Of the step and the batch under way, where the loss is each batch's own mean.
     _step_weight: torch.Tensor | None = None
     _batch_weight = 0
+    _is_filler = False  # Whether the batch under way is.
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         given = dict(zip(("model", "args", "data_collator", "train_dataset"), arguments, strict=False)) | settings
@@ -46,6 +49,8 @@ class LoaderMixin(_Trainer):
         super().__init__(*arguments, **settings)
         if self._stand_in is not None:
             self.train_dataset = given["train_dataset"]
+        # Around a subclass's own compute_loss too, which is given no `valid`.
+        self.compute_loss = functools.partial(self._loss_without_filler, self.compute_loss)  # type: ignore[method-assign]
         self._keep_place = _KeepPlace(self)
         self.add_callback(self._keep_place)
 
@@ -97,7 +102,8 @@ class LoaderMixin(_Trainer):
 
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **settings: Any) -> Any:
         if isinstance(self.train_dataset, Loader):
-            self._require_documents_apart(inputs)
+            self._require_documents_apart(self.train_dataset, inputs)
+            self._is_filler = _is_filler(inputs)
             self._batch_weight = 0 if self._step_weight is None else self._weight_of(inputs)
             inputs = without_valid(inputs if self._stand_in is None else _countable_for_trl(inputs))
         return super().training_step(model, inputs, *arguments, **settings)
@@ -105,7 +111,7 @@ class LoaderMixin(_Trainer):
     def compute_loss(
         self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
     ) -> Any:
-        """A loss that is the batch's own mean gets the batch's share of the step, which for filler is none."""
+        """A loss that is the batch's own mean gets the batch's share of the step."""
         if self._step_weight is None or not model.training:
             return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
         result = super().compute_loss(model, inputs, return_outputs)
@@ -113,6 +119,12 @@ class LoaderMixin(_Trainer):
         share = self._batch_weight / self._step_weight if self._batch_weight else 0
         loss = (mean if self._batch_weight else mean.nan_to_num()) * share * self._later_divisor(num_items_in_batch)
         return (loss, outputs) if return_outputs else loss
+
+    def _loss_without_filler(self, compute_loss: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
+        """Filler still takes its backward pass, which the other ranks wait for."""
+        is_filler, self._is_filler = self._is_filler, False
+        loss = compute_loss(*arguments, **settings)
+        return loss.nan_to_num() * 0 if is_filler else loss
 
     def _loss_uses(self, label_count: Any) -> bool:
         """Of transformers' models, only causal language models all use the count. BERT and T5 discard it."""
@@ -124,7 +136,7 @@ class LoaderMixin(_Trainer):
         """The count of what a batch's loss is a mean over: its labels, or else its rows."""
         if not isinstance(batch, Mapping):
             return 1
-        if "valid" in batch and not batch["valid"].any():
+        if _is_filler(batch):
             return 0
         labels = batch.get("labels")
         if not torch.is_tensor(labels):
@@ -146,20 +158,16 @@ class LoaderMixin(_Trainer):
         layout = Layout.of_peers("the trainer", self.args.process_index, self.args.world_size, peers)
         layout.require(loader.rank, loader.world_size)
 
-    def _require_documents_apart(self, batch: Any) -> None:
+    def _require_documents_apart(self, loader: Loader, batch: Any) -> None:
         if not isinstance(batch, Mapping) or "use_cache" not in batch:  # Its positions do not restart.
             return
-        is_flat = "cu_seq_lens_q" in batch
-        if is_flat and self.args.n_gpu > 1:
+        if "cu_seq_lens_q" in batch and self.args.n_gpu > 1:
             raise ValueError(
                 f"one process has {self.args.n_gpu} GPUs, and DataParallel would cut up the lengths of a flattened "
                 "batch. Start the job with torchrun, or choose one GPU with CUDA_VISIBLE_DEVICES."
             )
-        attention = getattr(getattr(self.model, "config", None), "_attn_implementation", None) or ""
-        if not is_flat and "flash" in attention and len(batch["position_ids"]) > 1:
-            raise ValueError(
-                f"{attention} keeps packed documents apart only in a batch of one row. Give the Loader flatten=True."
-            )
+        if not loader.attend_across:
+            require_documents_apart(self.model, batch)
 
     # Evaluation.
 
@@ -202,16 +210,18 @@ class LoaderMixin(_Trainer):
     def prediction_step(self, model: Any, inputs: Any, *arguments: Any, **settings: Any) -> Any:
         if self._evaluation is None:
             return super().prediction_step(model, inputs, *arguments, **settings)
-        self._require_documents_apart(inputs)
+        self._require_documents_apart(self._evaluation.loader, inputs)
         weight = self._weight_of(inputs)  # Before a trainer can take the labels out.
         loss, *outputs = super().prediction_step(model, inputs, *arguments, **settings)
         if loss is not None:
             self._evaluation.add_loss(loss, weight)
         return loss, *outputs
 
-    def _get_num_items_in_batch(self, *arguments: Any, **settings: Any) -> Any:
-        """Without a count over all ranks, a batch's loss is its own mean, which is what `add_loss` takes."""
-        return None if self._evaluation is not None else super()._get_num_items_in_batch(*arguments, **settings)
+    def _get_num_items_in_batch(self, batch_samples: list[Any], *arguments: Any, **settings: Any) -> Any:
+        if self._evaluation is not None:  # A batch's loss is then its own mean, which is what `add_loss` takes.
+            return None
+        counted = [_uncounted_if_filler(batch) for batch in batch_samples]
+        return super()._get_num_items_in_batch(counted, *arguments, **settings)
 
     # TRL would tokenize, pack and inspect a dataset.
 
@@ -223,6 +233,17 @@ class LoaderMixin(_Trainer):
     def _reject_skip_prepare_without_labels(self, datasets: Mapping[str, Any], *arguments: Any) -> None:
         others = {name: dataset for name, dataset in datasets.items() if not isinstance(dataset, Loader)}
         super()._reject_skip_prepare_without_labels(others, *arguments)
+
+
+def _is_filler(batch: Any) -> bool:
+    return isinstance(batch, Mapping) and "valid" in batch and not batch["valid"].any()
+
+
+def _uncounted_if_filler(batch: Any) -> Any:
+    """A label that is a fraction stays that of the row that fills in, and Trainer would count it."""
+    if _is_filler(batch) and torch.is_tensor(batch.get("labels")):
+        return {**batch, "labels": torch.full_like(batch["labels"], IGNORED)}
+    return batch
 
 
 def _stand_in_for_trl(args: Any) -> Any:
@@ -285,7 +306,7 @@ class _KeepPlace(TrainerCallback):
                 "the checkpoint has no Loader's place, so rows would be repeated. Resume from one that was saved with "
                 "LoaderMixin, or set ignore_data_skip=True to start its epoch again."
             )
-        elif not loader.data_changes:
+        elif state.global_step and not loader.data_changes:
             loader.set_epoch(int(state.epoch or 0))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:

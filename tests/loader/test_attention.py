@@ -42,6 +42,7 @@ def test_packed_chats_do_not_see_each_other(chats, settings):
         (["input_ids", "labels"], "Leave fields out; or name position_ids, and no attention_mask"),
         (["input_ids", "attention_mask", "labels"], "Leave fields out"),
         (["input_ids", "targets"], "Leave fields out"),
+        (["input_ids", "attention_mask", "loss_mask"], "Leave fields out"),
         (["input_ids", "attention_mask", "labels", "position_ids"], "Remove attention_mask from fields"),
     ],
 )

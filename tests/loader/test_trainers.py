@@ -1,3 +1,4 @@
+import functools
 import itertools
 import json
 
@@ -260,17 +261,76 @@ def test_a_trainer_goes_on_after_a_skip_and_repeats_no_row(tmp_path):
     assert list(itertools.chain(*fed)) == list(itertools.chain(first, *later))
 
 
-def test_under_lightnings_limit_train_batches_each_epoch_has_the_next_rows(uneven, tmp_path):
-    import lightning
+def test_a_new_trainer_goes_on_from_where_the_loader_stands(uneven, tmp_path):
+    loader, rows = Loader(uneven, 2, global_batch_size=4, fields=["input_ids", "labels"]), []
+    loader.set_epoch(1)
+    expected = Job(uneven, 4, state=loader.state_dict()).take(2)
+    for _ in range(2):
+        trainer = mixin_trainers.new_trainer("Trainer", tmp_path, loader, max_steps=1)
+        trainer.model.resize_token_embeddings(1003)
+        fed = mixin_trainers.watch(trainer.model)
+        trainer.train()
+        rows.append(list(itertools.chain(*fed)))
+    assert rows == expected
 
-    class Module(lightning.LightningModule):
-        def training_step(self, batch):
-            fed.append(real_ids(batch))
 
-        def configure_optimizers(self):
-            return torch.optim.SGD([torch.zeros(1)])
+@pytest.mark.parametrize("way", ["compute_loss_func", "subclass"])
+def test_filler_has_no_part_in_a_users_own_loss(tmp_path, way):
+    import transformers
 
-    fed, quiet = [], {"logger": False, "enable_checkpointing": False, "enable_progress_bar": False}
-    trainer = lightning.Trainer(accelerator="cpu", max_epochs=4, limit_train_batches=3, **quiet)
-    trainer.fit(Module(), Loader(uneven, 200))
-    assert fed == Job(uneven, 200).take(12)
+    from train_io.trainers import LoaderMixin
+
+    def squared_error(outputs, labels, num_items_in_batch):
+        return ((outputs.logits[:, 0] - labels) ** 2).sum() / num_items_in_batch
+
+    class Plain(LoaderMixin, transformers.Trainer): ...
+
+    class Subclass(Plain):
+        def compute_loss(self, model, inputs, return_outputs=False, num_items_in_batch=None):
+            return squared_error(model(**inputs), inputs["labels"], num_items_in_batch)
+
+    columns = {"input_ids": np.array([[3, 4]], np.uint16), "labels": np.array([2.5], np.float32)}
+    url = write_dataset(tmp_path, columns, sequence=Sequence("pad", 2), format_version=2)
+    model, loader = mean_losses.new_model("regression"), Loader(url, 1, global_batch_size=2)
+    calls, expected = [], model(**next(iter(loader))).loss.item()
+    model.register_forward_hook(lambda _, __, outputs: outputs.logits.register_hook(calls.append) and None)
+    arguments = mixin_trainers.arguments_for("Trainer", tmp_path, max_steps=1)
+    make = Subclass if way == "subclass" else functools.partial(Plain, compute_loss_func=squared_error)
+    assert make(model, arguments, train_dataset=loader).train().training_loss == pytest.approx(expected)
+    assert [bool(gradient.any()) for gradient in calls] == [True, False]
+
+
+@pytest.mark.parametrize(
+    ("family", "settings", "reason"),
+    [
+        ("bloom", {}, "takes no position_ids"),
+        ("lfm2", {"layer_types": ["conv", "full_attention"], "num_key_value_heads": 2}, "has layers of the type conv"),
+    ],
+)
+def test_a_model_that_would_ignore_the_restarts_is_refused_unless_that_is_meant(tmp_path, family, settings, reason):
+    from transformers import AutoConfig, AutoModelForCausalLM
+
+    def train(**keywords):
+        trainer = mixin_trainers.new_trainer("Trainer", tmp_path, Loader(url, 1, **keywords), model=model, max_steps=1)
+        return trainer.train().training_loss
+
+    sizes = {"vocab_size": 14, "hidden_size": 8, "num_hidden_layers": 2, "num_attention_heads": 2}
+    model = AutoModelForCausalLM.from_config(AutoConfig.for_model(family, **sizes, **settings))
+    url = write_chats(tmp_path, 6)
+    for flatten in (False, True):
+        with pytest.raises(ValueError, match=f"{reason}, so .* mode ragged.* attend_across=True"):
+            train(flatten=flatten)
+        assert train(flatten=flatten, attend_across=True) > 0
+
+
+def test_flattened_batches_are_refused_where_one_process_has_several_gpus(small, tmp_path):
+    trainer = mixin_trainers.new_trainer("Trainer", tmp_path, Loader(small, 2, flatten=True))
+    trainer.args._n_gpu = 2
+    with pytest.raises(ValueError, match=r"DataParallel would cut up .* torchrun"):
+        trainer.training_step(trainer.model, next(iter(trainer.train_dataset)))
+
+
+def test_a_checkpoint_between_the_two_short_steps_needs_the_same_global_batch(small, tmp_path):
+    mixin_trainers.new_trainer("Trainer", tmp_path, Loader(small, 2, global_batch_size=4)).train()
+    with pytest.raises(ValueError, match=r"between an epoch's two short steps.* global_batch_size=4"):
+        mixin_trainers.new_trainer("Trainer", tmp_path, Loader(small, 2)).train(str(tmp_path / "checkpoint-2"))

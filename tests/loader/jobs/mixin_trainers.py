@@ -35,7 +35,7 @@ def arguments_for(kind, output, **settings):
     return transformers.TrainingArguments(str(output), **settings)
 
 
-def new_trainer(kind, output, train_dataset, eval_dataset=None, compute_metrics=None, **settings):
+def new_trainer(kind, output, train_dataset, eval_dataset=None, compute_metrics=None, model=None, **settings):
     import tokenizers
     import transformers
 
@@ -50,7 +50,7 @@ def new_trainer(kind, output, train_dataset, eval_dataset=None, compute_metrics=
 
     words = tokenizers.Tokenizer(tokenizers.models.WordLevel({str(id_): id_ for id_ in range(64)}, "0"))
     return Trainer(
-        model=new_model(kind),
+        model=model or new_model(kind),
         args=arguments_for(kind, output, **settings),
         train_dataset=train_dataset,
         eval_dataset=eval_dataset,
