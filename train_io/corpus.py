@@ -30,7 +30,7 @@ class Corpus:
         self.kind, urls = _kind_and_urls(data)
         self.is_held_out = split != "train"
         listed = _open_all(urls, lambda each: Dataset(each, split, options, patience=patience))
-        self.rounded_fingerprint = _rounded_fingerprint(listed, data) if isinstance(data, Mix) else None
+        self.fingerprint_before_v4 = _fingerprint_before_v4(listed, data) if isinstance(data, Mix) else None
         if self.kind == "mix" and self.is_held_out:  # Weights would count some rows many times, and others never.
             self.kind, listed = "list", list({dataset.fingerprint: dataset for dataset in listed}.values())
         if self.kind == "list" and any(map(len, listed)):  # A later dataset may add nothing to a split.
@@ -74,16 +74,15 @@ class Corpus:
         in_order = tuple(members[number] for number in self._numbers(shuffle))
         return Phase(self.kind, in_order, self.row_bytes, period=self._period)
 
-    def rounded_phase(self) -> Phase:
-        """The first phase of a state that has the `rounded_fingerprint`."""
+    def phase_before_v4(self) -> Phase:
+        """The first phase of a state that has the `fingerprint_before_v4`."""
         return Phase("mix", tuple(map(Member, self.shards, self._rounded_quotas)), self.row_bytes)
 
     def fingerprint(self, shuffle: bool) -> str:
         """Saved states hold it, so it can never change. A list of one dataset is that dataset."""
         fingerprints = [self.datasets[number].fingerprint for number in self._numbers(shuffle)]
         if self.kind == "mix":
-            quotas = list(zip(fingerprints, self._quotas, strict=True))
-            return json_checksum(quotas if self._period == 1 else [quotas, self._period])
+            return json_checksum([list(zip(fingerprints, self._quotas, strict=True)), self._period])
         return fingerprints[0] if len(fingerprints) == 1 else json_checksum(fingerprints)
 
     def _numbers(self, shuffle: bool) -> Sequence[int]:
@@ -129,7 +128,7 @@ def _sorted(datasets: Sequence[Dataset], weights: Sequence[float]) -> tuple[list
     return [dataset for dataset, _ in pairs], [weight for _, weight in pairs]
 
 
-def _rounded_fingerprint(listed: Sequence[Dataset], mix: Mix) -> str:
+def _fingerprint_before_v4(listed: Sequence[Dataset], mix: Mix) -> str:
     """What states up to version 3 hold: of the weights as whole rows of one epoch, and on a held-out split too."""
     datasets, weights = _sorted(listed, list(mix.weights.values()))
     fingerprints = [dataset.fingerprint for dataset in datasets]

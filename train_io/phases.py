@@ -104,9 +104,16 @@ def on_new_batch(state: State, shards: Shards) -> State:
         quotas = order.quotas_left(state.rows - state.epoch_start)
     else:
         quotas = [state.phase.epoch_rows - state.rows]
-    changed = on_new_data(state, state, shards)
+    changed = on_new_data(state, state, shards)  # Each pass goes on as it would under new weights.
     phase = replace(changed.phase, batch_changes=state.phase.batch_changes + 1, first_quotas=tuple(quotas))
-    return replace(changed, phase=phase)
+    return replace(changed, phase=phase, past=(*state.past, _stop_at(state)))  # All, for `without_batch_changes`.
+
+
+def without_batch_changes(run: State, epoch: int) -> State:
+    """`run` in the phase that it had before any changes of the batch within `epoch` or later."""
+    while run.phase.began_with_new_batch and run.phase.first_epoch >= epoch:
+        run = replace(run, phase=run.past[-1].phase, past=run.past[:-1])
+    return run
 
 
 @dataclass(frozen=True)
@@ -134,7 +141,7 @@ def _order(state: State, shards: Shards, unseen: Mapping[str, Stretches]) -> Res
     if phase.kind != "mix" and len(quotas) == 1:
         if not state.epoch_start:
             return ShuffledOrder(shard_rows[0], *settings, width)
-        if phase.first_quotas:
+        if phase.began_with_new_batch:
             rest = unseen.get(phase.members[0].name)
             return ShuffledOrder(shard_rows[0], *settings, width, first_turn=state.epoch_start, unseen=rest)
     streams = Streams(
@@ -153,7 +160,7 @@ def _quotas(phase: Phase, epoch: int) -> list[int]:
     """Each member's rows in the phase's part of an epoch."""
     if not phase.start_in(epoch):
         return _rows_in_epochs(phase, epoch, epoch + 1)
-    if phase.first_quotas:
+    if phase.began_with_new_batch:
         return list(phase.first_quotas)
     if phase.kind == "mix":
         return apportion([member.quota for member in phase.members], phase.epoch_rows - phase.first_row)

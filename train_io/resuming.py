@@ -16,9 +16,9 @@ def resumed(saved: Any, schedule: Schedule, allow_new_data: bool) -> State:
     corpus, fresh = schedule.corpus, schedule.first
     state = parse_state(saved, _first_phases(corpus) | {fresh.data: fresh.phase})
     _require_same_shuffle(state, fresh)
-    if state.data == corpus.rounded_fingerprint and corpus.is_held_out:  # Its place counts rows that came many times.
+    if state.data == corpus.fingerprint_before_v4 and corpus.is_held_out:  # Its place counts rows that came many times.
         return schedule.start_of(state.epoch, fresh)
-    if state.data not in (fresh.data, corpus.rounded_fingerprint):
+    if state.data not in (fresh.data, corpus.fingerprint_before_v4):
         _require_allowed_change(state, schedule, allow_new_data)
         state = on_new_data(state, replace(fresh, order_version=schedule.order_version_of(state)), corpus.shards)
     elif _needs_new_layout(state, schedule.step_rows):
@@ -29,15 +29,16 @@ def resumed(saved: Any, schedule: Schedule, allow_new_data: bool) -> State:
 
 def _first_phases(corpus: Corpus) -> dict[str, Phase]:
     phases = {dataset.fingerprint: lone_phase(dataset) for dataset in corpus.datasets}
-    if corpus.rounded_fingerprint and not corpus.is_held_out:
-        phases[corpus.rounded_fingerprint] = corpus.rounded_phase()
+    if corpus.fingerprint_before_v4 and not corpus.is_held_out:
+        phases[corpus.fingerprint_before_v4] = corpus.phase_before_v4()
     return phases
 
 
 def _needs_new_layout(state: State, step_rows: int) -> bool:
-    """Less than a step is cheap to read as it lies."""
+    """Less than a step is cheap to read as it lies. An earlier release may have stopped within a step of its order."""
     has_steps_on_both_sides = state.epoch_start < state.rows <= state.phase.epoch_rows - state.global_batch_size
-    return state.shuffle and step_rows != state.global_batch_size and has_steps_on_both_sides
+    is_between_steps = (state.rows - state.epoch_start) % state.global_batch_size == 0
+    return state.shuffle and step_rows != state.global_batch_size and has_steps_on_both_sides and is_between_steps
 
 
 def _require_allowed_change(state: State, schedule: Schedule, allow_new_data: bool) -> None:

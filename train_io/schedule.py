@@ -12,6 +12,7 @@ from train_io.corpus import Corpus
 from train_io.errors import whole_number
 from train_io.format.index import BLOCK_BYTES
 from train_io.order import LANE_BYTES, MAX_LANES, MIN_ROW_BYTES, Order
+from train_io.phases import without_batch_changes
 from train_io.state import MAX_GLOBAL_BATCH, WIDE_ORDER, State
 
 REMOTE_LANE_BYTES = 8 << 20  # A request costs about as much as fetching 1 MiB more.
@@ -124,10 +125,8 @@ class Schedule:
         return replace(run, epoch=epoch, rows=run.phase.start_in(epoch), buffer_steps=buffer_steps)
 
     def rewound(self, epoch: int, run: State) -> State:
-        """`start_of` an epoch; but before, and not at, a change of the batch size alone."""
-        if run.phase.start_in(epoch) and not run.phase.data_changes:
-            run = replace(run, phase=self.first.phase, past=())
-        return self.start_of(epoch, run)
+        """The start of an epoch that the run may have begun. A change of the batch within it does not shorten it."""
+        return self.start_of(epoch, without_batch_changes(run, epoch))
 
     def order_version_of(self, run: State) -> int:
         """A run keeps its order, unless its batch has grown to need the one for large batches."""

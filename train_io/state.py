@@ -2,8 +2,8 @@
 
 | version | saved by | `data` holds |
 | 1, 2 | a run on one dataset; and in earlier releases, one on a Mix | the data's fingerprint |
-| 3 | in earlier releases, what saves version 4 | that, and the phases of phases.py |
-| 4 | a run on a list or a Mix, or one whose data or batch size has changed | the same, with more fields |
+| 3 | in earlier releases, a run on a list or a Mix, or one whose data has changed | that, and the phases of phases.py |
+| 4 | such a run, or one whose global batch has changed | the same, with more fields |
 
 All versions have the same keys, and no dict within, since torch.distributed.checkpoint loads only the keys that a new
 loader's state has.
@@ -56,6 +56,10 @@ class Phase(Struct, frozen=True, array_like=True):
     @property
     def epoch_rows(self) -> int:
         return sum(member.quota for member in self.members) // self.period
+
+    @property
+    def began_with_new_batch(self) -> bool:
+        return bool(self.first_quotas)
 
     @property
     def data_changes(self) -> int:

@@ -58,3 +58,31 @@ def test_set_epoch_goes_back_before_the_change_and_later_epochs_are_those_of_a_r
     assert epoch_ids(second) == epochs[1]
     second.set_epoch(0)
     assert epoch_ids(second) == epochs[0]
+
+
+def test_set_epoch_undoes_a_change_of_the_batch_and_no_earlier_change(three):
+    def loader_after(state, batch_size):
+        loader = Loader(Mix({three[0]: 1, three[2]: 1}, 200), batch_size)
+        loader.load_state_dict(state, allow_new_data=True)
+        return loader
+
+    first = Loader(three[0], 4)
+    take(first, 3)
+    new_data = loader_after(first.state_dict(), 4)
+    take(new_data, 3)
+    larger = loader_after(new_data.state_dict(), 8)
+    larger.skip(22 + 25)
+    expected = epoch_ids(loader_after(larger.state_dict(), 20))
+    take(larger, 5)
+    largest = loader_after(larger.state_dict(), 20)
+    take(largest, 2)
+    largest.set_epoch(2)
+    assert (epoch_ids(largest), largest.data_changes) == (expected, 1)
+
+
+def test_a_state_from_within_a_step_of_its_order_keeps_that_order(three):
+    """An earlier release saved such states after a change of the batch."""
+    mix = Mix({three[0]: 1, three[2]: 1}, 3000)
+    whole = Loader(mix, 288)
+    state = whole.state_dict() | {"rows": 288 + 3 * 360}
+    assert list(itertools.chain(*Job(mix, 360, state=state).steps())) == epoch_ids(whole)[state["rows"] :]

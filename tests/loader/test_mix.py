@@ -44,6 +44,8 @@ def test_a_state_ignores_the_order_of_the_urls_but_not_their_weights(three):
     for other in (Mix({three[0]: 3, three[1]: 1}, 40), Mix({three[0]: 1, three[1]: 3}, 80), three[0]):
         with pytest.raises(DatasetError, match="other data"):
             Loader(other, 4).load_state_dict(state)
+    with pytest.raises(DatasetError, match="other data"):  # Although they round to the same rows of one epoch.
+        Loader(Mix({three[0]: 1.01, three[1]: 3}, 40), 4).load_state_dict(state)
 
 
 @pytest.mark.parametrize("mode", ["pad", "ragged"])
