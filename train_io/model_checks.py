@@ -14,23 +14,26 @@ def require_documents_apart(model: Any, batch: Mapping[str, Any]) -> None:
     model = model.get_base_model() if hasattr(model, "get_base_model") else model  # Within PEFT's wrapper.
     if not isinstance(model, PreTrainedModel):
         return
-    if reason := _why_restarts_are_ignored(model):
+    is_flat = "cu_seq_lens_q" in batch
+    if reason := _why_restarts_are_ignored(model, is_flat):
         raise ValueError(
             f"{type(model).__name__} {reason}, so the documents of a row would see each other. Write the dataset with "
             "the mode ragged, and do not flatten it. If that is meant, or the model's kernels keep them apart, give "
             "the Loader attend_across=True."
         )
     attention = model.config._attn_implementation or ""
-    if "flash" in attention and "cu_seq_lens_q" not in batch and len(batch["position_ids"]) > 1:
+    if "flash" in attention and not is_flat and len(batch["position_ids"]) > 1:
         raise ValueError(
             f"{attention} keeps packed documents apart only in a batch of one row. Give the Loader flatten=True."
         )
 
 
-def _why_restarts_are_ignored(model: PreTrainedModel) -> str | None:
+def _why_restarts_are_ignored(model: PreTrainedModel, is_flat: bool) -> str | None:
     layers = getattr(model.config.get_text_config(), "layer_types", None) or ()
     if recurrent := sorted(_RECURRENT_LAYERS.intersection(layers)):
         return f"has layers of the type {recurrent[0]}"
-    if "position_ids" not in inspect.signature(model.forward).parameters:
+    if "position_ids" not in inspect.signature(type(model).forward).parameters:
         return "takes no position_ids"
+    if not is_flat and (model.config.is_encoder_decoder or not model.can_generate()):
+        return "is no causal language model"
     return None

@@ -36,7 +36,7 @@ class LoaderMixin(_Trainer):
     # Of the step and the batch under way, where the loss is each batch's own mean.
     _step_weight: torch.Tensor | None = None
     _batch_weight = 0
-    _is_filler = False  # Whether the batch under way is.
+    _batch_is_filler = False
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         given = dict(zip(("model", "args", "data_collator", "train_dataset"), arguments, strict=False)) | settings
@@ -103,7 +103,7 @@ class LoaderMixin(_Trainer):
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **settings: Any) -> Any:
         if isinstance(self.train_dataset, Loader):
             self._require_documents_apart(self.train_dataset, inputs)
-            self._is_filler = _is_filler(inputs)
+            self._batch_is_filler = _is_filler(inputs)
             self._batch_weight = 0 if self._step_weight is None else self._weight_of(inputs)
             inputs = without_valid(inputs if self._stand_in is None else _countable_for_trl(inputs))
         return super().training_step(model, inputs, *arguments, **settings)
@@ -122,7 +122,7 @@ class LoaderMixin(_Trainer):
 
     def _loss_without_filler(self, compute_loss: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
         """Filler still takes its backward pass, which the other ranks wait for."""
-        is_filler, self._is_filler = self._is_filler, False
+        is_filler, self._batch_is_filler = self._batch_is_filler, False
         loss = compute_loss(*arguments, **settings)
         return loss.nan_to_num() * 0 if is_filler else loss
 

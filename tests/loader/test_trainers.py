@@ -323,6 +323,12 @@ def test_a_model_that_would_ignore_the_restarts_is_refused_unless_that_is_meant(
         assert train(flatten=flatten, attend_across=True) > 0
 
 
+def test_so_is_an_encoder_which_would_also_attend_to_the_padding_of_fit(tmp_path):
+    loader, model = Loader(write_chats(tmp_path, 6), 2), mean_losses.new_model("classifier")
+    with pytest.raises(ValueError, match=r"is no causal language model.* attend_across=True"):
+        mixin_trainers.new_trainer("Trainer", tmp_path, loader, model=model).train()
+
+
 def test_flattened_batches_are_refused_where_one_process_has_several_gpus(small, tmp_path):
     trainer = mixin_trainers.new_trainer("Trainer", tmp_path, Loader(small, 2, flatten=True))
     trainer.args._n_gpu = 2
