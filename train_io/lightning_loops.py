@@ -4,6 +4,7 @@ It tells a dataset nothing, so this looks at the frames that are calling, as wra
 """
 
 import inspect
+import traceback
 from typing import Any
 
 
@@ -36,12 +37,11 @@ class LightningLoop:
 
 def calling_loop() -> LightningLoop | None:
     """None too where a user's hook, which Lightning has called, iterates over a loader by itself."""
-    frame, is_for_lightning = inspect.currentframe(), False
-    while frame is not None:
+    is_for_lightning = False
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         module = frame.f_globals.get("__name__") or ""
         if module.startswith(("lightning.pytorch.", "pytorch_lightning.")):
             if ".loops." in module and (trainer := getattr(frame.f_locals.get("self"), "trainer", None)):
                 return LightningLoop(trainer) if is_for_lightning else None
             is_for_lightning |= module.endswith(".combined_loader")
-        frame = frame.f_back
     return None

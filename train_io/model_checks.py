@@ -28,12 +28,16 @@ def require_documents_apart(model: Any, batch: Mapping[str, Any]) -> None:
         )
 
 
+def is_causal(model: PreTrainedModel) -> bool:
+    return model.can_generate() and not model.config.is_encoder_decoder
+
+
 def _why_restarts_are_ignored(model: PreTrainedModel, is_flat: bool) -> str | None:
     layers = getattr(model.config.get_text_config(), "layer_types", None) or ()
     if recurrent := sorted(_RECURRENT_LAYERS.intersection(layers)):
         return f"has layers of the type {recurrent[0]}"
     if "position_ids" not in inspect.signature(type(model).forward).parameters:
         return "takes no position_ids"
-    if not is_flat and (model.config.is_encoder_decoder or not model.can_generate()):
+    if not is_flat and not is_causal(model):
         return "is no causal language model"
     return None

@@ -1,7 +1,7 @@
 """The order of a run whose data or batch size changes. Like order.py it is pure arithmetic, and can never change.
 
-A *phase* is a part of a run in which the datasets and their weights stay the same. Every dataset comes in *passes* over
-all its rows, and a change does not end one: the next phase that has the dataset begins with the rest of that pass.
+A *phase* is a part of a run with the same datasets, weights and global batch. Every dataset comes in *passes* over all
+its rows, and a change does not end one: the next phase that has the dataset begins with the rest of that pass.
 
 - A Mix keeps the position in the epoch, and fills the rest of the epoch by its new weights.
 - A list, or a single dataset, fills the rest of the epoch with the rest of each pass. Its position is the count of the

@@ -95,10 +95,9 @@ class Schedule:
         if shuffle_buffer is not None:
             shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer, 1)
         self._shuffle, self._shuffle_buffer = bool(shuffle), shuffle_buffer
-        # A run that does not need the order for large batches keeps states that the first release reads.
-        self._order_version = WIDE_ORDER if shuffle and self.step_rows > MAX_LANES else 1
-        first = State(
-            order_version=self._order_version,
+        self.first = State(
+            # A run that does not need the order for large batches keeps states that the first release reads.
+            order_version=WIDE_ORDER if shuffle and self.step_rows > MAX_LANES else 1,
             data=corpus.fingerprint(self._shuffle),
             shuffle=self._shuffle,
             seed=whole_number("seed", seed, 0),
@@ -108,7 +107,7 @@ class Schedule:
             buffer_steps=1,
             phase=corpus.first_phase(self._shuffle),
         )
-        self.first = self.start_of(0, first)
+        self.first = self.start_of(0, self.first)
         self.steps = self.steps_left(self.first)
         if not self.steps:
             raise ValueError(
@@ -131,7 +130,7 @@ class Schedule:
     def order_version_of(self, run: State) -> int:
         """A run keeps its order, unless its batch has grown to need the one for large batches."""
         is_same_batch = run.global_batch_size == self.step_rows
-        return run.order_version if is_same_batch else max(run.order_version, self._order_version)
+        return run.order_version if is_same_batch else max(run.order_version, self.first.order_version)
 
     def steps_left(self, state: State) -> int:
         rows = self.corpus.size - state.rows

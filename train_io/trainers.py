@@ -1,28 +1,21 @@
 """Loaders as the datasets of Hugging Face's Trainer, Seq2SeqTrainer and TRL's SFTTrainer."""
 
-import functools
 import itertools
-from collections.abc import Callable, Iterator, Mapping
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping
+from typing import Any
 
 import torch
 from transformers import TrainerCallback
-from transformers.trainer_pt_utils import find_batch_size
 
 from train_io.checkpoints import TRAINER_KEY
-from train_io.evaluation import Evaluation, without_valid
+from train_io.evaluation import Evaluation
 from train_io.layouts import SEQUENCE_PARALLEL, Layout
 from train_io.loader import Loader
 from train_io.model_checks import require_documents_apart
-from train_io.tokens import IGNORED
-
-if TYPE_CHECKING:
-    from transformers import Trainer as _Trainer
-else:
-    _Trainer = object
+from train_io.step_loss import StepLossMixin
 
 
-class LoaderMixin(_Trainer):
+class LoaderMixin(StepLossMixin):
     """Lets a trainer take Loaders as `train_dataset` and `eval_dataset`. It treats other datasets as before.
 
     The trainer neither shards nor batches a Loader again, and its checkpoints keep the training loader's place.
@@ -33,10 +26,6 @@ class LoaderMixin(_Trainer):
 
     _evaluation: Evaluation | None = None  # The one under way.
     _stand_in: Any = None
-    # Of the step and the batch under way, where the loss is each batch's own mean.
-    _step_weight: torch.Tensor | None = None
-    _batch_weight = 0
-    _batch_is_filler = False
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         given = dict(zip(("model", "args", "data_collator", "train_dataset"), arguments, strict=False)) | settings
@@ -49,8 +38,6 @@ class LoaderMixin(_Trainer):
         super().__init__(*arguments, **settings)
         if self._stand_in is not None:
             self.train_dataset = given["train_dataset"]
-        # Around a subclass's own compute_loss too, which is given no `valid`.
-        self.compute_loss = functools.partial(self._loss_without_filler, self.compute_loss)  # type: ignore[method-assign]
         self._keep_place = _KeepPlace(self)
         self.add_callback(self._keep_place)
 
@@ -91,65 +78,11 @@ class LoaderMixin(_Trainer):
             return dataloader.loader.epoch_rows
         return super().num_examples(dataloader)
 
-    def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
-        batches, label_count = super().get_batch_samples(epoch_iterator, num_batches, device)
-        self._step_weight = None
-        if isinstance(self.train_dataset, Loader) and not self._loss_uses(label_count):
-            own = torch.tensor(sum(map(self._weight_of, batches)), dtype=torch.float32, device=device)
-            # DDP averages gradients over the ranks, so this is their mean and not their sum.
-            self._step_weight = self.accelerator.reduce(own, "mean") if self.args.average_tokens_across_devices else own
-        return batches, label_count
-
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **settings: Any) -> Any:
         if isinstance(self.train_dataset, Loader):
             self._require_documents_apart(self.train_dataset, inputs)
-            self._batch_is_filler = _is_filler(inputs)
-            self._batch_weight = 0 if self._step_weight is None else self._weight_of(inputs)
-            inputs = without_valid(inputs if self._stand_in is None else _countable_for_trl(inputs))
+            inputs = inputs if self._stand_in is None else _countable_for_trl(inputs)
         return super().training_step(model, inputs, *arguments, **settings)
-
-    def compute_loss(
-        self, model: Any, inputs: Any, return_outputs: bool = False, num_items_in_batch: Any = None
-    ) -> Any:
-        """A loss that is the batch's own mean gets the batch's share of the step."""
-        if self._step_weight is None or not model.training:
-            return super().compute_loss(model, inputs, return_outputs, num_items_in_batch)
-        result = super().compute_loss(model, inputs, return_outputs)
-        mean, outputs = result if return_outputs else (result, None)
-        share = self._batch_weight / self._step_weight if self._batch_weight else 0
-        loss = (mean if self._batch_weight else mean.nan_to_num()) * share * self._later_divisor(num_items_in_batch)
-        return (loss, outputs) if return_outputs else loss
-
-    def _loss_without_filler(self, compute_loss: Callable[..., Any], *arguments: Any, **settings: Any) -> Any:
-        """Filler still takes its backward pass, which the other ranks wait for."""
-        is_filler, self._batch_is_filler = self._batch_is_filler, False
-        loss = compute_loss(*arguments, **settings)
-        return loss.nan_to_num() * 0 if is_filler else loss
-
-    def _loss_uses(self, label_count: Any) -> bool:
-        """Of transformers' models, only causal language models all use the count. BERT and T5 discard it."""
-        model = self.model
-        discards = hasattr(model, "can_generate") and (model.config.is_encoder_decoder or not model.can_generate())
-        return self.compute_loss_func is not None or (label_count is not None and not discards)
-
-    def _weight_of(self, batch: Any) -> int:
-        """The count of what a batch's loss is a mean over: its labels, or else its rows."""
-        if not isinstance(batch, Mapping):
-            return 1
-        if _is_filler(batch):
-            return 0
-        labels = batch.get("labels")
-        if not torch.is_tensor(labels):
-            return find_batch_size(batch) or 1
-        learnt = labels[..., 1:] if labels.ndim > 1 and self._loss_shifts_labels else labels
-        return int((learnt != IGNORED).sum())
-
-    def _later_divisor(self, label_count: Any) -> int:
-        """What Trainer will divide a loss by, where it does not take that for a share of the step already."""
-        is_share = self.loss_is_scaled_for_ga
-        if is_share is None:
-            is_share = self.model_accepts_loss_kwargs and label_count is not None
-        return 1 if is_share else self.current_gradient_accumulation_steps
 
     def _require_our_ranks(self, loader: Loader) -> None:
         if self.get_sp_size() > 1:
@@ -217,11 +150,9 @@ class LoaderMixin(_Trainer):
             self._evaluation.add_loss(loss, weight)
         return loss, *outputs
 
-    def _get_num_items_in_batch(self, batch_samples: list[Any], *arguments: Any, **settings: Any) -> Any:
-        if self._evaluation is not None:  # A batch's loss is then its own mean, which is what `add_loss` takes.
-            return None
-        counted = [_uncounted_if_filler(batch) for batch in batch_samples]
-        return super()._get_num_items_in_batch(counted, *arguments, **settings)
+    def _get_num_items_in_batch(self, *arguments: Any, **settings: Any) -> Any:
+        """Without a count over all ranks, a batch's loss is its own mean, which is what `add_loss` takes."""
+        return None if self._evaluation is not None else super()._get_num_items_in_batch(*arguments, **settings)
 
     # TRL would tokenize, pack and inspect a dataset.
 
@@ -233,17 +164,6 @@ class LoaderMixin(_Trainer):
     def _reject_skip_prepare_without_labels(self, datasets: Mapping[str, Any], *arguments: Any) -> None:
         others = {name: dataset for name, dataset in datasets.items() if not isinstance(dataset, Loader)}
         super()._reject_skip_prepare_without_labels(others, *arguments)
-
-
-def _is_filler(batch: Any) -> bool:
-    return isinstance(batch, Mapping) and "valid" in batch and not batch["valid"].any()
-
-
-def _uncounted_if_filler(batch: Any) -> Any:
-    """A label that is a fraction stays that of the row that fills in, and Trainer would count it."""
-    if _is_filler(batch) and torch.is_tensor(batch.get("labels")):
-        return {**batch, "labels": torch.full_like(batch["labels"], IGNORED)}
-    return batch
 
 
 def _stand_in_for_trl(args: Any) -> Any:

@@ -3,8 +3,8 @@
 A dataset is told nothing about the DataLoader around it, so this looks at the frames that are calling it.
 """
 
-import sys
-from types import FrameType
+import inspect
+import traceback
 from typing import Any
 
 from torch.utils.data import get_worker_info
@@ -29,8 +29,7 @@ def refuse_harmful_wrappers(loader: Any) -> None:
     if worker is not None and worker.dataset is loader:
         raise ValueError(_IN_WORKERS)
     fault = None
-    frame: FrameType | None = sys._getframe(1)
-    while frame is not None:
+    for frame, _ in traceback.walk_stack(inspect.currentframe()):
         module = frame.f_globals.get("__name__")
         if module == "accelerate.data_loader" and _holds(frame.f_locals.get("self"), loader):
             raise ValueError(_PREPARED)
@@ -38,7 +37,6 @@ def refuse_harmful_wrappers(loader: Any) -> None:
             names = frame.f_locals
             if names.get("dataset") is loader and names.get("auto_collation"):
                 fault = _BATCHED  # Unless accelerate is further out, which needs another fix.
-        frame = frame.f_back
     if fault:
         raise ValueError(fault)
 
