@@ -19,7 +19,7 @@ def chat(number):
     return [{"role": role, "content": " ".join(part)} for role, part in parts.items()]
 
 
-def write_chats(folder, count, mode="fit", **sequence):
+def write_chats(folder, count, mode="fit"):
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -32,7 +32,7 @@ def write_chats(folder, count, mode="fit", **sequence):
     recipe = {
         "tokenizer": str(folder / "tokenizer"),
         "sources": {"chats": {"files": str(folder / "chats.jsonl"), "messages": "chat"}},
-        "sequence": {"mode": mode, "length": 32, **sequence},
+        "sequence": {"mode": mode, "length": 32},
     }
     wdsprep.write(recipe, output=str(folder / mode), workers=1)
     return folder / mode

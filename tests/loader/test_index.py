@@ -1,5 +1,6 @@
 import gzip
 import subprocess
+import sys
 import tarfile
 
 import numpy as np
@@ -143,11 +144,13 @@ BAD_TARS = {
     "not a tar": b"<html>" * 200,
     "empty file": b"",
     "is a link": A + header("b.txt", type=tarfile.LNKTYPE, linkname="a.txt") + END,
-    # The newest tarfile refuses these two by itself, in other words.
-    "the size -512|damaged header": A + header("b.txt", size=-512) + END,
-    "the size 1,099,511,627,776|empty header": header("x", type=tarfile.GNUTYPE_LONGNAME, size=1 << 40) + END,
+    "the size -512": A + header("b.txt", size=-512) + END,
+    "the size 1,099,511,627,776": header("x", type=tarfile.GNUTYPE_LONGNAME, size=1 << 40) + END,
     "hold no samples": tar_member("README", b"") + END,
 }
+if sys.version_info >= (3, 14):  # tarfile may then refuse these by itself, in other words.
+    BAD_TARS["the size -512|damaged header"] = BAD_TARS.pop("the size -512")
+    BAD_TARS["the size 1,099,511,627,776|empty header"] = BAD_TARS.pop("the size 1,099,511,627,776")
 
 
 @pytest.mark.parametrize("message", BAD_TARS)

@@ -1,5 +1,7 @@
 import pytest
 
+import wdsprep
+from tests.writer.support import recipe_for
 from wdsprep import RecipeError
 from wdsprep.recipe.load import load_recipe, parse_setting
 
@@ -112,3 +114,22 @@ BOMB = "a: &a [x, x]\n" + "".join(
 def test_a_wrong_recipe_gets_the_line_the_value_and_the_fix(load, text, message):
     with pytest.raises(RecipeError, match=message):
         load(text)
+
+
+@pytest.mark.parametrize("keys", [{"output": "hf://datasets/acme/rows"}, {"scratch": "hf://datasets/acme/rows"}])
+def test_a_hub_repository_is_refused_before_it_is_asked_for_anything(tmp_path, keys):
+    with pytest.raises(RecipeError, match=r"is a Hub repository.*hf upload"):
+        wdsprep.write(recipe_for(tmp_path, ["a"]), **{"output": tmp_path / "out"} | keys)
+
+
+@pytest.mark.parametrize(
+    ("source", "key"),
+    [
+        ({"files": "http://127.0.0.1:9/a.jsonl", "storage_options": {"header": {"A": "b"}}}, "header"),
+        ({"files": "http://127.0.0.1:9/a.jsonl", "storage_options": {"client_kwargs": {"timeout": 3}}}, "timeout"),
+        ({"hf": "acme/rows", "storage_options": {"token": "made-up"}}, "token"),
+    ],
+)
+def test_a_storage_option_that_nothing_would_use_is_refused(tmp_path, source, key):
+    with pytest.raises(RecipeError, match=rf"sources\.a\.storage_options\.{key} would be ignored"):
+        wdsprep.preview(recipe_for(tmp_path, []) | {"sources": {"a": source}})

@@ -412,22 +412,3 @@ def test_a_few_unknown_tokens_are_counted_in_a_warning(tmp_path, capsys):
     wdsprep.write(recipe_for(tmp_path, ["a " * 19 + "🙂"], tokenizer=BERT), tmp_path / "out")
     assert "1 of 20 stored tokens (5%) are the unknown token" in capsys.readouterr().err
     assert len(samples_of(tmp_path / "out")) == 1
-
-
-@pytest.mark.parametrize("keys", [{"output": "hf://datasets/acme/rows"}, {"scratch": "hf://datasets/acme/rows"}])
-def test_a_hub_repository_is_refused_before_it_is_asked_for_anything(tmp_path, keys):
-    with pytest.raises(RecipeError, match=r"is a Hub repository.*hf upload"):
-        wdsprep.write(recipe_for(tmp_path, ["a"]), **{"output": tmp_path / "out"} | keys)
-
-
-@pytest.mark.parametrize(
-    ("source", "key"),
-    [
-        ({"files": "http://127.0.0.1:9/a.jsonl", "storage_options": {"header": {"A": "b"}}}, "header"),
-        ({"files": "http://127.0.0.1:9/a.jsonl", "storage_options": {"client_kwargs": {"timeout": 3}}}, "timeout"),
-        ({"hf": "acme/rows", "storage_options": {"token": "made-up"}}, "token"),
-    ],
-)
-def test_a_storage_option_that_nothing_would_use_is_refused(tmp_path, source, key):
-    with pytest.raises(RecipeError, match=rf"sources\.a\.storage_options\.{key} would be ignored"):
-        wdsprep.preview(recipe_for(tmp_path, []) | {"sources": {"a": source}})
