@@ -65,10 +65,8 @@ def seconds(action: Callable[[], object]) -> float:
 
 
 def compare_with_s3fs(port: int) -> None:
-    fs, loader = (
-        s3fs.S3FileSystem(**options_for(port)),
-        Loader(URL, 32, fields=FIELDS, storage_options=options_for(port)),
-    )
+    fs = s3fs.S3FileSystem(**options_for(port))
+    loader = Loader(URL, 32, fields=FIELDS, storage_options=options_for(port))
     shards = loader.manifest.shards("train")
     ranges = [
         (f"{URL}/{shard.url}", start, min(start + RANGE_BYTES, shard.filesize))
