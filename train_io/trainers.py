@@ -215,18 +215,18 @@ class _KeepPlace(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         loader = self._trainer.train_dataset
-        if not isinstance(loader, Loader):
+        if not isinstance(loader, Loader) or not state.global_step:
             return
-        if state.global_step and TRAINER_KEY in state.stateful_callbacks:
+        if TRAINER_KEY in state.stateful_callbacks:
             saved = state.stateful_callbacks[TRAINER_KEY]
             _require_same_steps(saved, loader, self._trainer.get_total_train_batch_size(args))
             loader.load_state_dict(saved["loader"], allow_new_data=self.allow_new_data)
-        elif state.global_step and not args.ignore_data_skip:
+        elif not args.ignore_data_skip:
             raise ValueError(
                 "the checkpoint has no Loader's place, so rows would be repeated. Resume from one that was saved with "
                 "LoaderMixin, or set ignore_data_skip=True to start its epoch again."
             )
-        elif state.global_step and not loader.data_changes:
+        elif not loader.data_changes:
             loader.set_epoch(int(state.epoch or 0))
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
