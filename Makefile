@@ -27,14 +27,15 @@ lint: .venv/.installed-dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/lint-imports
 
 # Needs root. Ray binds to the machine's address and may contact other hosts, so it gets a network of loopback alone.
 test-cluster: .venv/.installed-dev
-	$(BIN)/python -m tests.writer.cache_models
-	unshare --net sh -c 'ip link set lo up && HF_HUB_OFFLINE=1 RAY_USAGE_STATS_ENABLED=0 $(BIN)/pytest -m cluster tests/writer/test_cluster.py'
+	$(BIN)/python -m tests.wdsprep.cache_models
+	unshare --net sh -c 'ip link set lo up && HF_HUB_OFFLINE=1 RAY_USAGE_STATS_ENABLED=0 $(BIN)/pytest -m cluster tests/wdsprep/execution/test_cluster.py'
 
 test-kills: .venv/.installed-dev
-	WDSPREP_KILLS=100 $(BIN)/pytest --numprocesses 2 tests/writer/test_kills.py tests/writer/test_overwrite.py -m '' -k seeded
+	WDSPREP_KILLS=100 $(BIN)/pytest --numprocesses 2 tests/wdsprep/execution/test_kills.py tests/wdsprep/storage/test_overwrite.py -m '' -k seeded
 
 test-outages: .venv/.installed-dev
 	WDSPREP_OUTAGE_SECONDS=120 $(BIN)/pytest --s3-server minio -m slow tests/outages/test_jobs.py

@@ -15,7 +15,7 @@ import torch.distributed as dist
 
 from benchmarks.peers.read import BATCH, DERIVED
 from train_io import Loader
-from train_io.device import DERIVING_DEVICES
+from train_io.batching.device import DERIVING_DEVICES
 
 SETTINGS: list[dict[str, Any]] = [{"fields": DERIVED}, {"flatten": True}, {"fields": DERIVED, "num_workers": 2}]
 

@@ -11,13 +11,13 @@ from wdsprep.cli import tune_process
 from wdsprep.tokenizing.checksums import ByteLevelChecksums
 from wdsprep.tokenizing.gigatoken import Gigatoken
 from wdsprep.tokenizing.guard import GuardedGigatoken
-from wdsprep.tokenizing.sample import Sample
+from wdsprep.tokenizing.sample import SpotCheck
 
 PARTS = {
     "guarded": (GuardedGigatoken, "_encode"),  # It includes the others.
     "unguarded": (Gigatoken, "encode"),
     "checksum": (ByteLevelChecksums, "check"),
-    "sample": (Sample, "wrong_row"),
+    "sample": (SpotCheck, "wrong_row"),
 }
 
 

@@ -63,6 +63,6 @@ def guard_share(bench: Bench, repeats: int, results: Results) -> None:
         guard, checksum, sample = (percent(runs, part) for part in ("guard", "checksum", "sample"))
         results.at_most(f"the guard's share of writing {size_of(bench.large_text)} as {name}", guard, 5, "%")
         results.note(
-            f"checksums {checksum:.1f}%, the reference's sample {sample:.1f}%, young characters and the rest "
+            f"checksums {checksum:.1f}%, the reference's sample {sample:.1f}%, recent characters and the rest "
             f"{guard - checksum - sample:.1f}%; gigatoken itself takes {percent(runs, 'unguarded'):.0f}%"
         )

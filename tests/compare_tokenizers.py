@@ -13,7 +13,7 @@ from pathlib import Path
 import click
 
 from tests.support.families import FAMILIES, installed_texts, save_trained
-from tests.writer.support import GEMMA, GPT2, PYTHIA, SMOL, auto
+from tests.wdsprep.support import GEMMA, GPT2, PYTHIA, SMOL, auto
 from train_io.ragged import Ragged
 from wdsprep.cli import tune_process
 from wdsprep.tokenizing.backend import BackendError

@@ -9,6 +9,7 @@ import pytest
 
 from tests.support.devices import devices_in_threads  # noqa: F401
 from tests.support.processes import free_port, wait_for_port
+from tests.support.shards import FIRST_ID, write_counting
 
 # Set before any client is built, and inherited by every process that a test starts.
 for name in [name for name in os.environ if name.startswith(("AWS_", "FSSPEC_"))]:
@@ -96,3 +97,28 @@ def make_public(s3, bucket, pytestconfig):
                 s3.chmod(path, "public-read")
 
     return make_public
+
+
+@pytest.fixture(scope="session")
+def uneven(tmp_path_factory):
+    """1,003 counting rows."""
+    return write_counting(tmp_path_factory.mktemp("uneven"), [400, 3, 250, 1, 349])
+
+
+@pytest.fixture(scope="session")
+def three(tmp_path_factory):
+    """Datasets of 3,000, 17 and 400 rows, which count from 0, 10,000 and 20,000."""
+    folder, sizes = tmp_path_factory.mktemp("three"), [[900, 2100], [17], [200, 200]]
+    return [
+        write_counting(folder / str(number), shards, first=number * FIRST_ID, source_names=[f"source {number}"])
+        for number, shards in enumerate(sizes)
+    ]
+
+
+@pytest.fixture
+def upload(s3, bucket):
+    def put(folder):
+        s3.put(f"{folder}/", f"{bucket}/data", recursive=True)
+        return f"{bucket}/data"
+
+    return put

@@ -13,4 +13,4 @@ fi
 "$environment/bin/uv" pip install --quiet --python "$environment/bin/python" --editable '.[accelerate,lightning]' \
     hypothesis 'moto[server]' pytest pytest-xdist torchdata trl
 PATH="$environment/bin:$PATH" pytest --numprocesses 2 --dist loadfile --s3-server moto -m 'not cluster' \
-    "${@:-tests/loader}"
+    "${@:-tests/train_io}"

@@ -1,4 +1,4 @@
-"""The manual's examples run. Those of the loader's pages are run by tests/loader/test_docs.py."""
+"""The manual's examples run. Those of the loader's pages are run by tests/train_io/test_docs.py."""
 
 import os
 import re
@@ -12,7 +12,7 @@ import yaml
 
 import wdsprep
 from tests.support.processes import free_port, run_cli
-from wdsprep.recipe.load import load_recipe
+from wdsprep.commands.recipe_loading import load_recipe
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]

@@ -10,14 +10,14 @@ from typing import Any
 import numpy as np
 
 from train_io.errors import DatasetError
-from train_io.fields import Fields
+from train_io.fields.selection import Fields
 from train_io.format.checksums import FileHasher
 from train_io.format.manifest import read_manifest
-from train_io.patience import DEFAULT_PATIENCE
 from train_io.reading.blocks import KeptFiles, ShardFile, read_index
 from train_io.reading.codecs import codec_for
 from train_io.reading.columns import Columns, Recycler, take_rows
-from train_io.storage import Store
+from train_io.store.patience import DEFAULT_PATIENCE
+from train_io.store.storage import Store
 
 
 class Dataset:

@@ -12,24 +12,27 @@ import torch
 from torch.utils.data import IterableDataset
 
 from train_io.arithmetic import ceil_div
-from train_io.batches import collate, discourage_heap_trimming, plan_batches
-from train_io.corpus import Corpus, Data
-from train_io.device import DERIVING_DEVICES, made_on, to_device
+from train_io.batching.batches import collate, discourage_heap_trimming, plan_batches
+from train_io.batching.device import DERIVING_DEVICES, made_on, to_device
+from train_io.batching.transforming import TransformSamples, stack_samples
 from train_io.errors import whole_number
-from train_io.fields import Fields
-from train_io.iterator import Batches, LoaderIterator
-from train_io.layouts import require_data_parallel_rank
-from train_io.lightning_loops import calling_loop
-from train_io.mix import require_same_models
-from train_io.order import make_key
-from train_io.patience import DEFAULT_PATIENCE
-from train_io.progress import Cursor, Progress
-from train_io.ranks import find_rank
+from train_io.fields.selection import Fields
+from train_io.loading.corpus import Corpus, Data
+from train_io.loading.iterator import Batches, LoaderIterator
+from train_io.loading.lightning_loops import calling_loop
+from train_io.loading.mix import require_same_models
+from train_io.loading.parallelism import require_data_parallel_rank
+from train_io.loading.progress import Cursor, Progress
+from train_io.loading.ranks import find_rank
+from train_io.loading.reader import Reader
+from train_io.loading.resuming import resumed
+from train_io.loading.schedule import Schedule
+from train_io.loading.workers import InWorkers, Workers, set_worker_info
+from train_io.loading.wrappers import refuse_harmful_wrappers
+from train_io.order.shuffle import make_key
+from train_io.order.state import State, saved_form
 from train_io.reading.cache import DEFAULT_CACHE_BYTES, Cache
 from train_io.reading.columns import Rows
-from train_io.reading.reader import Reader
-from train_io.resuming import resumed
-from train_io.schedule import Schedule
 from train_io.stages import (
     Batch,
     FluidPipeline,
@@ -40,10 +43,7 @@ from train_io.stages import (
     SplitRows,
     Windows,
 )
-from train_io.state import State, saved_form
-from train_io.transforming import TransformSamples, stack_samples
-from train_io.workers import InWorkers, Workers, set_worker_info
-from train_io.wrappers import refuse_harmful_wrappers
+from train_io.store.patience import DEFAULT_PATIENCE
 
 TRANSFORMED_ROWS = 16  # In a chunk. Few, since a row may come out of sample_transform a hundred times as large.
 WORKER_CHUNK_BYTES = 512 << 10  # One worker's part of a chunk.

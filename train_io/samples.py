@@ -12,23 +12,23 @@ import torch
 import webdataset
 from webdataset.tariterators import group_by_keys, tar_file_expander
 
-from train_io.client import Client
-from train_io.corpus import Corpus
 from train_io.errors import DatasetError, NotFoundError, whole_number
-from train_io.filesystems import is_local, store_of
-from train_io.mix import Mix, require_same_models
-from train_io.order import make_key, permutations
-from train_io.patience import DEFAULT_PATIENCE
-from train_io.patterns import Pattern, expand
-from train_io.ranks import find_rank
+from train_io.loading.corpus import Corpus
+from train_io.loading.mix import Mix, require_same_models
+from train_io.loading.ranks import find_rank
+from train_io.loading.reader import Reader
+from train_io.loading.schedule import Schedule, Window
+from train_io.order.shuffle import make_key, permutations
 from train_io.reading.cache import DEFAULT_CACHE_BYTES, Cache
 from train_io.reading.codecs import Codec
 from train_io.reading.columns import Rows
-from train_io.reading.reader import Reader
-from train_io.remote_file import open_file
-from train_io.schedule import Schedule, Window
 from train_io.stages import FluidPipeline, Read, Shuffle, SplitByNode, SplitByWorker
-from train_io.storage import read_range
+from train_io.store.client import Client
+from train_io.store.filesystems import is_local, store_of
+from train_io.store.patience import DEFAULT_PATIENCE
+from train_io.store.patterns import Pattern, expand
+from train_io.store.remote_file import open_file
+from train_io.store.storage import read_range
 
 Sample = dict[str, Any]
 PLAIN_SHUFFLE_BUFFER = 1000

@@ -16,7 +16,7 @@ from train_io.ragged import Ragged, offsets_of
 _NO_VALUE = np.dtype([])  # It takes no memory.
 
 
-def hollow(lengths: np.ndarray) -> Ragged:
+def lengths_only(lengths: np.ndarray) -> Ragged:
     """Rows of which only the lengths are known."""
     offsets = offsets_of(lengths)
     return Ragged(np.empty(offsets[-1], _NO_VALUE), offsets)
@@ -55,7 +55,7 @@ def take(column: Any, rows: slice | np.ndarray) -> Any:
     if isinstance(rows, slice) or isinstance(column, np.ndarray):
         return column[rows]
     if isinstance(column, Ragged) and column.values.dtype == _NO_VALUE:
-        return hollow(column.lengths[rows])
+        return lengths_only(column.lengths[rows])
     if isinstance(column, Ragged):
         return from_arrow(take(to_binary(column), rows), column.values.dtype)
     return column.take(to_numbers(np.flatnonzero(rows) if rows.dtype == bool else rows, np.int64))

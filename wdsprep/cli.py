@@ -15,7 +15,7 @@ import click
 
 import wdsprep
 from train_io.errors import DatasetError, printable, redact
-from train_io.patience import DEFAULT_PATIENCE
+from train_io.store.patience import DEFAULT_PATIENCE
 from wdsprep.errors import RecipeError, WdsprepError
 
 _TOKEN_FILES = (".npy", ".bin")
@@ -49,7 +49,7 @@ def _echo(result: object) -> None:
 
 
 def _overrides(settings: tuple[str, ...]) -> dict[str, Any]:
-    from wdsprep.recipe.load import parse_setting
+    from wdsprep.commands.recipe_loading import parse_setting
 
     return dict(map(parse_setting, settings))
 

@@ -29,10 +29,10 @@ with atheris.instrument_imports(include=["train_io"]):
     from train_io.format.foreign import decode_member
     from train_io.format.index import index_name
     from train_io.format.manifest import Manifest, Sequence, parse_manifest
-    from train_io.format.scan import scan_tar
     from train_io.loader import Loader
-    from train_io.mix import Mix
+    from train_io.loading.mix import Mix
     from train_io.reading.codecs import codec_for
+    from wdsprep.commands.tar_scan import scan_tar
 
 MEMORY_BYTES = 4 << 30
 NUMBERS = [0, 1, -1, 2, 3, 7, 255, 1 << 16, 1 << 31, (1 << 32) + 1, (1 << 62) - 1, 1 << 63, 1 << 64]

@@ -7,7 +7,7 @@ OUTAGE_SECONDS = float(os.environ.get("WDSPREP_OUTAGE_SECONDS", 2))
 
 
 def shorten(set_attribute):
-    from train_io import client, filesystems, retries
+    from train_io.store import client, filesystems, retries
 
     set_attribute(client, "BRIEF_SECONDS", 0.2)
     set_attribute(client, "FIRST_PAUSE_SECONDS", 0.05)

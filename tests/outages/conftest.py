@@ -4,7 +4,7 @@ import pytest
 
 from tests.outages import clock
 from tests.support.shards import write_counting
-from train_io import client
+from train_io.store import client
 
 
 @pytest.fixture(autouse=True)

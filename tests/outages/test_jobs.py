@@ -12,10 +12,10 @@ import numpy as np
 import pytest
 
 import wdsprep
-from tests.loader.helpers import ROOT, torchrun_command
 from tests.outages.clock import IS_FULL_LENGTH, OUTAGE_SECONDS
 from tests.support.proxy import Proxy
-from tests.writer.support import files_of
+from tests.train_io.helpers import ROOT, torchrun_command
+from tests.wdsprep.support import files_of
 from train_io import Loader
 
 pytestmark = pytest.mark.slow

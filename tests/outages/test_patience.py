@@ -15,14 +15,15 @@ from itertools import pairwise
 import pytest
 
 import wdsprep
-from tests.loader.helpers import epoch_ids
 from tests.outages.support import Outage, on_a_tar
 from tests.support.processes import free_port
 from tests.support.proxy import Proxy
-from train_io import DatasetError, Loader, filesystems, pipeline, retries
-from train_io.client import Client
-from train_io.retries import GaveUp, PassingFault, Retries
-from train_io.storage import Store
+from tests.train_io.helpers import epoch_ids
+from train_io import DatasetError, Loader, pipeline
+from train_io.store import filesystems, retries
+from train_io.store.client import Client
+from train_io.store.retries import GaveUp, PassingFault, Retries
+from train_io.store.storage import Store
 
 OUTAGE = 0.6  # Three times the brief wait, on the short clock.
 EXPIRED, UNKNOWN_KEY = (400, "ExpiredToken"), (403, "InvalidAccessKeyId")

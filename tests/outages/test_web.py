@@ -3,9 +3,9 @@
 import pytest
 
 import wdsprep
-from tests.loader.helpers import epoch_ids
-from tests.sources.conftest import point_at
 from tests.support.fake_hub import FakeHub
+from tests.train_io.helpers import epoch_ids
+from tests.wdsprep.sources.conftest import point_at
 from train_io import DatasetError, Loader, pipeline
 
 SHARD = "train-000001.tar"

@@ -17,7 +17,7 @@ from tests.outages import clock
 from tests.outages.support import Outage, on_a_tar
 from tests.support.processes import WDSPREP, heed_ctrl_c, wait_until
 from tests.support.proxy import Proxy
-from tests.writer.support import files_of
+from tests.wdsprep.support import files_of
 from train_io import DatasetError
 from wdsprep.cli import cli
 from wdsprep.storage.folder import Folder

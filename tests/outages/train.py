@@ -10,7 +10,8 @@ from concurrent.futures import ThreadPoolExecutor
 import torch.distributed as dist
 
 from tests.outages import clock
-from train_io import Loader, schedule
+from train_io import Loader
+from train_io.loading import schedule
 
 
 def epoch(options, group):

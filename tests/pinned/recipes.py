@@ -15,7 +15,7 @@ import numpy as np
 import pytest
 
 import wdsprep
-from tests.writer.support import BERT, GPT2, SMOL, XLMR, jsonl, shrink
+from tests.wdsprep.support import BERT, GPT2, SMOL, XLMR, jsonl, shrink
 
 WORDS = ["naïve", "東京", "under,", "and.", "thousand\n", "it's", "12", "Seven", "the", "a", "river", "stone", "over"]
 MAP = "def no_sevens(row):\n    return 'seven' if row['text'].endswith('Seven') else row\n"

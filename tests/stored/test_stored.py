@@ -8,14 +8,14 @@ from pathlib import Path
 import pytest
 
 import wdsprep
-from tests.loader.helpers import epoch_ids
 from tests.stored import make_hashes, make_states, make_v2, make_v3_states, make_v4_states
 from tests.stored.make import loader_for
-from tests.writer.support import samples_of
+from tests.train_io.helpers import epoch_ids
+from tests.wdsprep.support import samples_of
 from train_io import DatasetError, Loader
 from train_io.format.manifest import FORMAT_VERSION
-from train_io.state import STATE_VERSION
-from wdsprep.stages import earlier
+from train_io.order.state import STATE_VERSION
+from wdsprep.stages.compare import earlier
 from wdsprep.storage.hashes import HASHES_VERSION
 
 HERE = Path(__file__).parent

@@ -11,6 +11,8 @@ from train_io.format.checksums import block_checksum, file_checksum
 from train_io.format.index import ShardIndex, block_bytes, index_name
 from train_io.format.manifest import Field, Manifest, Sequence, Shard, Split
 
+FIRST_ID = 10_000  # Of several datasets, number d counts from d x FIRST_ID.
+
 
 def npy(array):
     buffer = io.BytesIO()

@@ -1,4 +1,4 @@
-from tests.sources.conftest import hub
-from tests.writer.conftest import small_units
+from tests.wdsprep.conftest import small_units
+from tests.wdsprep.sources.conftest import hub
 
 __all__ = ["hub", "small_units"]

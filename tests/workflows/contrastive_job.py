@@ -4,7 +4,7 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import cross_entropy
 
-from tests.loader.helpers import load_example
+from tests.train_io.helpers import load_example
 
 if __name__ == "__main__":
     dist.init_process_group("gloo")

@@ -4,7 +4,6 @@ import re
 import numpy as np
 import pytest
 
-from tests.loader.helpers import torchrun
 from tests.support.encoders import reference_vectors, save_clip
 from tests.support.images import (
     COLOURS,
@@ -16,6 +15,7 @@ from tests.support.images import (
     save_tar,
     with_image_processor,
 )
+from tests.train_io.helpers import torchrun
 from tests.workflows.support import Written, save_rows
 from tests.workflows.training import recipe_for_own_files, run_example
 

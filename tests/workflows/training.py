@@ -6,8 +6,8 @@ import sys
 
 import yaml
 
-from tests.loader.helpers import torchrun
 from tests.test_manual import blocks
+from tests.train_io.helpers import torchrun
 from tests.workflows.support import CONFIGS, ROOT, parquet
 
 

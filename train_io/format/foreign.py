@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 
 from train_io.errors import DatasetError
-from train_io.format.tars import Member, TarReader
+from train_io.format.tars import TarMember, TarReader
 
 
-def whole_members(tar: TarReader, place: str, *, hidden: bool = False) -> Iterator[Member]:
+def whole_members(tar: TarReader, place: str, *, hidden: bool = False) -> Iterator[TarMember]:
     """The tar's members, each of which must have its bytes in one piece after its header."""
     for member in tar.members():
         name = member.header.name

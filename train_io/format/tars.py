@@ -35,7 +35,7 @@ _CHECKSUM = slice(148, 156)
 _BLANK_CHECKSUM = 8 * ord(" ")  # A header is summed with spaces in its checksum's place.
 
 
-class Member(NamedTuple):
+class TarMember(NamedTuple):
     """For v1.5/cat.Depth.png, the key is "v1.5/cat" and the suffix "depth.png"."""
 
     key: str
@@ -143,7 +143,7 @@ class TarReader:
         """Where the members so far end."""
         return self._tar.offset
 
-    def members(self) -> Iterator[Member]:
+    def members(self) -> Iterator[TarMember]:
         """The files and links that belong to samples. For a whole tar, call `require_end` afterwards."""
         try:
             while header := self._tar.next():
@@ -154,11 +154,11 @@ class TarReader:
                 stem, dot, suffix = name.partition(".")
                 is_file = header.isreg() or header.islnk() or header.issym()
                 if is_file and dot and (stem or slash) and not _METADATA.match(header.name):
-                    yield Member(folder + slash + stem, suffix.lower(), header)
+                    yield TarMember(folder + slash + stem, suffix.lower(), header)
         except _DAMAGE as error:
             raise self._damaged(error) from error
 
-    def read(self, member: Member, most_bytes: int) -> bytes:
+    def read(self, member: TarMember, most_bytes: int) -> bytes:
         """The content of the latest member, which is a file."""
         header, file = member.header, self._tar.fileobj
         wanted = min(header.size, most_bytes)

@@ -5,16 +5,16 @@ import threading
 from collections.abc import Mapping
 from typing import Any
 
-from train_io.client import concurrently
 from train_io.errors import DatasetError, NotFoundError, UnreachableError
 from train_io.format.checksums import file_checksum, json_checksum
 from train_io.format.index import index_name
 from train_io.format.manifest import MANIFEST_NAME, Manifest, Shard, Split, parse_manifest, read_manifest
-from train_io.format.scan import scan_tar
-from train_io.patience import DEFAULT_PATIENCE
-from train_io.patterns import Pattern, expand
-from train_io.remote_file import open_file
+from train_io.store.client import concurrently
+from train_io.store.patience import DEFAULT_PATIENCE
+from train_io.store.patterns import Pattern, expand
+from train_io.store.remote_file import open_file
 from wdsprep import __version__
+from wdsprep.commands.tar_scan import scan_tar
 from wdsprep.console import progress
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.storage.folder import PARTIAL_FOLDER, Folder

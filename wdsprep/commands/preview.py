@@ -13,12 +13,12 @@ from train_io.format.manifest import Field
 from train_io.ragged import Ragged
 from wdsprep.arrays import to_binary, to_texts
 from wdsprep.commands.preview_scores import sample_scores, spread_text
+from wdsprep.commands.recipe_loading import RecipeLike, load_recipe
 from wdsprep.commands.show import RowPrinter, Sample
 from wdsprep.console import drops_text, size_text
 from wdsprep.counts import Tally
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.recipe.allow import Problem, stop_unless_allowed
-from wdsprep.recipe.load import RecipeLike, load_recipe
 from wdsprep.recipe.public import public_recipe
 from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.recipe.values import TRAIN
@@ -30,9 +30,9 @@ from wdsprep.stages.limit import require_no_weights
 from wdsprep.stages.long_documents import Measures, long_document_tasks
 from wdsprep.stages.plan import load_env_file, plan
 from wdsprep.stages.read_task import ReadResult, ReadTask, records_by_split
+from wdsprep.stages.stops import empty_columns, empty_source, empty_split, problems_of, warn_of_the_rest
 from wdsprep.stages.trial import sampled_problems, trial_tally
 from wdsprep.stages.units import parts_by_file
-from wdsprep.stops import empty_columns, empty_source, empty_split, problems_of, warn_of_the_rest
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.tar import sample_sizes
 from wdsprep.tokenizing.backend import Reference

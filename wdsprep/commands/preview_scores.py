@@ -5,9 +5,9 @@ from collections.abc import Sequence
 import numpy as np
 
 from wdsprep.console import counted, warn
+from wdsprep.fields.embedded_filter import cosines
 from wdsprep.fields.embedding import EmbeddingField
 from wdsprep.fields.row_spec import RowSpec
-from wdsprep.fields.sieve import cosines
 from wdsprep.records import KeyedRecords, Records
 
 SCORED_ROWS = 128  # Of all sources together. A CPU needs about a quarter of a minute for them.
@@ -31,16 +31,16 @@ def sample_scores(spec: RowSpec, samples: Sequence[KeyedRecords]) -> list[float]
             field.load(devices(None)[0]).embed(inputs.values, field.settings.normalize, field.settings.dtype)
         )
         faults |= inputs.faults
-    if spec.sieve and faults:
-        first, *_ = spec.sieve.located_faults(columns, faults)
+    if spec.embedded_filter and faults:
+        first, *_ = spec.embedded_filter.located_faults(columns, faults)
         warn(f"{counted(len(faults), 'bad row')} got no score, and a write would drop them. The first is {first}.")
     return sorted(np.delete(cosines(*vectors), list(faults)).tolist())
 
 
 def _compared_fields(spec: RowSpec) -> list[EmbeddingField]:
     """Those of the filter. Before a user has one, a model's text and image embeddings."""
-    if spec.sieve and spec.sieve.compared:
-        return spec.sieve.compared
+    if spec.embedded_filter and spec.embedded_filter.compared:
+        return spec.embedded_filter.compared
     images = [field for field in spec.embeddings if field.settings.image is not None]
     texts = [field for field in spec.embeddings if field.settings.image is None]
     return next(([text, image] for image in images for text in texts if text.encoder.files == image.encoder.files), [])

@@ -11,9 +11,9 @@ from typing import Any
 import jinja2
 import yaml
 
-from train_io.filesystems import is_local
 from train_io.format.manifest import Manifest, read_manifest
-from train_io.storage import Store
+from train_io.store.filesystems import is_local
+from train_io.store.storage import Store
 from wdsprep.commands.show import show
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.images.checks import BadImageError

@@ -10,13 +10,13 @@ from wdsprep.console import note
 from wdsprep.errors import WdsprepError
 from wdsprep.execution.engine import Engine
 from wdsprep.execution.job import Job
+from wdsprep.execution.side_file_lists import first_changed
 from wdsprep.execution.tasks import Runner, discard_work
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import Inputs
 from wdsprep.stages.run import rows_checksums
 from wdsprep.storage.output import OutputFolder
 from wdsprep.storage.replacement import finish_replacement
-from wdsprep.storage.side_file_lists import first_changed
 
 
 def work_name(fingerprint: str, recipe: Recipe, inputs: Mapping[str, Inputs]) -> str:

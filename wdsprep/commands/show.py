@@ -9,15 +9,15 @@ from typing import Any, Literal
 
 import numpy as np
 
-from train_io.checkpoints import find_states
 from train_io.dataset import Dataset
 from train_io.errors import NotFoundError
+from train_io.fields.sequences import stored_name
 from train_io.format.layout import row_key
 from train_io.format.manifest import TOKENIZER_NAME, Manifest, Sequence, read_manifest
-from train_io.meanings import stored_name
-from train_io.next_step import next_step
-from train_io.storage import Store
+from train_io.store.storage import Store
 from wdsprep.arrays import group_starts
+from wdsprep.commands.checkpoints import find_states
+from wdsprep.commands.next_step import next_step
 from wdsprep.console import warn
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.fields import kept_kind

@@ -8,9 +8,10 @@ from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal
 
 from train_io.errors import DatasetError
-from train_io.filesystems import is_hub_repository
 from train_io.format.manifest import Manifest
-from train_io.patience import DEFAULT_PATIENCE, checked_patience
+from train_io.store.filesystems import is_hub_repository
+from train_io.store.patience import DEFAULT_PATIENCE, checked_patience
+from wdsprep.commands.recipe_loading import RecipeLike, load_recipe
 from wdsprep.commands.rerun import discard_stale_work, finished_dataset, work_name
 from wdsprep.console import note, warn
 from wdsprep.errors import RecipeError, WdsprepError
@@ -21,7 +22,6 @@ from wdsprep.execution.local_engine import LocalEngine
 from wdsprep.execution.ray_engine import RayEngine
 from wdsprep.execution.tasks import Runner
 from wdsprep.fields.row_spec import RowSpec
-from wdsprep.recipe.load import RecipeLike, load_recipe
 from wdsprep.recipe.public import public_recipe
 from wdsprep.recipe.schema import KeptText, Recipe
 from wdsprep.sources import Inputs

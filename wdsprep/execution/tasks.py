@@ -17,8 +17,8 @@ from wdsprep.console import progress
 from wdsprep.execution.engine import Call, Engine, Need
 from wdsprep.execution.forks import offer_cores
 from wdsprep.execution.job import Job
+from wdsprep.execution.side_file_lists import save_noted
 from wdsprep.storage.folder import Folder
-from wdsprep.storage.side_file_lists import save_noted
 
 _DONE = ".done"
 _RELEASED = ".released"

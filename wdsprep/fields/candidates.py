@@ -14,8 +14,8 @@ from wdsprep.errors import WdsprepError
 from wdsprep.images.found import NO_IMAGE, FoundImage
 from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.records import TokenColumns
+from wdsprep.sources.render.chat_layouts import StoredChat
 from wdsprep.tokenizing.backend import Backend
-from wdsprep.tokenizing.chats.layouts import StoredChat
 from wdsprep.tokenizing.seams import UnbrokenTextError
 
 if TYPE_CHECKING:  # Chats need Jinja, which is slow to import.

@@ -12,7 +12,7 @@ from wdsprep.arrays import from_arrow, to_binary
 from wdsprep.fields.candidates import Candidates
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import Documents
-from wdsprep.tokenizing.chats.layouts import calls_of, standard_messages
+from wdsprep.sources.render.chat_layouts import calls_of, standard_messages
 
 
 class Digests(NamedTuple):

@@ -37,7 +37,7 @@ class FieldKind(ABC):
         return {self.name: columns[self.key]}
 
     def member_outlines(self, columns: Columns) -> Columns:
-        """The same for members that vary in size, of which only the lengths are used. Raggeds may be hollow."""
+        """The same for members that vary in size, of which only the lengths are used. Raggeds may lack values."""
         return self.to_members(columns)
 
     def label_hashes(self, columns: Columns) -> np.ndarray | None:
@@ -45,7 +45,7 @@ class FieldKind(ABC):
         return None
 
     def count(self, columns: Columns) -> Mapping[float, int]:
-        """For `summary`: how often some values occur in rows that are kept. Raggeds may be hollow."""
+        """For `summary`: how often some values occur in rows that are kept. Raggeds may lack values."""
         return {}
 
     def summary(self, counts: Mapping[float, int]) -> Summary | None:

@@ -13,8 +13,7 @@ from wdsprep.arrays import emptied, from_arrow, join_rows, to_strings
 from wdsprep.matching.word_runs import word_count
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import Documents
-from wdsprep.sources.render.templates import chat_columns, is_system_prompt, parse_templates, sentences_key, values_key
-from wdsprep.tokenizing.chats.layouts import (
+from wdsprep.sources.render.chat_layouts import (
     BadChatError,
     Message,
     StoredChat,
@@ -23,6 +22,7 @@ from wdsprep.tokenizing.chats.layouts import (
     function_of,
     standard_messages,
 )
+from wdsprep.sources.render.templates import chat_columns, is_system_prompt, parse_templates, sentences_key, values_key
 
 OWN_WORDS = "decontaminate.text"  # The name of the column of `sentences`, which ends when records are spilled.
 OWN_PROMPTS = "decontaminate.prompt"  # Likewise, of `short_prompts`.

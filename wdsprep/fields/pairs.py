@@ -18,7 +18,7 @@ from wdsprep.tokenizing.backend import Reference
 _FIRST_PROBE, _SECOND_PROBE = "one two three", "four five six"
 
 
-class _Stretch(NamedTuple):
+class _Span(NamedTuple):
     ids: list[int]
     types: list[int]
 
@@ -26,11 +26,11 @@ class _Stretch(NamedTuple):
 class _PairLayout(NamedTuple):
     """The special tokens before, between and after two texts, and the token type of each text."""
 
-    prefix: _Stretch
+    prefix: _Span
     first_type: int
-    middle: _Stretch
+    middle: _Span
     second_type: int
-    suffix: _Stretch
+    suffix: _Span
 
 
 class PairedTokenField(TokenField):
@@ -43,7 +43,7 @@ class PairedTokenField(TokenField):
         assert self.tokenizer is not None
         self._layout = layout = _find_layout(Reference.load(self.tokenizer, self.recipe.parses_specials))
         if self.eos and self.eos[0] not in layout.suffix.ids:
-            suffix = _Stretch(layout.suffix.ids + self.eos, [*layout.suffix.types, layout.second_type])
+            suffix = _Span(layout.suffix.ids + self.eos, [*layout.suffix.types, layout.second_type])
             self._layout = layout = layout._replace(suffix=suffix)
         self._specials = len(layout.prefix.ids) + len(layout.middle.ids) + len(layout.suffix.ids)
 
@@ -110,8 +110,8 @@ def _find_layout(reference: Reference) -> _PairLayout:
             'Remove pair, and join them in text, as in "{premise}\\n{hypothesis}".'
         )
 
-    def stretch(start: int, end: int) -> _Stretch:
-        return _Stretch(ids[start:end], types[start:end])
+    def stretch(start: int, end: int) -> _Span:
+        return _Span(ids[start:end], types[start:end])
 
     middle, suffix = stretch(first_start + len(first), second_start), stretch(second_start + len(second), len(ids))
     return _PairLayout(stretch(0, first_start), types[first_start], middle, types[second_start], suffix)

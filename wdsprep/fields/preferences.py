@@ -8,7 +8,7 @@ import numpy as np
 from wdsprep.counts import own_reason
 from wdsprep.fields.candidates import Candidates
 from wdsprep.records import TokenColumns
-from wdsprep.tokenizing.chats.layouts import BadChatError, StoredChat, calls_of, standard_messages, unlearnt
+from wdsprep.sources.render.chat_layouts import BadChatError, StoredChat, calls_of, standard_messages, unlearnt
 
 REASON = own_reason(
     "cut_pair", "Truncation left their two sides the same answer, or different prompts. Raise sequence.length."

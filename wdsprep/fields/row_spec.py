@@ -6,11 +6,11 @@ from train_io.format.manifest import Field, Sequence, kept_member
 from wdsprep.console import warn
 from wdsprep.errors import RecipeError
 from wdsprep.fields import kept_kind
+from wdsprep.fields.embedded_filter import EmbeddedFilter
 from wdsprep.fields.embedding import EmbeddingField
 from wdsprep.fields.image_embedding import ImageEmbeddingField
 from wdsprep.fields.kind import FieldKind
 from wdsprep.fields.pairs import PairedTokenField
-from wdsprep.fields.sieve import Sieve
 from wdsprep.fields.text_embedding import TextEmbeddingField
 from wdsprep.fields.tokens import SlottedTokenField, TokenField, narrowest_dtype
 from wdsprep.modes import mode_class
@@ -39,10 +39,16 @@ class RowSpec:
         self._check_special_tokens()
         self.kept = [kept_kind(entry.model_dump())(name, entry, self.tokens) for name, entry in recipe.keep.items()]
         self.embeddings = [_embedding_field(recipe, name) for name in recipe.embed]
-        has_sieve = recipe.filter.similarity or any(embed.image is not None for embed in recipe.embed.values())
-        self.sieve = Sieve(recipe, self.embeddings) if has_sieve else None
-        self.drops_after_embedding = self.sieve is not None and self.sieve.may_drop
-        self.fields: list[FieldKind] = [*self.embeddings, *self.kept, *([self.sieve] if self.sieve else [])]
+        has_embedded_filter = recipe.filter.similarity or any(
+            embed.image is not None for embed in recipe.embed.values()
+        )
+        self.embedded_filter = EmbeddedFilter(recipe, self.embeddings) if has_embedded_filter else None
+        self.drops_after_embedding = self.embedded_filter is not None and self.embedded_filter.may_drop
+        self.fields: list[FieldKind] = [
+            *self.embeddings,
+            *self.kept,
+            *([self.embedded_filter] if self.embedded_filter else []),
+        ]
         self.format_version = max([self.tokens.format_version, *(field.format_version for field in self.fields)])
         self.kept_sequences = {field.name: field.sequence for field in self.kept if field.sequence}
         self._check_names()

@@ -11,12 +11,12 @@ from typing import Self
 import numpy as np
 import xxhash
 
-from train_io.client import concurrently
 from train_io.errors import NotFoundError, redact
-from train_io.filesystems import is_local
 from train_io.ragged import Ragged, offsets_of
-from train_io.storage import read_range
-from wdsprep.arrays import group_starts, hollow, to_binary
+from train_io.store.client import concurrently
+from train_io.store.filesystems import is_local
+from train_io.store.storage import read_range
+from wdsprep.arrays import group_starts, lengths_only, to_binary
 from wdsprep.images.found import FoundImage, Location
 from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.records import Columns
@@ -59,8 +59,8 @@ class ImageColumn:
         return cls(*(columns[f"{key}.{part}"] for part in _PARTS))
 
     def outline(self) -> Ragged:
-        """Hollow, with the images' sizes."""
-        return hollow(self.size)
+        """Without values: only the images' sizes."""
+        return lengths_only(self.size)
 
     def fetch(self, recipe: Recipe) -> Iterator[bytes]:
         """Each image's bytes, which are those that were checked."""

@@ -6,7 +6,7 @@ from typing import Annotated, Any, ClassVar, Literal, Self
 import pydantic
 from pydantic import BaseModel, BeforeValidator, ByteSize, ConfigDict, Discriminator, Field, Tag, model_validator
 
-from train_io.client import Client
+from train_io.store.client import Client
 from wdsprep.recipe import checks
 from wdsprep.recipe.allow import AllowWord
 from wdsprep.recipe.values import (

@@ -4,7 +4,7 @@ import json
 from typing import Any
 
 from train_io.errors import redact
-from train_io.filesystems import is_local
+from train_io.store.filesystems import is_local
 from wdsprep.errors import RecipeError
 from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.sources.column_paths import look_up

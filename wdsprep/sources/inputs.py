@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import xxhash
 
-from train_io.filesystems import is_hub_repository, is_local, is_web
+from train_io.store.filesystems import is_hub_repository, is_local, is_web
 from wdsprep.errors import RecipeError
 from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.sources import limits
@@ -54,7 +54,7 @@ def _check_storage_options(name: str, source: Source) -> None:
     if source.hf and not remote and not os.path.isabs(source.hf):
         unused, known = [key for key in source.storage_options if key != "headers"], "headers. A token goes in HF_TOKEN"
     elif remote and all(is_web(url) or is_hub_repository(url) for url in remote):
-        from train_io.web import unused_options
+        from train_io.store.web import unused_options
 
         unused = unused_options(remote[0], source.storage_options)
         known = "headers, auth, params, cookies and ssl: false, and for hf:// also token and endpoint"

@@ -12,17 +12,18 @@ from wdsprep.console import drops_text
 from wdsprep.counts import Tally, add_to
 from wdsprep.errors import WdsprepError
 from wdsprep.execution.job import Job
-from wdsprep.fields.sieve import SCORES
+from wdsprep.fields.embedded_filter import SCORES
 from wdsprep.histograms import histogram_of
 from wdsprep.recipe.allow import Problem, stop_unless_allowed
 from wdsprep.recipe.public import public_path, public_recipe
 from wdsprep.recipe.schema import Recipe
 from wdsprep.recipe.values import TRAIN, VALIDATION
 from wdsprep.sources import Inputs
-from wdsprep.stages import against, dedup, limit, near
+from wdsprep.stages import limit
 from wdsprep.stages.arrange import ArrangeResult, row_count
+from wdsprep.stages.compare import against, dedup, near
 from wdsprep.stages.intake import Intake
-from wdsprep.stops import advice_on, empty_columns, empty_source, empty_split, problems_of, warn_of_the_rest
+from wdsprep.stages.stops import advice_on, empty_columns, empty_source, empty_split, problems_of, warn_of_the_rest
 
 _LOSING_NOTHING = (dedup.REASON, against.REASON, near.REASON, limit.REASON)
 _MOST_SURPLUS_SHARE, _MOST_SURPLUS_ROWS = 0.1, 50  # That holdout may take beyond its share.

@@ -108,9 +108,9 @@ def prepare(job: Job, task: PrepareTask) -> PrepareResult:
     columns = read_columns(job.scratch, [task.segment])
     inputs = {field: field.model_inputs(columns) for field in job.spec.embeddings}
     columns |= {field.key: each.values for field, each in inputs.items()}
-    if job.spec.sieve:
+    if job.spec.embedded_filter:
         faults = {row: fault for each in inputs.values() for row, fault in each.faults.items()}
-        columns |= job.spec.sieve.fault_column(columns, faults)
+        columns |= job.spec.embedded_filter.fault_column(columns, faults)
     truncated_texts = {field.name: each.truncated_rows for field, each in inputs.items()}
     stored = write_columns(job.scratch, task.name, columns)
     return PrepareResult(stored, truncated_texts, files={stored.name: stored.end})

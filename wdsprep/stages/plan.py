@@ -5,8 +5,8 @@ import re
 from collections.abc import Mapping
 from typing import Any
 
-from train_io.filesystems import real_url
 from train_io.format.checksums import json_checksum
+from train_io.store.filesystems import real_url
 from wdsprep import __version__
 from wdsprep.console import note
 from wdsprep.execution import exchange
@@ -17,7 +17,7 @@ from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import Inputs, Part, find_inputs, read_documents
 from wdsprep.sources.class_names import class_names
 from wdsprep.sources.render.mapping import apart_if_mapped
-from wdsprep.stages.earlier import find_earlier
+from wdsprep.stages.compare.earlier import find_earlier
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.output import read_ledger
 from wdsprep.storage.spill import GRID_BITS

@@ -14,8 +14,8 @@ from wdsprep.sources import Inputs
 from wdsprep.sources.meter import bytes_read
 from wdsprep.stages.intake import Intake, LongDocument
 from wdsprep.stages.read_task import ReadResult, ReadTask, read
+from wdsprep.stages.stops import problems_of
 from wdsprep.stages.units import Units, input_bytes
-from wdsprep.stops import problems_of
 
 
 def read_sources(runner: Runner, inputs: Mapping[str, Inputs], quotas: Mapping[str, int]) -> Intake:

@@ -14,6 +14,7 @@ from wdsprep.arrays import seeded_hash
 from wdsprep.counts import Tally
 from wdsprep.execution import exchange
 from wdsprep.execution.job import Job
+from wdsprep.execution.side_file_lists import save_noted
 from wdsprep.execution.tasks import Result, Task
 from wdsprep.fields.own_text import OWN_PROMPTS, OWN_WORDS
 from wdsprep.fields.row_spec import RowSpec
@@ -21,11 +22,10 @@ from wdsprep.recipe.schema import Recipe
 from wdsprep.recipe.values import TRAIN, VALIDATION
 from wdsprep.records import KeyedRecords, concat_columns
 from wdsprep.sources import Part
-from wdsprep.stages import dedup
+from wdsprep.stages.compare import dedup
 from wdsprep.stages.intake import RecordSpill
 from wdsprep.stages.places import ROW_BITS, keys_of
 from wdsprep.stages.read_parts import Batches, read_parts
-from wdsprep.storage.side_file_lists import save_noted
 from wdsprep.storage.spill import write_sorted
 from wdsprep.tokenizing.backend import Backend
 

@@ -6,23 +6,11 @@ from train_io.format.manifest import Manifest
 from wdsprep.execution.tasks import Runner
 from wdsprep.recipe.values import TRAIN
 from wdsprep.sources import Inputs
-from wdsprep.stages import (
-    against,
-    arrange,
-    count,
-    decontaminate,
-    dedup,
-    embed,
-    limit,
-    near,
-    publish,
-    read,
-    repeat,
-    trial,
-)
+from wdsprep.stages import arrange, count, embed, limit, publish, read, repeat, trial
 from wdsprep.stages.arrange import ArrangeResult
+from wdsprep.stages.compare import against, decontaminate, dedup, near
+from wdsprep.stages.filter_embedded import FilterStage
 from wdsprep.stages.intake import Intake
-from wdsprep.stages.sift import Sifter
 from wdsprep.storage.output import OutputFolder
 
 # By their reason, the stages that compare records with each other to drop some. The first reason counts.
@@ -56,7 +44,7 @@ def rows_checksums(runner: Runner, inputs: Mapping[str, Inputs], names: Collecti
 
 def _choose_rows(runner: Runner, inputs: Mapping[str, Inputs]) -> tuple[Intake, Arranged]:
     if runner.job.spec.drops_after_embedding:
-        return _read_arrange_and_sift(runner, inputs)
+        return _read_arrange_and_filter(runner, inputs)
     return _read_and_arrange(runner, inputs, limit.limit_weights(runner.job))
 
 
@@ -79,12 +67,12 @@ def _read_and_arrange(
     return intake, {split: arrange.arrange_split(runner, intake, drops, cutoffs.get(split), split) for split in splits}
 
 
-def _read_arrange_and_sift(runner: Runner, inputs: Mapping[str, Inputs]) -> tuple[Intake, Arranged]:
-    sifter = Sifter(runner)
-    weights = sifter.first_weights()
+def _read_arrange_and_filter(runner: Runner, inputs: Mapping[str, Inputs]) -> tuple[Intake, Arranged]:
+    filter_stage = FilterStage(runner)
+    weights = filter_stage.first_weights()
     while True:  # Again only if too few rows pass to meet a limit.
         intake, arranged = _read_and_arrange(runner, inputs, weights)
-        if not (raised := sifter.raised_weights(weights, arranged)):
+        if not (raised := filter_stage.raised_weights(weights, arranged)):
             break
         weights |= raised
-    return intake, {split: sifter.sift(split, results) for split, results in arranged.items()}
+    return intake, {split: filter_stage.filter_split(split, results) for split, results in arranged.items()}

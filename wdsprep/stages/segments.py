@@ -23,7 +23,7 @@ class Selection(msgspec.Struct, frozen=True):
     split: str
     bucket: Bucket
     cutoff: Cutoff | None
-    is_embedded: bool = False  # The bucket is a segment that has its vectors, and its records must pass the sieve.
+    is_embedded: bool = False  # The bucket is a segment that has its vectors, and its records must pass the filter.
 
 
 class Segment(msgspec.Struct, frozen=True):
@@ -74,8 +74,8 @@ def _unwanted_rows(job: Job, selection: Selection, columns: Columns) -> dict[str
     unwanted = {"limit": columns["place"] > selection.cutoff.last_place} if selection.cutoff else {}
     for reason, tombstones in selection.bucket.companions.items():
         unwanted[reason] = np.isin(columns["key"], read_columns(job.scratch, tombstones)["key"])
-    if selection.is_embedded and job.spec.sieve:
-        unwanted |= job.spec.sieve.unwanted(columns)
+    if selection.is_embedded and job.spec.embedded_filter:
+        unwanted |= job.spec.embedded_filter.unwanted(columns)
     return unwanted
 
 

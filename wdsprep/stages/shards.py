@@ -10,12 +10,12 @@ from typing import NamedTuple, TypeVar
 import numpy as np
 
 from train_io.arithmetic import ceil_div
-from train_io.filesystems import Stamp
 from train_io.format.checksums import block_checksum, file_checksum
 from train_io.format.index import ShardIndex, block_bytes, index_name
 from train_io.format.layout import TAR_END
 from train_io.format.manifest import Shard
 from train_io.ragged import offsets_of
+from train_io.store.filesystems import Stamp
 from wdsprep.arrays import group_starts
 from wdsprep.execution.job import Job
 from wdsprep.execution.tasks import Result

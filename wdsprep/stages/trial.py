@@ -20,8 +20,8 @@ from wdsprep.recipe.allow import Problem, stop_unless_allowed
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import InputFile, Inputs, Part
 from wdsprep.stages.read_parts import read_parts
+from wdsprep.stages.stops import is_certain, problems_of
 from wdsprep.stages.units import MAX_FILES_A_UNIT, input_bytes, parts_by_file
-from wdsprep.stops import is_certain, problems_of
 from wdsprep.tokenizing.backend import Backend
 
 WORTH_A_TRIAL_BYTES = 8 << 20  # Less is read whole in a moment.

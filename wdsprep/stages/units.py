@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from train_io.filesystems import is_local
+from train_io.store.filesystems import is_local
 from wdsprep.errors import WdsprepError
 from wdsprep.execution.tasks import Runner
 from wdsprep.recipe.schema import Recipe

@@ -13,12 +13,12 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
-from train_io.client import concurrently
 from train_io.errors import DatasetError, NotFoundError
-from train_io.filesystems import Stamp, filesystem, is_s3, stamp_of
 from train_io.format.checksums import FileHasher
 from train_io.format.manifest import PRIVATE_FOLDER
-from train_io.storage import Store, read_stamp
+from train_io.store.client import concurrently
+from train_io.store.filesystems import Stamp, filesystem, is_s3, stamp_of
+from train_io.store.storage import Store, read_stamp
 from wdsprep.errors import WdsprepError
 from wdsprep.storage import s3_deletes, s3_uploads
 

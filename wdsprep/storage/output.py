@@ -6,7 +6,6 @@ from collections.abc import Collection, Mapping
 import msgspec
 
 from train_io.errors import DatasetError, NotFoundError, UnreachableError
-from train_io.filesystems import Stamp
 from train_io.format.index import INDEX_FOLDER
 from train_io.format.manifest import (
     MANIFEST_NAME,
@@ -17,6 +16,7 @@ from train_io.format.manifest import (
     Shard,
     read_manifest,
 )
+from train_io.store.filesystems import Stamp
 from wdsprep import __version__
 from wdsprep.errors import WdsprepError
 from wdsprep.storage.data_card import CARD_NAME, data_card

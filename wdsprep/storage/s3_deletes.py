@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
-from train_io.client import Client
 from train_io.errors import DatasetError
+from train_io.store.client import Client
 
 NAMES_A_REQUEST = 1000  # The most that S3 takes.
 

@@ -8,9 +8,9 @@ from concurrent.futures import CancelledError, Future, wait
 from typing import Any
 
 from train_io.arithmetic import ceil_div
-from train_io.client import Client, concurrently
 from train_io.errors import DatasetError, NotFoundError
-from train_io.storage import read_stamp
+from train_io.store.client import Client, concurrently
+from train_io.store.storage import read_stamp
 
 PART_BYTES = 32 << 20
 _PARALLEL_PARTS = 4

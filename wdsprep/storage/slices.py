@@ -15,7 +15,7 @@ import numpy as np
 
 from train_io.format.checksums import block_checksum
 from train_io.ragged import Ragged, offsets_of
-from wdsprep.arrays import hollow
+from wdsprep.arrays import lengths_only
 from wdsprep.records import Columns, concat_columns
 
 _HEADER = struct.Struct("<QQ")  # The outline's size and checksum.
@@ -100,7 +100,7 @@ def _checked(memory: memoryview, checksum: int, place: str) -> memoryview:
 
 
 def join_slices(slices: Iterable[DecodedSlice]) -> Columns:
-    """Their rows, in order. A Ragged whose values were not read is hollow."""
+    """Their rows, in order. A Ragged whose values were not read has only its lengths."""
     alike = groupby(slices, lambda each: each.outline.column_types)
     return concat_columns([_join_alike(column_types, list(group)) for column_types, group in alike])
 
@@ -114,7 +114,7 @@ def _join_alike(column_types: bytes, slices: Sequence[DecodedSlice]) -> Columns:
             columns[name] = table[name].copy()
             continue
         lengths, parts = table[name], next(parts_by_ragged, None)
-        columns[name] = hollow(lengths) if parts is None else Ragged(_joined(parts, dtype), offsets_of(lengths))
+        columns[name] = lengths_only(lengths) if parts is None else Ragged(_joined(parts, dtype), offsets_of(lengths))
     return columns
 
 

@@ -106,7 +106,7 @@ def read_columns(scratch: Folder, ranges: Sequence[Range]) -> Columns:
 
 
 def read_outlines(scratch: Folder, ranges: Sequence[Range]) -> Columns:
-    """The same columns from far fewer bytes, with each Ragged hollow: it has its rows' lengths, and no values."""
+    """The same columns from far fewer bytes, with each Ragged lengths_only: it has its rows' lengths, and no values."""
     return _read(scratch, [(each.name, each.start, each.outline_end) for each in ranges], with_values=False)
 
 

@@ -7,8 +7,8 @@ import pyarrow.compute as pc
 
 from train_io.ragged import Ragged
 from wdsprep.arrays import to_numbers
+from wdsprep.tokenizing.recent_unicode import tokens_with_recent_characters
 from wdsprep.tokenizing.vocabulary import Vocabulary
-from wdsprep.tokenizing.young import tokens_with_young_characters
 
 _SPREAD = np.uint32(0x9E3779B1)  # An odd factor loses nothing, and this one makes a small error a large one.
 
@@ -27,18 +27,18 @@ def _sums(table: np.ndarray, ids: Ragged) -> np.ndarray:
 
 class RowChecksums(Protocol):
     def check(self, texts: Ragged, ids: Ragged) -> tuple[np.ndarray, np.ndarray]:
-        """For each row, whether its sum is off, and whether it must be searched for a young character.
+        """For each row, whether its sum is off, and whether it must be searched for a recent character.
 
         Every id must be below the vocabulary's size.
         """
 
 
 class ByteLevelChecksums:
-    """A token that could hold a young character adds 1 more, so the same pass finds the few rows to search."""
+    """A token that could hold a recent character adds 1 more, so the same pass finds the few rows to search."""
 
     def __init__(self, vocabulary: Vocabulary) -> None:
-        could_be_young = tokens_with_young_characters(vocabulary.spellings).astype(np.uint32)
-        self._table = vocabulary.by_id(_checksums(vocabulary.spellings) + could_be_young)
+        could_be_recent = tokens_with_recent_characters(vocabulary.spellings).astype(np.uint32)
+        self._table = vocabulary.by_id(_checksums(vocabulary.spellings) + could_be_recent)
 
     def check(self, texts: Ragged, ids: Ragged) -> tuple[np.ndarray, np.ndarray]:
         excess = _sums(self._table, ids) - _checksums(texts)

@@ -13,11 +13,11 @@ from wdsprep.tokenizing.backend import Backend, BackendError, Reference
 from wdsprep.tokenizing.checksums import checksums_for
 from wdsprep.tokenizing.gigatoken import Gigatoken
 from wdsprep.tokenizing.pipeline_json import outline
+from wdsprep.tokenizing.recent_unicode import rows_with_recent_characters
 from wdsprep.tokenizing.resolve import ResolvedTokenizer
-from wdsprep.tokenizing.sample import Sample
+from wdsprep.tokenizing.sample import SpotCheck
 from wdsprep.tokenizing.seams import in_bounded_memory
 from wdsprep.tokenizing.vocabulary import Vocabulary
-from wdsprep.tokenizing.young import rows_with_young_characters
 
 
 class GuardedGigatoken(Backend):
@@ -30,7 +30,7 @@ class GuardedGigatoken(Backend):
         self._vocabulary = vocabulary = Vocabulary(tokenizer, parse_specials)
         self._fast, self._checksums = Gigatoken(vocabulary), checksums_for(vocabulary)
         self._reference = Reference.load(tokenizer, parse_specials)
-        self._sample = Sample(self._reference.encode_text, vocabulary.by_id(vocabulary.spellings.lengths))
+        self._sample = SpotCheck(self._reference.encode_text, vocabulary.by_id(vocabulary.spellings.lengths))
 
     @staticmethod
     def objection(tokenizer: ResolvedTokenizer) -> str | None:
@@ -42,7 +42,7 @@ class GuardedGigatoken(Backend):
         return in_bounded_memory(self._encode, self.probe, texts)
 
     def probe(self, text: str) -> Sequence[int]:
-        if text.isascii() or not rows_with_young_characters(Ragged.from_texts([text]))[0]:
+        if text.isascii() or not rows_with_recent_characters(Ragged.from_texts([text]))[0]:
             with _as_backend_error():
                 ids = self._fast.encode_text(text).tolist()
             if max(ids, default=0) <= self.tokenizer.highest_id:
@@ -53,11 +53,11 @@ class GuardedGigatoken(Backend):
         if not len(texts.values):
             return self._reference.encode(texts)
         ids, unsure = self._fast_ids(texts)
-        misspelled, could_be_young = self._checksums.check(texts, ids)
-        if texts.lengths[could_be_young].sum() > len(texts.values) / 2:  # Picking those rows would save nothing.
-            unsure |= rows_with_young_characters(texts) & could_be_young
-        elif could_be_young.any():
-            unsure[could_be_young] |= rows_with_young_characters(take(texts, could_be_young))
+        misspelled, could_be_recent = self._checksums.check(texts, ids)
+        if texts.lengths[could_be_recent].sum() > len(texts.values) / 2:  # Picking those rows would save nothing.
+            unsure |= rows_with_recent_characters(texts) & could_be_recent
+        elif could_be_recent.any():
+            unsure[could_be_recent] |= rows_with_recent_characters(take(texts, could_be_recent))
         if self._vocabulary.stripping_ids and misspelled.any():
             unsure |= misspelled & _holds(ids, np.isin(ids.values, self._vocabulary.stripping_ids))
 
@@ -74,8 +74,8 @@ class GuardedGigatoken(Backend):
         """And for each row, whether it has a stand-in, and so is the reference's to encode."""
         with _as_backend_error():
             ids = self._fast.encode(texts)
-            if len(ids) > len(texts):  # A text holds the separator, which is young.
-                ids = self._fast.encode(emptied(texts, rows_with_young_characters(texts)))
+            if len(ids) > len(texts):  # A text holds the separator, which is recent.
+                ids = self._fast.encode(emptied(texts, rows_with_recent_characters(texts)))
         if len(ids) != len(texts):
             raise BackendError(f"gigatoken gave {len(ids)} rows for {len(texts)} texts")
         highest = ids.values.max(initial=0)

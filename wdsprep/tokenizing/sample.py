@@ -17,7 +17,7 @@ _MARGIN_TOKENS, _MARGIN_GROWTH = 4, 8
 _DRAWN_FROM_TOKENS = 4096  # Of a longer row, only the first: a window is found by adding up the tokens before it.
 
 
-class Sample:
+class SpotCheck:
     """`token_bytes` has the size of each id's text."""
 
     def __init__(self, reference: Encode, token_bytes: np.ndarray) -> None:

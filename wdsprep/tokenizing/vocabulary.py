@@ -10,7 +10,7 @@ from wdsprep.tokenizing.allow_list import SPACE_MARK
 from wdsprep.tokenizing.pipeline_json import outline
 from wdsprep.tokenizing.resolve import ResolvedTokenizer
 
-SEPARATOR = "\ufdd0"  # A noncharacter, which counts as young, so the reference encodes the texts that hold it.
+SEPARATOR = "\ufdd0"  # A noncharacter, which counts as recent, so the reference encodes the texts that hold it.
 # Byte-level tokens have a character from U+0100 on in the place of each of these bytes.
 _UNPRINTABLE = [*range(33), *range(127, 161), 173]
 _ALPHABET = [chr(256 + _UNPRINTABLE.index(byte) if byte in _UNPRINTABLE else byte) for byte in range(256)]

@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO
 
-from train_io.client import Client
 from train_io.errors import ChangedError, DatasetError
-from train_io.filesystems import is_hub_repository, is_local, is_web
-from train_io.remote_file import RemoteFile
-from train_io.storage import read_range, read_stamp
+from train_io.store.client import Client
+from train_io.store.filesystems import is_hub_repository, is_local, is_web
+from train_io.store.remote_file import RemoteFile
+from train_io.store.storage import read_range, read_stamp
 from wdsprep.errors import WdsprepError
 from wdsprep.images.found import Location
 from wdsprep.recipe.schema import Source

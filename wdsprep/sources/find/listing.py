@@ -7,10 +7,10 @@ import threading
 from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
-from train_io.client import Client, concurrently
 from train_io.errors import NotFoundError
-from train_io.filesystems import filesystem, is_local, is_web, real_url, stamp_of
-from train_io.patterns import WILDCARD, existing_start, expand_braces, files_under, local_matches, remote_matches
+from train_io.store.client import Client, concurrently
+from train_io.store.filesystems import filesystem, is_local, is_web, real_url, stamp_of
+from train_io.store.patterns import WILDCARD, existing_start, expand_braces, files_under, local_matches, remote_matches
 from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError, closest
 from wdsprep.recipe.allow import stop_unless_allowed

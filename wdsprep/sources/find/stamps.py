@@ -2,7 +2,7 @@
 
 import os
 
-from train_io.filesystems import Stamp
+from train_io.store.filesystems import Stamp
 from wdsprep.sources.types import InputFile
 
 

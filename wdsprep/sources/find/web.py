@@ -5,10 +5,10 @@ import threading
 from collections.abc import Callable
 from typing import TypeVar
 
-from train_io import web
-from train_io.client import Client
 from train_io.errors import DatasetError
-from train_io.retries import GaveUp, PassingFault, Retries
+from train_io.store import web
+from train_io.store.client import Client
+from train_io.store.retries import GaveUp, PassingFault, Retries
 from wdsprep.console import note
 from wdsprep.errors import WdsprepError
 from wdsprep.recipe.schema import Source

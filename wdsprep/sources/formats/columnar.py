@@ -8,7 +8,7 @@ from typing import Any
 
 import pyarrow as pa
 
-from train_io.filesystems import is_local
+from train_io.store.filesystems import is_local
 from wdsprep.errors import WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits

@@ -3,7 +3,7 @@
 import json
 import re
 
-from train_io.filesystems import is_web
+from train_io.store.filesystems import is_web
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits

@@ -9,7 +9,7 @@ from itertools import groupby
 from typing import NamedTuple
 
 from train_io.errors import DatasetError
-from train_io.format.tars import Member, TarReader
+from train_io.format.tars import TarMember, TarReader
 from wdsprep.errors import WdsprepError
 from wdsprep.images.found import LocatedBytes
 from wdsprep.recipe.allow import stop_unless_allowed
@@ -59,7 +59,7 @@ def _samples(sniffed: SniffedFile, paths: Sequence[str] | None) -> Iterator[Foun
         raise WdsprepError(str(error)) from error
 
 
-def _sample(sniffed: SniffedFile, tar: TarReader, members: Iterable[Member], wanted: _Wanted) -> tuple[Row, int]:
+def _sample(sniffed: SniffedFile, tar: TarReader, members: Iterable[TarMember], wanted: _Wanted) -> tuple[Row, int]:
     """The members that are not read are None."""
     row: Row = {}
     nbytes = 0
@@ -95,7 +95,7 @@ def _is_image(suffix: str, image_templates: tuple[str, ...], has_map: bool) -> b
     return suffix.rpartition(".")[2] in _IMAGE_EXTENSIONS and (_ANY_IMAGE in named or (has_map and bool(named)))
 
 
-def _image_bytes(sniffed: SniffedFile, tar: TarReader, member: Member) -> bytes:
+def _image_bytes(sniffed: SniffedFile, tar: TarReader, member: TarMember) -> bytes:
     data = LocatedBytes(tar.read(member, limits.ROW_BYTES + 1))
     lies_as_it_is = not sniffed.compression and not member.header.issparse()
     data.location = location_in(sniffed.source, sniffed.file, member.header.offset_data) if lies_as_it_is else None

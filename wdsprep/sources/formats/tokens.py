@@ -9,7 +9,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from train_io.arithmetic import ceil_div
-from train_io.filesystems import is_local
+from train_io.store.filesystems import is_local
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources.find.access import open_stored

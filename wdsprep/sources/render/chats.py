@@ -14,10 +14,10 @@ from wdsprep.arrays import from_arrow
 from wdsprep.counts import Finding
 from wdsprep.recipe.schema import Source
 from wdsprep.sources.column_paths import MISSING, folded, to_python, values_of
+from wdsprep.sources.render.chat_layouts import joined_chat, system_text
 from wdsprep.sources.render.templates import column_name
 from wdsprep.sources.render.values import texts_of
 from wdsprep.sources.rows import RowBatch, excerpt
-from wdsprep.tokenizing.chats.layouts import joined_chat, system_text
 
 # As JSON or Python writes them, bare or in an object.
 _MESSAGES = re.compile(

@@ -11,10 +11,10 @@ from typing import Any, NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from train_io.client import concurrently
 from train_io.errors import NotFoundError, redact
-from train_io.filesystems import is_local, is_web, real_url, store_of
-from train_io.storage import read_range
+from train_io.store.client import concurrently
+from train_io.store.filesystems import is_local, is_web, real_url, store_of
+from train_io.store.storage import read_range
 from wdsprep.images.checks import BadImageError
 from wdsprep.images.column import BYTES_AT_ONCE, REQUESTS_AT_ONCE
 from wdsprep.images.found import NO_IMAGE, FoundImage, LocatedBytes, Location

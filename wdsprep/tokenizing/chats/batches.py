@@ -13,9 +13,9 @@ import numpy as np
 from train_io.ragged import Ragged
 from wdsprep.arrays import emptied, replaced, seeded_hash
 from wdsprep.errors import first_line
+from wdsprep.sources.render.chat_layouts import BadChatError, StoredChat
 from wdsprep.tokenizing.backend import Backend, BackendError, Reference, ShortcutError
 from wdsprep.tokenizing.chats.encoder import ChatEncoder, EncodedChat, RenderedChat
-from wdsprep.tokenizing.chats.layouts import BadChatError, StoredChat
 from wdsprep.tokenizing.chats.masking import Mask
 from wdsprep.tokenizing.chats.spelling import Spelling
 from wdsprep.tokenizing.seams import PIECE_CHARS

@@ -12,9 +12,7 @@ import numpy as np
 
 from train_io.ragged import Ragged
 from wdsprep.errors import RecipeError
-from wdsprep.tokenizing.backend import Reference
-from wdsprep.tokenizing.chats import probes
-from wdsprep.tokenizing.chats.layouts import (
+from wdsprep.sources.render.chat_layouts import (
     BadChatError,
     Message,
     Tools,
@@ -22,9 +20,11 @@ from wdsprep.tokenizing.chats.layouts import (
     standard_messages,
     standard_tools,
 )
+from wdsprep.tokenizing.backend import Reference
+from wdsprep.tokenizing.chats import probes
 from wdsprep.tokenizing.chats.masking import Mask, Masker
 from wdsprep.tokenizing.chats.needles import Needles, any_of
-from wdsprep.tokenizing.chats.offsets import Tokens, tokens_of
+from wdsprep.tokenizing.chats.offsets import LocatedTokens, tokens_of
 from wdsprep.tokenizing.chats.renderers import in_sandbox
 from wdsprep.tokenizing.chats.spelling import Spelling
 from wdsprep.tokenizing.chats.stencils import Stencils
@@ -221,7 +221,7 @@ class ChatEncoder:
         has_control = isinstance(value, str) and self._controls.occur_in(value)  # Much faster than finding each start.
         return self._control_start.sub(_STAND_IN, value) if has_control else value
 
-    def _tokens(self, text: str, safe_text: str) -> Tokens:
+    def _tokens(self, text: str, safe_text: str) -> LocatedTokens:
         """Those of `text`, in which only the control tokens that `safe_text` has too are control tokens."""
         parsed = tokens_of(self._parsing.rust, safe_text)
         if text == safe_text:
@@ -233,9 +233,9 @@ class ChatEncoder:
             else:
                 parts += [tokens_of(self._as_text, text[start:first]).moved(start), parsed.between(token, token + 1)]
             start, first_token = last, token + 1
-        return Tokens.joined(parts)
+        return LocatedTokens.joined(parts)
 
-    def _controls_in(self, tokens: Tokens, text: str) -> Iterator[tuple[int, Span]]:
+    def _controls_in(self, tokens: LocatedTokens, text: str) -> Iterator[tuple[int, Span]]:
         """The number and the place of each control token."""
         for token in np.flatnonzero(np.isin(tokens.ids, list(self._control_text))).tolist():
             first, last = tokens.offsets[token].tolist()

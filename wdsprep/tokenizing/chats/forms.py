@@ -7,8 +7,7 @@ import json
 from collections.abc import Callable
 from typing import Any
 
-from wdsprep.tokenizing.chats import probes
-from wdsprep.tokenizing.chats.layouts import (
+from wdsprep.sources.render.chat_layouts import (
     REASONING_KEYS,
     BadChatError,
     Message,
@@ -19,6 +18,7 @@ from wdsprep.tokenizing.chats.layouts import (
     parse_json,
     wrapped_calls,
 )
+from wdsprep.tokenizing.chats import probes
 from wdsprep.tokenizing.chats.template import END_THINK, THINK, ChatTemplate
 
 _NO_CONTENT: list[Message] = [{"content": ""}, {}, {"content": None}]  # Of those that work alike, the first is used.

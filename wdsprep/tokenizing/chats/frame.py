@@ -8,8 +8,8 @@ Question<|im_end|>\\n<|im_start|>assistant\\nAnswer<|im_end|>\\n
 import functools
 import re
 
+from wdsprep.sources.render.chat_layouts import BadChatError, Tools
 from wdsprep.tokenizing.chats import probes
-from wdsprep.tokenizing.chats.layouts import BadChatError, Tools
 from wdsprep.tokenizing.chats.template import THINK, ChatTemplate
 
 PIECE = re.compile(r"<[^<>\s]*>|\[[^\[\]\s]*\]|\w+|.", re.DOTALL)

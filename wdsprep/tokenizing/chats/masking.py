@@ -4,13 +4,20 @@ import copy
 import re
 from dataclasses import dataclass
 
+from wdsprep.sources.render.chat_layouts import (
+    BadChatError,
+    Message,
+    Tools,
+    calls_of,
+    function_names,
+    standard_messages,
+)
 from wdsprep.tokenizing.chats import probes
 from wdsprep.tokenizing.chats.forms import Forms
 from wdsprep.tokenizing.chats.frame import Frame
-from wdsprep.tokenizing.chats.layouts import BadChatError, Message, Tools, calls_of, function_names, standard_messages
 from wdsprep.tokenizing.chats.renderers import Renderer
 from wdsprep.tokenizing.chats.template import REASONING, ChatTemplate, with_pinned_reasoning, with_pins, words_of
-from wdsprep.tokenizing.chats.turns import Span, Turns
+from wdsprep.tokenizing.chats.turns import AnswerFinder, Span
 
 _PART_OF_ROLE = {"tool": "a tool's result", "ipython": "a tool's result", "assistant": "the words beside a tool call"}
 
@@ -71,7 +78,7 @@ class Masker:
             else:
                 raise BadChatError("the chat template gives another text each time that it renders it")
 
-        learnt = Turns(self.template, self.frame, messages, pinned, tools, whole).learnt(until)
+        learnt = AnswerFinder(self.template, self.frame, messages, pinned, tools, whole).learnt(until)
         spans = [span for answer in learnt.values() for span in answer]
         ends_with_answer, missing_stop = bool(learnt.get(len(messages) - 1)), ""
         if ends_with_answer and self.frame.next_speaker:

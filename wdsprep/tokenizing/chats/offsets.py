@@ -6,26 +6,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from wdsprep.tokenizing.chats.layouts import BadChatError
+from wdsprep.sources.render.chat_layouts import BadChatError
 from wdsprep.tokenizing.seams import PIECE_CHARS, UnbrokenTextError, pieces_of
 
 
-class Tokens(NamedTuple):
+class LocatedTokens(NamedTuple):
     ids: np.ndarray
     offsets: np.ndarray  # For each, the character at which it starts, and that at which it ends.
 
-    def between(self, start: int, end: int | None = None) -> "Tokens":
-        return Tokens(self.ids[start:end], self.offsets[start:end])
+    def between(self, start: int, end: int | None = None) -> "LocatedTokens":
+        return LocatedTokens(self.ids[start:end], self.offsets[start:end])
 
-    def moved(self, characters: int) -> "Tokens":
-        return Tokens(self.ids, self.offsets + characters)
+    def moved(self, characters: int) -> "LocatedTokens":
+        return LocatedTokens(self.ids, self.offsets + characters)
 
     @staticmethod
-    def joined(parts: Sequence["Tokens"]) -> "Tokens":
-        return Tokens(*map(np.concatenate, zip(*parts, strict=True)))
+    def joined(parts: Sequence["LocatedTokens"]) -> "LocatedTokens":
+        return LocatedTokens(*map(np.concatenate, zip(*parts, strict=True)))
 
 
-def tokens_of(tokenizer: Any, text: str) -> Tokens:
+def tokens_of(tokenizer: Any, text: str) -> LocatedTokens:
     """A long text is tokenized in pieces, as seams.py explains."""
     try:
         return _at_once(tokenizer, text) if len(text) <= PIECE_CHARS else _in_pieces(tokenizer, text)
@@ -35,13 +35,13 @@ def tokens_of(tokenizer: Any, text: str) -> Tokens:
         raise BadChatError(str(error)) from error
 
 
-def _at_once(tokenizer: Any, text: str) -> Tokens:
+def _at_once(tokenizer: Any, text: str) -> LocatedTokens:
     encoding = tokenizer.encode(text, add_special_tokens=False)
     offsets = np.fromiter(chain.from_iterable(encoding.offsets), np.int32).reshape(-1, 2)
-    return Tokens(np.array(encoding.ids, np.uint32), offsets)
+    return LocatedTokens(np.array(encoding.ids, np.uint32), offsets)
 
 
-def _in_pieces(tokenizer: Any, text: str) -> Tokens:
+def _in_pieces(tokenizer: Any, text: str) -> LocatedTokens:
     def probe(short_text: str) -> list[int]:
         return tokenizer.encode(short_text, add_special_tokens=False).ids
 
@@ -52,4 +52,4 @@ def _in_pieces(tokenizer: Any, text: str) -> Tokens:
             raise BadChatError(f"its text cannot be cut safely before {piece[:40]!r}")
         parts.append(tokens.between(len(context_ids)).moved(start - len(context)))
         start += len(piece)
-    return Tokens.joined(parts)
+    return LocatedTokens.joined(parts)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from wdsprep.tokenizing.chats.layouts import REASONING_KEYS, Message, Tools
+from wdsprep.sources.render.chat_layouts import REASONING_KEYS, Message, Tools
 
 PLAIN = [{"role": ("user", "assistant")[at % 2], "content": f"Probe{at}x"} for at in range(4)]
 QUESTION, ANSWER = PLAIN[:2]

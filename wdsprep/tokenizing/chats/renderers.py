@@ -14,9 +14,9 @@ from train_io.format.checksums import json_checksum
 from wdsprep import __version__
 from wdsprep.cache import cache_folder
 from wdsprep.errors import WdsprepError
+from wdsprep.sources.render.chat_layouts import Message, Tools
 from wdsprep.storage.folder import Folder
 from wdsprep.tokenizing.chats import probes, sandbox
-from wdsprep.tokenizing.chats.layouts import Message, Tools
 
 # From a template's source, the messages, the tools, whether to add the generation prompt, and the named tokens.
 Renderer = Callable[[str, list[Message], Tools, bool, Mapping[str, Any]], str]

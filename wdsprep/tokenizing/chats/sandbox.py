@@ -19,7 +19,7 @@ from jinja2.runtime import LoopContext
 from jinja2.sandbox import ImmutableSandboxedEnvironment, SecurityError
 from jinja2.utils import Namespace
 
-from wdsprep.tokenizing.chats.layouts import REASONING_KEYS, Message, Tools, is_bare
+from wdsprep.sources.render.chat_layouts import REASONING_KEYS, Message, Tools, is_bare
 
 _DICT_ATTRIBUTES = frozenset(dir(dict))
 _LOOP_COUNTERS = frozenset({"first", "last", "index", "index0"})

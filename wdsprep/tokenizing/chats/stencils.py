@@ -17,8 +17,8 @@ from dataclasses import dataclass
 from itertools import accumulate
 from typing import Any
 
+from wdsprep.sources.render.chat_layouts import WEIGHT_KEYS, BadChatError, Message, is_bare
 from wdsprep.tokenizing.chats.frame import PIECE
-from wdsprep.tokenizing.chats.layouts import WEIGHT_KEYS, BadChatError, Message, is_bare
 from wdsprep.tokenizing.chats.masking import Mask, Masker
 from wdsprep.tokenizing.chats.needles import Needles, any_of
 from wdsprep.tokenizing.chats.template import END_THINK, THINK, pin_place

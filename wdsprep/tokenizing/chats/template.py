@@ -10,7 +10,7 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from wdsprep.tokenizing.chats.layouts import REASONING_KEYS, BadChatError, Message, Tools, content_of
+from wdsprep.sources.render.chat_layouts import REASONING_KEYS, BadChatError, Message, Tools, content_of
 from wdsprep.tokenizing.chats.renderers import Renderer, renderer_for
 
 THINK, END_THINK = "<think>", "</think>"

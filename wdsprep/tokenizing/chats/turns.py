@@ -8,8 +8,8 @@ import re
 from bisect import bisect_left
 from dataclasses import dataclass
 
+from wdsprep.sources.render.chat_layouts import BadChatError, Message, Tools, calls_of, function_names, is_learnt
 from wdsprep.tokenizing.chats.frame import Frame, shared_length
-from wdsprep.tokenizing.chats.layouts import BadChatError, Message, Tools, calls_of, function_names, is_learnt
 from wdsprep.tokenizing.chats.needles import any_of
 from wdsprep.tokenizing.chats.template import REASONING, ChatTemplate, Rendering, words_of
 
@@ -17,7 +17,7 @@ Span = tuple[int, int]
 
 
 @dataclass
-class Turns:
+class AnswerFinder:
     """Of one chat, in which no message spells out a control token. `whole` is the rendering of `pinned`."""
 
     template: ChatTemplate

@@ -15,8 +15,8 @@ from jinja2 import nodes
 from jinja2.runtime import Context, Macro
 from jinja2.visitor import NodeTransformer
 
+from wdsprep.sources.render.chat_layouts import Message, Tools
 from wdsprep.tokenizing.chats import sandbox
-from wdsprep.tokenizing.chats.layouts import Message, Tools
 
 _EDGE, _ESCAPED_EDGE = "\ufdd3", r"\ufdd3"  # A noncharacter, and how `repr` and JSON write it.
 _FIRST_NUMBER = 0xF0000  # A slot's number is a private character, since a template may look for digits.

@@ -13,8 +13,8 @@ from huggingface_hub import HfApi, get_session
 from huggingface_hub.errors import HfHubHTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils import httpx
 
-from train_io.hub import endpoint
-from train_io.web import ANSWER_SECONDS, CONNECT_SECONDS, raise_if_busy
+from train_io.store.hub import endpoint
+from train_io.store.web import ANSWER_SECONDS, CONNECT_SECONDS, raise_if_busy
 from wdsprep import __version__
 from wdsprep.errors import WdsprepError
 from wdsprep.recipe.schema import Source

@@ -11,7 +11,7 @@ from typing import Any
 from tqdm import tqdm
 
 from train_io.errors import printable
-from train_io.retries import PassingFault
+from train_io.store.retries import PassingFault
 from wdsprep.console import note, size_text
 from wdsprep.errors import WdsprepError
 from wdsprep.sources.find.hub.client import Client

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from train_io.errors import NotFoundError
-from train_io.filesystems import is_local, local_path
-from train_io.patterns import files_under
-from train_io.storage import read_range
+from train_io.store.filesystems import is_local, local_path
+from train_io.store.patterns import files_under
+from train_io.store.storage import read_range
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
 from wdsprep.sources.find.access import explaining_stores

@@ -14,8 +14,8 @@ from huggingface_hub import hf_hub_url
 from huggingface_hub.hf_api import RepoFile
 from huggingface_hub.utils import httpx
 
-from train_io.hub import endpoint
-from train_io.web import connection_fault
+from train_io.store.hub import endpoint
+from train_io.store.web import connection_fault
 from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source

@@ -1,1 +1,0 @@
-from tests.writer.conftest import small_units  # noqa: F401

@@ -1,0 +1,38 @@
+import pytest
+
+from tests.support.fake_hub import FakeHub
+from train_io.store import client
+from wdsprep.sources.find import web
+
+
+@pytest.fixture
+def save(tmp_path):
+    """Write a file, exactly as given, and return its path."""
+
+    def save(name, data):
+        path = tmp_path / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(data.encode() if isinstance(data, str) else data)
+        return str(path)
+
+    return save
+
+
+def point_at(hub, tmp_path, monkeypatch):
+    for name in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setenv("HF_ENDPOINT", hub.url)
+    monkeypatch.setenv("HF_HUB_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("HF_TOKEN", "hf_dummy")
+    monkeypatch.setenv("no_proxy", "127.0.0.1")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # It would ask the real Hub.
+    monkeypatch.setattr(web, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.001)
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with FakeHub() as hub:
+        point_at(hub, tmp_path, monkeypatch)
+        yield hub

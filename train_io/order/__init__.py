@@ -1,0 +1,1 @@
+"""Which row comes when, and a loader's saved state. Pure arithmetic, with no I/O."""

@@ -1,0 +1,1 @@
+"""The stages that compare documents with each other: `dedup` and `decontaminate`."""
