@@ -53,42 +53,39 @@ _BYTE_FALLBACK_STEPS = {
         None,
     ),
 }
-_BPE_EXTRAS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
+_REFUSED_BPE_OPTIONS = ("dropout", "continuing_subword_prefix", "end_of_word_suffix")
 
 
 def objection(pipeline: dict[str, Any]) -> str | None:
     """Why gigatoken may not run a parsed tokenizer.json, or None if it may."""
     model = pipeline["model"]
-    if extras := [extra for extra in _BPE_EXTRAS if model["type"] == "BPE" and model.get(extra)]:
-        return f"its BPE has the option {extras[0]}"
+    if model["type"] != "BPE":
+        return f"its model is not BPE but {model['type']}"
+    for option in _REFUSED_BPE_OPTIONS:
+        if model.get(option):
+            return f"its BPE has the option {option}"
+    if _added_tokens_are_ambiguous(pipeline["added_tokens"]):
+        return "its added tokens are not on the allow-list"
     if model.get("byte_fallback"):
         return _byte_fallback_objection(pipeline)
     return _byte_level_objection(pipeline)
 
 
 def _byte_level_objection(pipeline: dict[str, Any]) -> str | None:
-    model = pipeline["model"]
-    if model["type"] != "BPE" or any(model.get(extra) for extra in (*_BPE_EXTRAS, "byte_fallback")):
-        return f"its model is not plain byte-level BPE but {model['type']}"
     if pipeline["normalizer"] not in (None, {"type": "NFC"}, {"type": "Sequence", "normalizers": []}):
         return "its normalizer is not on the allow-list"
     if not _known_pre_tokenizer(pipeline["pre_tokenizer"] or {}):
         return "its pre-tokenizer is not on the allow-list"
-    if _entangled(pipeline["added_tokens"]):
-        return "its added tokens are not on the allow-list"
     return None
 
 
 def _byte_fallback_objection(pipeline: dict[str, Any]) -> str | None:
-    model, added = pipeline["model"], pipeline["added_tokens"]
-    if model["type"] != "BPE":
-        return f"its model is not BPE but {model['type']}"
-    if model.get("ignore_merges"):
+    if pipeline["model"].get("ignore_merges"):
         return "its BPE has the options byte_fallback and ignore_merges"
     if (pipeline["normalizer"], pipeline["pre_tokenizer"]) not in _BYTE_FALLBACK_STEPS.values():
         return "its normalizer and pre-tokenizer are not on the allow-list"
-    if _entangled(added) or (pipeline["normalizer"] and any(token["normalized"] for token in added)):
-        return "its added tokens are not on the allow-list"
+    if pipeline["normalizer"] and any(token["normalized"] for token in pipeline["added_tokens"]):
+        return "its normalizer applies to added tokens too"
     return None
 
 
@@ -100,7 +97,7 @@ def _known_pre_tokenizer(step: Step) -> bool:
     return byte_level(step, True) or (steps[:-1] in SPLITS.values() and byte_level(steps[-1], False))
 
 
-def _entangled(added: list[dict[str, Any]]) -> bool:
+def _added_tokens_are_ambiguous(added: list[dict[str, Any]]) -> bool:
     """Whether matching depends on word borders, or a control token that stays text could hide another added token."""
     controls = [token["content"] for token in added if token["special"]]
     tails = {control[at:] for control in controls for at in range(len(control))}
