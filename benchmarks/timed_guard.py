@@ -8,10 +8,9 @@ from typing import Any
 
 import wdsprep
 from wdsprep.cli import tune_process
-from wdsprep.tokenizing.checksums import ByteLevelChecksums
+from wdsprep.tokenizing.checks import ByteLevelChecksums, SpotCheck
 from wdsprep.tokenizing.gigatoken import Gigatoken
 from wdsprep.tokenizing.guard import GuardedGigatoken
-from wdsprep.tokenizing.sample import SpotCheck
 
 PARTS = {
     "guarded": (GuardedGigatoken, "_encode"),  # It includes the others.

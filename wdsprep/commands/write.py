@@ -35,7 +35,7 @@ from wdsprep.storage.replacement import finish_replacement, waiting_replacement
 from wdsprep.storage.scratch import Scratch
 from wdsprep.storage.slices import DamagedScratchError
 from wdsprep.tokenizing.backend import Backend, BackendError, ShortcutError
-from wdsprep.tokenizing.choice import FAST_BACKENDS, choose_backend
+from wdsprep.tokenizing.guard import FAST_BACKENDS, choose_backend
 
 ENGINES: dict[str, Callable[..., Engine]] = {"local": LocalEngine, "ray": RayEngine}
 SHORTCUTS = "the shortcuts for chats"  # As a failure of theirs is recorded.

@@ -1,21 +1,22 @@
-"""The fast tokenizer, checked against the reference on every call."""
+"""The fast tokenizer, checked against the reference on every call, and the choice between the two."""
 
 import contextlib
 import importlib.util
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
 from train_io.ragged import Ragged
 from wdsprep.arrays import emptied, replaced, take
+from wdsprep.console import note
+from wdsprep.errors import first_line
 from wdsprep.tokenizing import allow_list
 from wdsprep.tokenizing.backend import Backend, BackendError, Reference
-from wdsprep.tokenizing.checksums import checksums_for
+from wdsprep.tokenizing.checks import SpotCheck, checksums_for
 from wdsprep.tokenizing.gigatoken import Gigatoken
 from wdsprep.tokenizing.pipeline_json import outline
 from wdsprep.tokenizing.recent_unicode import rows_with_recent_characters
 from wdsprep.tokenizing.resolve import ResolvedTokenizer
-from wdsprep.tokenizing.sample import SpotCheck
 from wdsprep.tokenizing.seams import in_bounded_memory
 from wdsprep.tokenizing.vocabulary import Vocabulary
 
@@ -84,6 +85,27 @@ class GuardedGigatoken(Backend):
         if highest > self.tokenizer.highest_id:
             return ids, _holds(ids, ids.values > self.tokenizer.highest_id)
         return ids, np.zeros(len(ids), bool)
+
+
+FAST_BACKENDS: list[type[Backend]] = [GuardedGigatoken]  # The best first.
+
+
+def choose_backend(tokenizer: ResolvedTokenizer, parse_specials: bool, refused: Mapping[str, str]) -> Backend:
+    """The first fast back end that suits the tokenizer, or else the reference. `refused` has reasons, by name."""
+    passed_over = ""
+    for fast in FAST_BACKENDS:
+        reason = refused.get(fast.name) or fast.objection(tokenizer)
+        if reason is None:
+            try:
+                backend = fast.load(tokenizer, parse_specials)
+                break
+            except Exception as error:
+                reason = f"it cannot load this tokenizer ({first_line(error)})"
+        passed_over += f", and not {fast.name}: {reason}"
+    else:
+        backend = Reference.load(tokenizer, parse_specials)
+    note(f"Tokenizing with {backend.name}{passed_over}.")
+    return backend
 
 
 def _holds(ids: Ragged, marked: np.ndarray) -> np.ndarray:

@@ -19,8 +19,7 @@ from wdsprep import __version__
 from wdsprep.cache import cache_folder
 from wdsprep.errors import RecipeError, WdsprepError, first_line
 from wdsprep.storage.folder import Folder
-from wdsprep.tokenizing.own_pipeline import differing_own_json
-from wdsprep.tokenizing.pipeline_json import load_tokenizer
+from wdsprep.tokenizing.pipeline_json import differing_own_json, load_tokenizer
 
 _PROBE = 'Hello,  wörld 12345!\n\tsay "it\'s" 你好 🙂 e\u0301 '
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf", ".ot", ".tar")

@@ -14,7 +14,7 @@ from tests.support.real_models import folder_or_skip
 from tests.wdsprep.support import GEMMA, GPT2, auto, column, flat, ids_of, sentences, write
 from tests.wdsprep.tokenizing.test_tokens import HARD
 from train_io.ragged import Ragged
-from wdsprep.tokenizing import allow_list, sample
+from wdsprep.tokenizing import allow_list, checks
 from wdsprep.tokenizing.backend import BackendError, Reference
 from wdsprep.tokenizing.gigatoken import Gigatoken
 from wdsprep.tokenizing.guard import GuardedGigatoken
@@ -58,7 +58,7 @@ def test_text_with_control_tokens_stays_on_the_fast_path(trained, monkeypatch, n
     texts = [f"<|x|>user\n{text}<|endoftext|><|x|>answer<think> {text}!" for text in sentences(50, longest=3)]
     texts = [text.replace("\n<", "<") for text in texts] + ["no control token", " a space first"]
     backend, compared = GuardedGigatoken(resolve_tokenizer(trained(name)), True), []
-    monkeypatch.setattr(sample.SpotCheck, "wrong_row", lambda *arguments: None)
+    monkeypatch.setattr(checks.SpotCheck, "wrong_row", lambda *arguments: None)
     monkeypatch.setattr(Reference, "encode_text", lambda self, text: compared.append(text) or [])
     expected = ids_of(texts, trained(name), add_special_tokens=False, split_special_tokens=False)
     assert backend.encode(Ragged.from_texts(texts)).values.tolist() == flat(expected)
@@ -76,7 +76,7 @@ def test_the_checksum_of_a_vocabulary_of_characters_catches_one_wrong_token(trai
         return Ragged.from_lists([[*ids[:at], *(id_of[token] for token in wrong), *ids[at + 1 :]]], np.uint32)
 
     monkeypatch.setattr(Gigatoken, "encode", lying)
-    monkeypatch.setattr(sample.SpotCheck, "wrong_row", lambda *arguments: None)
+    monkeypatch.setattr(checks.SpotCheck, "wrong_row", lambda *arguments: None)
     with pytest.raises(BackendError, match="ids differ"):
         GuardedGigatoken(resolve_tokenizer(trained(name)), False).encode(Ragged.from_texts(["under the stone over"]))
 

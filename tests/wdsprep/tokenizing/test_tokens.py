@@ -24,7 +24,7 @@ from tests.wdsprep.support import (
 )  # fmt: skip
 from train_io.ragged import Ragged
 from wdsprep.arrays import to_texts
-from wdsprep.tokenizing import guard, sample
+from wdsprep.tokenizing import checks, guard
 from wdsprep.tokenizing.backend import BackendError, Reference, _build_once
 from wdsprep.tokenizing.gigatoken import Gigatoken
 from wdsprep.tokenizing.recent_unicode import _NEW_SIGNS
@@ -151,7 +151,7 @@ def test_a_lie_in_a_long_document_is_noticed(tmp_path, lie):
 
 @pytest.mark.parametrize("rows", [3, 3000], ids=["long rows", "short rows"])
 def test_every_call_is_sampled_even_after_the_first_ones(lie, monkeypatch, rows):
-    monkeypatch.setattr(sample, "EARLY_WINDOWS", 0)
+    monkeypatch.setattr(checks, "EARLY_WINDOWS", 0)
     backend = guard.GuardedGigatoken(resolve_tokenizer(GPT2), False)
     lie(" river", " r", "iver")
     for _ in range(8):
@@ -161,7 +161,7 @@ def test_every_call_is_sampled_even_after_the_first_ones(lie, monkeypatch, rows)
 
 @pytest.mark.parametrize("wrong", [[" house"], [], [" horse", " horse"]], ids=["changed", "lost", "doubled"])
 def test_one_wrong_token_deep_in_a_row_is_noticed_without_the_sample(lie, monkeypatch, wrong):
-    monkeypatch.setattr(sample.SpotCheck, "wrong_row", lambda *arguments: None)
+    monkeypatch.setattr(checks.SpotCheck, "wrong_row", lambda *arguments: None)
     lie(" horse", *wrong)
     text = " ".join(sentences(2000))
     with pytest.raises(BackendError, match="ids differ"):
