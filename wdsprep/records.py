@@ -1,8 +1,4 @@
-"""Records: tokenized documents on their way to rows, held a column at a time.
-
-The names in `to_columns` are those in scratch files. They count towards the sizes in storage/nominal_size.py, so
-renaming, adding or widening a column would change the shards of existing recipes.
-"""
+"""Records: tokenized documents on their way to rows, held a column at a time."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -14,7 +10,6 @@ from train_io.ragged import Ragged
 from wdsprep.arrays import take
 
 Columns = dict[str, Any]  # Each is a NumPy array or a Ragged, and all have the same number of rows.
-DIGEST_COLUMN = "hash"
 
 
 def concat_columns(parts: Sequence[Columns]) -> Columns:
@@ -33,6 +28,10 @@ def take_rows(columns: Columns, rows: slice | np.ndarray) -> Columns:
     return {name: take(column, rows) for name, column in columns.items()}
 
 
+def _those_present(columns: Columns) -> Columns:
+    return {name: column for name, column in columns.items() if column is not None}
+
+
 @dataclass(frozen=True)
 class TokenColumns:
     """One sequence of tokens for each record."""
@@ -44,15 +43,11 @@ class TokenColumns:
     types: Ragged | None = None  # For pairs of texts: each id's token type.
 
     def to_columns(self) -> Columns:
-        named = {"ids": self.ids, "loss": self.loss, "prompt_size": self.prompt_lengths, "starts": self.document_starts}
-        named["types"] = self.types
-        return {name: column for name, column in named.items() if column is not None}
+        return _those_present(vars(self))
 
     @classmethod
     def from_columns(cls, columns: Columns) -> Self:
-        return cls(
-            columns["ids"], columns.get("loss"), columns.get("prompt_size"), columns.get("starts"), columns.get("types")
-        )
+        return cls(**{name: columns[name] for name in cls.__dataclass_fields__ if name in columns})
 
     def split_at(self, offsets: np.ndarray) -> "TokenColumns":
         """The same tokens, divided into other records."""
@@ -73,12 +68,15 @@ class Records:
         return len(self.source)
 
     def to_columns(self) -> Columns:
-        return self.tokens.to_columns() | self.fields | {"source": self.source, "first": self.starts_document}
+        """Each attribute under its own name, with `tokens` and `fields` spread out."""
+        own = _those_present(vars(self))
+        return own.pop("tokens").to_columns() | own.pop("fields") | own
 
     @classmethod
-    def from_columns(cls, columns: Columns, *more: Any) -> Self:
+    def from_columns(cls, columns: Columns) -> Self:
         fields = {name: column for name, column in columns.items() if "." in name}
-        return cls(TokenColumns.from_columns(columns), fields, columns["source"], columns["first"], *more)
+        own = {name: columns[name] for name in cls.__dataclass_fields__ if name in columns}
+        return cls(TokenColumns.from_columns(columns), fields, **own)
 
     @classmethod
     def concat(cls, parts: Sequence[Self]) -> Self:
@@ -98,16 +96,6 @@ class KeyedRecords(Records):
     digest: np.ndarray | None = None  # Where dedup or holdout needs it: 128 bits of the text, as two integers.
     holdout_hash: np.ndarray | None = None  # Where holdout goes by less than the digest does.
     signature: np.ndarray | None = None  # For `dedup.near`.
-
-    def to_columns(self) -> Columns:
-        named = {"cut": self.truncated_tokens, "place": self.place, "key": self.key, DIGEST_COLUMN: self.digest}
-        named |= {"holdout": self.holdout_hash, "signature": self.signature}
-        return super().to_columns() | {name: column for name, column in named.items() if column is not None}
-
-    @classmethod
-    def from_columns(cls, columns: Columns, *more: Any) -> Self:
-        hashes = columns.get(DIGEST_COLUMN), columns.get("holdout"), columns.get("signature")
-        return super().from_columns(columns, columns["cut"], columns["place"], columns["key"], *hashes)
 
     def without_keys(self) -> Records:
         return Records(self.tokens, self.fields, self.source, self.starts_document)

@@ -22,9 +22,3 @@ def test_a_recipe_gives_the_recorded_shards(inputs, name, capsys):
     assert record(name, inputs) == RECORDED[name]
     if name == "pack":
         assert "merge:" in capsys.readouterr().err
-
-
-def test_the_recipes_meet_every_reason_for_a_drop():
-    reasons = {reason for each in RECORDED.values() for drops in each["dropped"].values() for reason in drops}
-    expected = {"blank", "bad_row", "seven", "min_chars", "overflow", "vocab_size", "nothing_to_learn", "duplicate"}
-    assert reasons == expected | {"limit"}

@@ -115,7 +115,7 @@ def test_a_stored_state_of_a_large_batch_keeps_its_order_into_the_next_epoch(tmp
         loader = Loader(data, 4 * 80, seed=3)
         loader.load_state_dict(states[name]["state"])
         assert batches_without_evening(loader, 17, 80, 20) == states[name]["next"]
-        assert loader.state_dict()["version"] == (version if name == "dataset" else STATE_VERSION)
+        assert loader.state_dict()["version"] == STATE_VERSION
 
 
 @pytest.mark.parametrize("name", make_v3_states.RUNS)

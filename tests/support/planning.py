@@ -34,9 +34,9 @@ def write_manifest(folder, rows, length=2048, shard_rows=50_000):
 
 
 def older_state(loader, version):
-    """The loader's state as version 1 or 2 had it, with a fingerprint in place of the list of a Mix's datasets."""
+    """The loader's state as version 1 or 2 had it, with a fingerprint in place of the list of datasets."""
     state = loader.state_dict()
-    return state | {"version": version, "data": state["data"][1] if state["version"] >= 3 else state["data"]}
+    return state | {"version": version, "data": state["data"][1]}
 
 
 def batch_mates_met_again(url, ranks, batch_size, version=2):

@@ -15,7 +15,7 @@ from train_io.errors import DamagedError, DatasetError, NotFoundError
 from train_io.format.checksums import json_checksum
 from train_io.store.storage import Store
 
-FORMAT_VERSION = 2  # The newest. A dataset has the oldest version that can describe it.
+FORMAT_VERSION = 2
 MANIFEST_NAME = "manifest.json"
 PRIVATE_FOLDER = ".wdsprep"
 TOKENIZER_NAME = f"{PRIVATE_FOLDER}/tokenizer.json"
@@ -27,7 +27,6 @@ Checksum = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
 Dtype = Literal[
     "uint8", "uint16", "uint32", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "text", "image"
 ]
-_OPTIONAL_KEYS = ("kept_sequences", "summaries", "dropped_examples", "hashes")  # Version 1 omits those that are empty.
 
 
 def kept_member(name: str, main_name: str) -> str:
@@ -136,7 +135,7 @@ class Hashes(Struct):
 
 
 class Manifest(Struct, kw_only=True):
-    format_version: int = 1
+    format_version: int = FORMAT_VERSION
     wids_version: int = 1
     writer: str = ""
     fingerprint: str = ""  # Of the recipe, tokenizer, models, map functions and inputs.
@@ -170,8 +169,6 @@ class Manifest(Struct, kw_only=True):
 
     def to_bytes(self) -> bytes:
         content = json.loads(msgspec.json.encode(self))
-        if self.format_version == 1:
-            content = {key: value for key, value in content.items() if value or key not in _OPTIONAL_KEYS}
         return json.dumps({**content, "checksum": json_checksum(content)}, indent=1).encode() + b"\n"
 
 

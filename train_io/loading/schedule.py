@@ -12,8 +12,8 @@ from train_io.errors import whole_number
 from train_io.format.index import BLOCK_BYTES
 from train_io.loading.corpus import Corpus
 from train_io.order.phases import without_batch_changes
-from train_io.order.shuffle import LANE_BYTES, MAX_LANES, MIN_ROW_BYTES, Order
-from train_io.order.state import MAX_GLOBAL_BATCH, WIDE_ORDER, State
+from train_io.order.shuffle import LANE_BYTES, MIN_ROW_BYTES, Order
+from train_io.order.state import MAX_GLOBAL_BATCH, ORDER_VERSION, State
 
 REMOTE_LANE_BYTES = 8 << 20  # A request costs about as much as fetching 1 MiB more.
 WINDOW_BYTES = 256 << 20  # For one rank. Only a larger shuffle buffer makes a larger window.
@@ -96,8 +96,7 @@ class Schedule:
             shuffle_buffer = whole_number("shuffle_buffer", shuffle_buffer, 1)
         self._shuffle, self._shuffle_buffer = bool(shuffle), shuffle_buffer
         self.first = State(
-            # A run that does not need the order for large batches keeps states that the first release reads.
-            order_version=WIDE_ORDER if shuffle and self.step_rows > MAX_LANES else 1,
+            order_version=ORDER_VERSION,
             data=corpus.fingerprint(self._shuffle),
             shuffle=self._shuffle,
             seed=whole_number("seed", seed, 0),
@@ -128,9 +127,8 @@ class Schedule:
         return self.start_of(epoch, without_batch_changes(run, epoch))
 
     def order_version_of(self, run: State) -> int:
-        """A run keeps its order, unless its batch has grown to need the one for large batches."""
-        is_same_batch = run.global_batch_size == self.step_rows
-        return run.order_version if is_same_batch else max(run.order_version, self.first.order_version)
+        """A run keeps the order that it began with, for as long as it keeps its global batch."""
+        return run.order_version if run.global_batch_size == self.step_rows else ORDER_VERSION
 
     def steps_left(self, state: State) -> int:
         rows = self.corpus.size - state.rows

@@ -1,9 +1,9 @@
 """A loader's place in its data, as saved in checkpoints. A released version of it must stay readable.
 
-| version | saved by | `data` holds |
-| 1, 2 | a run on one dataset; and in earlier releases, one on a Mix | the data's fingerprint |
-| 3 | in earlier releases, a run on a list or a Mix, or one whose data has changed | that, and the phases of phases.py |
-| 4 | such a run, or one whose global batch has changed | the same, with more fields |
+| version | `data` holds |
+| 1, 2 | the data's fingerprint. The version is also that of the order |
+| 3 | that, the order's version, and the phases of phases.py |
+| 4 | the same, with more fields. It is the one that is saved |
 
 All versions have the same keys, and no dict within, since torch.distributed.checkpoint loads only the keys that a new
 loader's state has.
@@ -24,7 +24,7 @@ from train_io.format.manifest import Checksum, Count, Positive
 from train_io.order.shuffle import MAX_LANES
 
 STATE_VERSION = 4
-WIDE_ORDER = 2  # The first order version in which steps can be wide.
+ORDER_VERSION = 2  # Version 1 has no order for large batches.
 MAX_GLOBAL_BATCH = 1 << 31
 SHORT_HASH = 12  # Hex digits. They tell apart the few datasets of one run, and keep its state small.
 TRAINER_KEY = "LoaderState"  # A state's name among the `stateful_callbacks` of a Trainer's trainer_state.json.
@@ -106,7 +106,7 @@ class State(Struct, frozen=True, kw_only=True):
     @property
     def is_wide(self) -> bool:
         """Whether its epoch has the order for large batches."""
-        return self.order_version >= WIDE_ORDER and self.shuffle and self.global_batch_size > MAX_LANES
+        return self.order_version >= ORDER_VERSION and self.shuffle and self.global_batch_size > MAX_LANES
 
     @property
     def epoch_start(self) -> int:
@@ -133,8 +133,6 @@ _Phases = tuple[Checksum, Literal[1, 2], Phase, tuple[Stop, ...]]
 def saved_form(state: State) -> dict[str, Any]:
     """In the types that JSON gives back."""
     plain = {key: getattr(state, key) for key in _PLAIN_KEYS}
-    if state.phase.kind == "dataset" and state.phase.number == 0:
-        return {"version": state.order_version, "data": state.data, **plain}
     phases = msgspec.json.decode(msgspec.json.encode([state.data, state.order_version, state.phase, state.past]))
     return {"version": STATE_VERSION, "data": [json_checksum(phases)[:SHORT_HASH], *phases], **plain}
 

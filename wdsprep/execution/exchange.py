@@ -106,7 +106,7 @@ class _Catalogue:
 
 
 def _size(slices: np.ndarray) -> int:
-    return int(slices["nominal_size"].sum())
+    return int((slices["end"] - slices["start"]).sum())
 
 
 def _divide(slices: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
@@ -131,7 +131,7 @@ def _divide(slices: np.ndarray) -> tuple[list[np.ndarray], list[np.ndarray]]:
 def _spill_sized(slices: np.ndarray) -> Iterator[np.ndarray]:
     for kind in np.unique(slices["kind"]):
         of_kind = slices[slices["kind"] == kind]
-        batch_numbers = np.cumsum(of_kind["nominal_size"]) // SPILL_BYTES
+        batch_numbers = np.cumsum(of_kind["end"] - of_kind["start"]) // SPILL_BYTES
         yield from np.split(of_kind, group_starts(batch_numbers)[1:-1])
 
 

@@ -30,7 +30,6 @@ class EmbeddedFilter(FieldKind):
     """It stores nothing. Its columns remember where each row came from, for a message or an example."""
 
     name, key = "the embedded filter", "filter"  # No field of a recipe can have that name.
-    format_version = 2
 
     def __init__(self, recipe: Recipe, embeddings: Sequence[EmbeddingField]) -> None:
         self._recipe, self.similarity = recipe, recipe.filter.similarity

@@ -22,8 +22,6 @@ class ImageField(KeptField):
         image: str
         max_side: Positive | None = None
 
-    format_version = 2
-
     def stored_fields(self) -> list[Field]:
         return [Field(self.name, "image")]
 

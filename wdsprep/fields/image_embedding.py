@@ -20,7 +20,6 @@ _PIXEL_BYTES_A_SEGMENT = 32 << 20
 
 
 class ImageEmbeddingField(EmbeddingField):
-    format_version = 2
     encoder: ImageEncoder
 
     def __init__(self, name: str, settings: Embed, recipe: Recipe) -> None:

@@ -22,7 +22,6 @@ class FieldKind(ABC):
     name: str
     key: str
     label_form: Any = None  # For a label: what two datasets must share for its hashes to be comparable.
-    format_version = 1  # The oldest whose readers know what it stores.
 
     @abstractmethod
     def stored_fields(self) -> list[Field]:

@@ -80,7 +80,7 @@ class NumberField(KeptField):
                 raise ValueError(f"{self.dtype} cannot number {len(self.classes):,} classes; remove dtype")
             return self
 
-    format_version, learns_from_rows = 2, True
+    learns_from_rows = True
 
     def __init__(self, name: str, settings: Settings, tokens: TokenField) -> None:
         super().__init__(name, settings, tokens)

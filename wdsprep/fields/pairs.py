@@ -36,8 +36,6 @@ class _PairLayout(NamedTuple):
 class PairedTokenField(TokenField):
     """For a recipe in which some source has a `pair`. The rows of the other sources are all of type 0."""
 
-    format_version = 2
-
     def __post_init__(self) -> None:
         super().__post_init__()
         assert self.tokenizer is not None

@@ -49,7 +49,6 @@ class RowSpec:
             *self.kept,
             *([self.embedded_filter] if self.embedded_filter else []),
         ]
-        self.format_version = max([self.tokens.format_version, *(field.format_version for field in self.fields)])
         self.kept_sequences = {field.name: field.sequence for field in self.kept if field.sequence}
         self._check_names()
 
@@ -82,8 +81,7 @@ class RowSpec:
     def _check_names(self) -> None:
         """A sequence brings other fields with it, whose names follow from its own."""
         taken = {kept_member(name, each) for name in self.kept_sequences for each in _COMPANIONS_OF_TOKENS}
-        if self.format_version > 1:
-            taken.add("token_type_ids")
+        taken.add("token_type_ids")
         for field in (*self.embeddings, *self.kept):
             if field.name in taken:
                 raise RecipeError(f"{field.key}: the loader has a field of that name for a sequence. Choose another.")

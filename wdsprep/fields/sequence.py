@@ -54,8 +54,6 @@ class SequenceField(KeptField):
         def message_columns(self) -> list[str]:
             return [] if isinstance(self.tokens, str) else self.tokens.messages or []
 
-    format_version = 2
-
     def __init__(self, name: str, settings: Settings, tokens: TokenField) -> None:
         super().__init__(name, settings, tokens)
         if tokens.recipe.sequence.prompt_length and not isinstance(settings.tokens, str):

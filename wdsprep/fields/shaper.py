@@ -62,8 +62,7 @@ class Shaper:
             self._check_texts(sequence, f"texts of {key}")
         tokens = candidates.tokens = self.spec.tokens.from_candidates(candidates)
         drop_spoilt_pairs(candidates, self.spec.tokens.truncation_side)
-        if self.spec.format_version > 1:  # Other recipes are spared the time.
-            self._note_examples(candidates)
+        self._note_examples(candidates)
         labels = self._label_hashes(fields)
         signatures = self._signatures(documents, candidates, labels) if self.recipe.near else None
         prompts = self._own_text.prompts(documents) if self.recipe.holdout else None
@@ -139,7 +138,8 @@ class Shaper:
     def _note_examples(self, candidates: Candidates) -> None:
         """The first rows that this shaper drops for each reason, however they were divided into batches."""
         own_images = candidates.own_images
-        for row, reason in sorted((row, reason) for reason, rows in candidates.drops for row in rows.tolist()):
+        first_drops = [(row, reason) for reason, rows in candidates.drops for row in rows[:EXAMPLES_A_REASON].tolist()]
+        for row, reason in sorted(first_drops):
             if self._examples_noted[reason] < EXAMPLES_A_REASON:
                 self._examples_noted[reason] += 1
                 image = next(fetch_images([own_images[row]], self.source)) if own_images else None

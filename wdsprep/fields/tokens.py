@@ -2,7 +2,7 @@
 
 import functools
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, ClassVar
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -34,8 +34,6 @@ class TokenField:
     tokenizer: ResolvedTokenizer | None  # Token files need none.
     key: str | None = None  # That of a kept sequence.
     has_own_length: bool = False  # A kept sequence that is given one is meant to be cut there.
-
-    format_version: ClassVar[int] = 1
 
     def __post_init__(self) -> None:
         tokenizer, sources = self.tokenizer, self.recipe.sources.values()

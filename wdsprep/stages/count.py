@@ -48,7 +48,6 @@ def count_rows(
 
     every_result = [result for results in arranged.values() for result in results]
     manifest = Manifest(
-        format_version=job.spec.format_version,
         writer=f"wdsprep {__version__}",
         fingerprint=job.fingerprint,
         fields=job.spec.stored_fields(max((result.highest_id for result in every_result), default=0)),

@@ -58,7 +58,7 @@ def find_unshared(runner: Runner, intake: Intake) -> Tombstones:
 
 def drop_unshared(job: Job, task: ShareTask) -> TombstoneResult:
     columns = read_outlines(job.scratch, [task.spill.records.whole])
-    places = columns["place"][columns["first"]]
+    places = columns["place"][columns["starts_document"]]
     return write_tombstones(job, task, {TRAIN: places[~_in_share(task.spill, places, task.share, job.recipe.seed)]})
 
 

@@ -50,7 +50,7 @@ def select(job: Job, selection: Selection, columns: Columns) -> Selected:
     """From the `columns` of the selection's whole bucket, which may be outlines."""
     kept, dropped_rows = np.ones(len(columns["key"]), bool), {}
     for reason, unwanted in _unwanted_rows(job, selection, columns).items():
-        starts = np.flatnonzero(unwanted & kept & columns["first"])
+        starts = np.flatnonzero(unwanted & kept & columns["starts_document"])
         dropped_rows[reason] = starts[~is_repeat(columns["place"][starts])]  # Only rows of the input are counted.
         kept &= ~unwanted
     order = key_order(columns)

@@ -15,20 +15,10 @@ from train_io.ragged import offsets_of
 from wdsprep.arrays import group_starts
 from wdsprep.records import Columns, take_rows
 from wdsprep.storage.folder import Folder
-from wdsprep.storage.nominal_size import nominal_sizes
 from wdsprep.storage.slices import DamagedScratchError, decode_slices, encode_slices, join_slices
 
 GRID_BITS = 6
-SLICE = np.dtype(
-    [
-        ("start", "<i8"),
-        ("outline_end", "<i8"),
-        ("end", "<i8"),
-        ("nominal_size", "<i8"),
-        ("first_key", "<u8"),
-        ("last_key", "<u8"),
-    ]
-)
+SLICE = np.dtype([("start", "<i8"), ("outline_end", "<i8"), ("end", "<i8"), ("first_key", "<u8"), ("last_key", "<u8")])
 
 
 class Range(NamedTuple):
@@ -67,7 +57,6 @@ def write_sorted(scratch: Folder, name: str, columns: Columns) -> Spill:
     keys = columns["key"]
     bounds = np.array(group_starts(keys >> np.uint64(grid_shift(int(keys[0]), int(keys[-1])))))
     slices = _write_slices(scratch, name, columns, bounds)
-    slices["nominal_size"] = nominal_sizes(columns, bounds)
     slices["first_key"], slices["last_key"] = keys[bounds[:-1]], keys[bounds[1:] - 1]
     return Spill(name, int(slices["end"][-1]), slices.tobytes())
 
@@ -106,7 +95,7 @@ def read_columns(scratch: Folder, ranges: Sequence[Range]) -> Columns:
 
 
 def read_outlines(scratch: Folder, ranges: Sequence[Range]) -> Columns:
-    """The same columns from far fewer bytes, with each Ragged lengths_only: it has its rows' lengths, and no values."""
+    """The same columns from far fewer bytes, in which each Ragged has its rows' lengths, and no values."""
     return _read(scratch, [(each.name, each.start, each.outline_end) for each in ranges], with_values=False)
 
 

@@ -37,7 +37,7 @@ def test_a_batch_of_one_gets_filler_that_valid_marks(tmp_path):
 def scored(tmp_path):
     """Five rows with a fraction as their label, which no loss ignores."""
     columns = {"input_ids": np.ones((5, 2), np.uint16), "labels": np.linspace(0, 1, 5, dtype=np.float32)}
-    return write_dataset(tmp_path, columns, sequence=Sequence("pad", 2), format_version=2)
+    return write_dataset(tmp_path, columns, sequence=Sequence("pad", 2))
 
 
 @pytest.mark.parametrize("fields", [["input_ids"], ["input_ids", "labels"]])

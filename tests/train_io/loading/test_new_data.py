@@ -134,7 +134,7 @@ def test_with_drop_last_the_rest_of_a_pass_comes_in_whole_steps(three, epoch_siz
 
 def test_the_keyword_changes_nothing_on_the_same_data(uneven):
     head, loader = changed(uneven, 5, uneven)
-    assert (loader.state_dict()["version"], loader.data_changes) == (1, 0)
+    assert loader.data_changes == 0
     assert head + epoch_ids(loader) == epoch_ids(Loader(uneven, 10))
 
 

@@ -83,9 +83,10 @@ def test_the_default_buffer_and_the_state_never_change(tmp_path):
     first, second = write_counting(tmp_path / "a", [900, 300], 1000), write_counting(tmp_path / "b", [50], 1000)
     loader = Loader(first, 2)
     assert next(loader.forever())["input_ids"][:, 0].tolist() == [717, 155]
+    first_phase = ["dataset", [["a04f91da90cc", 1200, 0]], 5121, 0, 0, 0, 1, 0, []]
     assert loader.state_dict() == {
-        "version": 1,
-        "data": "d70f394b754e43396bf32dfd4fb7e75b",
+        "version": 4,
+        "data": ["9b1e57592b54", "d70f394b754e43396bf32dfd4fb7e75b", 2, first_phase, []],
         "shuffle": True,
         "seed": 0,
         "epoch": 0,

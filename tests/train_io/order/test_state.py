@@ -90,7 +90,7 @@ def test_a_state_from_other_data_is_refused(uneven, tmp_path):
     ("change", "message"),
     [
         ({"version": 5}, "version 5, newer than the 4 .* Upgrade"),
-        ({"version": 3}, "damaged: its data is"),
+        ({"version": 2}, "damaged: its data is"),
         ({"version": True}, "no valid version"),
         ({"seed": 4}, "seed=4, and this loader has seed=0"),
         ({"shuffle": False}, "shuffle=False, and this loader has shuffle=True"),

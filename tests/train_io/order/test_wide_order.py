@@ -5,7 +5,7 @@ import itertools
 import numpy as np
 import pytest
 
-from tests.support.planning import batch_mates_met_again, planned_requests, write_manifest
+from tests.support.planning import batch_mates_met_again, older_state, planned_requests, write_manifest
 from tests.support.shards import write_counting
 from tests.train_io.helpers import Job
 from tests.train_io.order.test_order import SHARDS, digest
@@ -64,24 +64,20 @@ def test_a_mix_holds_its_weights_and_passes_at_every_step(monkeypatch, global_ba
     assert np.ptp(surplus, axis=0).max() < 6
 
 
-def test_only_a_run_that_begins_with_shuffled_steps_above_256_rows_has_version_2(uneven):
-    loaders = [Loader(uneven, 256), Loader(uneven, 257, shuffle=False), Loader(uneven, 257)]
-    assert [loader.state_dict()["version"] for loader in loaders] == [1, 1, 2]
-
-
-def test_a_run_keeps_its_order_unless_its_batch_grows_above_256_rows(uneven):
+def test_a_state_of_version_1_keeps_its_order_through_later_saves_until_its_batch_changes(uneven):
     def steps(batch_size, state):
-        job = Job(uneven, batch_size, state=state)
+        saved_again = Job(uneven, batch_size, state=state).state()
+        job = Job(uneven, batch_size, state=saved_again)
         job.loaders[0].set_epoch(1)
-        return job.until(3), job.state()["version"]
+        return job.until(3)
 
-    small, large = Loader(uneven, 100).state_dict(), Loader(uneven, 300).state_dict()
-    assert steps(100, large) == (steps(100, small)[0], 2)
+    small, large = Loader(uneven, 100), Loader(uneven, 300)
     shard_rows = np.array([400, 3, 250, 1, 349])
     first_order = [ShuffledOrder(shard_rows, 0, epoch, 300, 4).rows(np.arange(1003)) for epoch in (1, 2)]
-    kept, version = steps(300, large | {"version": 1})
-    assert (np.concatenate(kept).tolist(), version) == (np.concatenate(first_order).tolist(), 1)
-    assert steps(300, small) == steps(300, large) != (kept, 2)
+    kept = steps(300, older_state(large, 1))
+    assert np.concatenate(kept).tolist() == np.concatenate(first_order).tolist()
+    assert steps(300, older_state(small, 1)) == steps(300, large.state_dict()) != kept
+    assert steps(100, older_state(small, 1)) == steps(100, small.state_dict())
 
 
 @pytest.mark.parametrize(("length", "steps"), [(2048, 16), (16_000, 4), (100_000, 1)])

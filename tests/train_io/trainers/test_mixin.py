@@ -151,7 +151,7 @@ def test_filler_has_no_part_in_a_users_own_loss(tmp_path, way):
             return squared_error(model(**inputs), inputs["labels"], num_items_in_batch)
 
     columns = {"input_ids": np.array([[3, 4]], np.uint16), "labels": np.array([2.5], np.float32)}
-    url = write_dataset(tmp_path, columns, sequence=Sequence("pad", 2), format_version=2)
+    url = write_dataset(tmp_path, columns, sequence=Sequence("pad", 2))
     model, loader = mean_losses.new_model("regression"), Loader(url, 1, global_batch_size=2)
     calls, expected = [], model(**next(iter(loader))).loss.item()
     model.register_forward_hook(lambda _, __, outputs: outputs.logits.register_hook(calls.append) and None)

@@ -25,11 +25,11 @@ def fed(tmp_path_factory):
     ragged = Sequence("ragged", 8, pad_id=0)
     write_dataset(output / "held-out", {"input_ids": HELD_OUT}, sequence=ragged)
     # In batches of one row, each step has filler.
-    inputs, version_2 = {"input_ids": HELD_OUT[:11]}, {"sequence": ragged, "format_version": 2}
-    write_dataset(output / "uncounted", inputs, **version_2)
-    write_dataset(output / "classifier", inputs | {"labels": np.arange(11) % 3}, **version_2)
-    write_dataset(output / "regression", inputs | {"labels": np.linspace(0, 1, 11, dtype=np.float32)}, **version_2)
-    write_dataset(output / "T5", inputs | {"labels": HELD_OUT[2:]}, kept_sequences={"labels": ragged}, **version_2)
+    inputs = {"input_ids": HELD_OUT[:11]}
+    write_dataset(output / "uncounted", inputs, sequence=ragged)
+    write_dataset(output / "classifier", inputs | {"labels": np.arange(11) % 3}, sequence=ragged)
+    write_dataset(output / "regression", inputs | {"labels": np.linspace(0, 1, 11, dtype=np.float32)}, sequence=ragged)
+    write_dataset(output / "T5", inputs | {"labels": HELD_OUT[2:]}, kept_sequences={"labels": ragged}, sequence=ragged)
     torchrun(2, "-m", "tests.train_io.jobs.trainers", url, output, *RESUMED_STEPS)
     return url, [json.loads((output / f"{rank}.json").read_text()) for rank in range(2)]
 

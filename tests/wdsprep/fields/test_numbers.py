@@ -1,4 +1,3 @@
-import json
 from collections import Counter
 
 import numpy as np
@@ -105,16 +104,6 @@ def test_numbers_stay_with_their_rows_and_the_manifest_counts_those_that_are_kep
     assert manifest.summaries["topic"].classes == {**Counter(row["topic"] for row in rows[:400]), "d": 0}
     histogram = manifest.summaries["n"].histogram
     assert histogram.counts == np.histogram(range(400), len(histogram.counts))[0].tolist()
-
-
-def test_only_a_dataset_with_a_new_kind_has_the_second_format_version(tmp_path):
-    def manifest_with(keep):
-        write(tmp_path, rows_with([1]), keep=keep)
-        return json.loads((tmp_path / "out/manifest.json").read_text())
-
-    first, second = manifest_with({"token_type_ids": "{x}"}), manifest_with({"x": {"number": "{x}"}})
-    assert (first["format_version"], second["format_version"]) == (1, 2)
-    assert second.keys() - first.keys() == {"kept_sequences", "summaries", "dropped_examples", "hashes"}
 
 
 @pytest.mark.parametrize(

@@ -1,15 +1,13 @@
-import msgspec
 import numpy as np
 import pytest
 
 import wdsprep
 from tests.support.proxy import Proxy
 from tests.wdsprep.support import column, files_of, ids_of, recipe_for, sentences
-from train_io.ragged import Ragged, offsets_of
+from train_io.ragged import Ragged
 from wdsprep.stages import publish, shards
 from wdsprep.storage import s3_deletes
 from wdsprep.storage.folder import Folder
-from wdsprep.storage.nominal_size import nominal_sizes
 from wdsprep.storage.spill import read_columns, read_outlines, write_sorted
 
 TEXTS = sentences(600)
@@ -21,19 +19,6 @@ def scratch_before_the_shards(recipe, out):
         patch.setattr(publish, "plan_shards", None)
         wdsprep.write(recipe, out)
     return {path.name: path.stat().st_size for path in out.glob(".wdsprep/scratch/*/*-*") if not path.suffix}
-
-
-@pytest.mark.parametrize("rows", [1, 31, 32, 126, 127, 128, 255, 256, 8191, 8192, 65_535, 65_536])
-def test_the_nominal_size_is_that_of_the_columns_as_messagepack(rows):
-    offsets = offsets_of(np.arange(rows) % 3)
-    arrays = {"ids": [np.zeros(offsets[-1], "<u2"), offsets], "pairs": [np.zeros((rows, 2), "<u8")]}
-    arrays["first"] = [np.ones(rows, bool)]
-    encoded = msgspec.msgpack.encode(
-        {name: [(each.dtype.str, each.shape, each.tobytes()) for each in listed] for name, listed in arrays.items()}
-    )
-    columns = {name: Ragged(*listed) if name == "ids" else listed[0] for name, listed in arrays.items()}
-    columns["hash"] = np.zeros((rows, 2), "<u8")  # The first release's spills had no digests, so they do not count.
-    assert nominal_sizes(columns, np.array([0, rows])).tolist() == [16 + len(encoded)]
 
 
 def test_spills_give_back_their_rows_in_the_order_of_their_keys_and_outlines_their_lengths(tmp_path):

@@ -24,7 +24,6 @@ class DigestColumns(NamedTuple):
     low: np.ndarray  # Its second half.
     split: np.ndarray
     place: np.ndarray
-    final: np.ndarray  # The record's own key. Nothing reads it, but its size decides the buckets, and so rows of `fit`.
 
 
 def spill_digests(
@@ -38,7 +37,7 @@ def spill_digests(
     if not len(firsts):
         return records, None
     (high, low), splits = records.digest[firsts].T, np.full(len(firsts), job.recipe.splits.index(split), np.uint16)
-    digests = DigestColumns(high, low, splits, records.place[firsts], records.key[firsts])
+    digests = DigestColumns(high, low, splits, records.place[firsts])
     return records.select(~copies), write_sorted(job.scratch, name, digests._asdict())
 
 

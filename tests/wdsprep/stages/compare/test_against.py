@@ -40,7 +40,6 @@ def test_a_later_write_drops_what_earlier_datasets_hold(request, tmp_path, small
     assert manifest.sources["a"].dropped == {"against": 400, "duplicate": 50}
     examples = [(each.reason, each.text, each.matched_place) for each in manifest.dropped_examples]
     assert examples == [("against", text, f"{root}/october") for text in texts[:4]]
-    assert manifest.format_version == 1
 
 
 @pytest.mark.parametrize(

@@ -112,7 +112,6 @@ def test_a_held_out_copy_wins_and_then_the_earliest_with_any_workers(tmp_path, s
     assert sorted(list(ids[: ids.index(EOS)]) for ids in kept) == sorted(expected)
     drops = {name: counts.dropped for name, counts in manifest.sources.items()}
     assert drops == {"a": {"near_duplicate": 5}, "b": {"duplicate": 3, "near_duplicate": 10}, "held": {}}
-    assert manifest.format_version == 1
     wdsprep.write(recipe, tmp_path / "again", workers=3)
     assert files_of(tmp_path / "out") == files_of(tmp_path / "again")
 
