@@ -1,4 +1,4 @@
-"""A torchrun job that fails unless every batch made on a rank's device equals the one made on the host.
+"""A torchrun job that fails unless every batch on a rank's device equals the one on the host.
 
     torchrun --nproc-per-node GPUS -m benchmarks.loader_ranks DATASET cuda
 
@@ -15,7 +15,6 @@ import torch.distributed as dist
 
 from benchmarks.peers.read import BATCH, DERIVED
 from train_io import Loader
-from train_io.batching.device import DERIVING_DEVICES
 
 SETTINGS: list[dict[str, Any]] = [{"fields": DERIVED}, {"flatten": True}, {"fields": DERIVED, "num_workers": 2}]
 
@@ -34,7 +33,6 @@ def compare_epoch(url: str, device: torch.device, settings: dict[str, Any]) -> i
 
 
 def main(url: str, device_type: str) -> None:
-    DERIVING_DEVICES.add(device_type)  # So that the CPU runs the code that a GPU would.
     device = torch.device("cpu")
     if device_type == "cuda":
         device = torch.device("cuda", int(os.environ["LOCAL_RANK"]))

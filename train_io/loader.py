@@ -12,8 +12,7 @@ import torch
 from torch.utils.data import IterableDataset
 
 from train_io.arithmetic import ceil_div
-from train_io.batching.batches import collate, discourage_heap_trimming, plan_batches
-from train_io.batching.device import DERIVING_DEVICES, made_on, to_device
+from train_io.batching.batches import collate, discourage_heap_trimming, to_device
 from train_io.batching.transforming import TransformSamples, stack_samples
 from train_io.errors import whole_number
 from train_io.fields.selection import Fields
@@ -118,9 +117,6 @@ class Loader(IterableDataset[Any]):
             transforming = TransformSamples(sample_transform, chosen, schedule.first.seed, corpus.kind == "mix")
             self._row_stages = _RowStages(schedule, self.rank, reader, transforming)
             self._batch_stage = Batch(functools.partial(stack_samples, chosen))
-        # A transform is given finished values on the host, which leaves a device nothing to derive.
-        has_transform = transform is not None or sample_transform is not None
-        self._planning_stage = None if has_transform else Batch(functools.partial(plan_batches, chosen))
         self._workers = Workers(self._row_stages.in_worker, workers) if workers else None
         self._progress = Progress(schedule, restarts=corpus.is_held_out)
         discourage_heap_trimming()
@@ -187,7 +183,7 @@ class Loader(IterableDataset[Any]):
 
     def pipeline(self) -> FluidPipeline:
         """The stages that give the rest of this epoch's batches, before `transform`. Running it moves no state."""
-        return self._pipeline(self._progress.state, forever=False, last_stage=self._batch_stage)
+        return self._pipeline(self._progress.state, forever=False)
 
     def evaluation_batches(self, in_stored_order: bool) -> Generator[tuple[Any, bool], None, None]:
         """For LoaderMixin: the batches of the first epoch, each with whether it is filler. It moves no state."""
@@ -225,22 +221,18 @@ class Loader(IterableDataset[Any]):
         return LoaderIterator(progress, cursor, read, self.micro_batches)
 
     def _batches(self, start: State, forever: bool) -> Batches:
-        if self._device is not None and self._device.type in DERIVING_DEVICES and self._planning_stage is not None:
-            with contextlib.closing(iter(self._pipeline(start, forever, self._planning_stage))) as planned:
-                yield from made_on(self._device, planned)
-        else:
-            with contextlib.closing(iter(self._pipeline(start, forever, self._batch_stage))) as batches:
-                for batch in batches:
-                    if self._transform is not None:
-                        batch = self._transform(batch)
-                    yield batch if self._device is None else to_device(batch, self._device)
+        with contextlib.closing(iter(self._pipeline(start, forever))) as batches:
+            for batch in batches:
+                if self._transform is not None:
+                    batch = self._transform(batch)
+                yield batch if self._device is None else to_device(batch, self._device)
         self._has_read_an_epoch = True
 
-    def _pipeline(self, start: State, forever: bool, last_stage: Batch) -> FluidPipeline:
+    def _pipeline(self, start: State, forever: bool) -> FluidPipeline:
         job = _Job(start, forever, quick_start=not self._has_read_an_epoch)
         if self._workers is None:
-            return FluidPipeline(self._row_stages.of(job, SplitByWorker()), last_stage)
-        return FluidPipeline(InWorkers(self._workers, job), last_stage)
+            return FluidPipeline(self._row_stages.of(job, SplitByWorker()), self._batch_stage)
+        return FluidPipeline(InWorkers(self._workers, job), self._batch_stage)
 
 
 class _Job(NamedTuple):

@@ -144,7 +144,7 @@ def _row_bytes(column: np.ndarray | Reordered) -> int:
 
 @dataclass
 class Batch:
-    """Make each chunk's batches, with `collate`: dicts of tensors, or the plans of those that a device will make.
+    """Make each chunk's batches, with `collate`.
 
     While the consumer has work of its own, a thread does this one chunk ahead. Otherwise that would only cost time.
     """

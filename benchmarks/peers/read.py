@@ -48,7 +48,6 @@ def read_flattened(folder: str, length: int, workers: int) -> Epochs:
 
 read_positions = functools.partial(read_train_io, fields=DERIVED)
 read_positions_on_cuda = functools.partial(read_train_io, fields=DERIVED, device="cuda")
-read_positions_on_cpu = functools.partial(read_train_io, fields=DERIVED, device="cpu")
 
 
 def read_webdataset(folder: str, length: int, workers: int) -> Epochs:

@@ -1,23 +1,17 @@
-"""How rows become batches of tensors."""
+"""How rows become batches of tensors, and how those reach a device."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator, Mapping
 from itertools import pairwise
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import torch
 
-from train_io.fields.deferred import Joined, Plan
 from train_io.fields.selection import Fields
-from train_io.reading.columns import Columns, Rows, detached, take_rows
+from train_io.reading.columns import Columns, Rows, take_rows
 from train_io.reading.values import is_numeric
 
-
-class PlannedBatch(NamedTuple):
-    """Batch `number` of `plan`, for device.py to make."""
-
-    plan: Plan
-    number: int
+PINNING_DEVICES = ("cuda", "xpu")  # Only a copy from pinned memory overlaps with the work on the device.
 
 
 def discourage_heap_trimming() -> None:
@@ -30,34 +24,21 @@ def discourage_heap_trimming() -> None:
 
 def collate(fields: Fields, rows: Rows) -> Iterator[dict[str, Any]]:
     """The batches that `rows` holds, each made when it is asked for."""
-    for plan, _ in _plans(fields, rows.columns, rows):
-        yield from batches_of({name: _parts(field) for name, field in plan.items()})
-
-
-def plan_batches(fields: Fields, rows: Rows) -> list[PlannedBatch]:
-    """The batches that `rows` holds, with the widening and deriving left for a device."""
-    plans = _plans(fields, detached(rows.columns), rows)  # A plan outlives its chunk.
-    return [PlannedBatch(plan, number) for plan, count in plans for number in range(count)]
-
-
-def _plans(fields: Fields, columns: Columns, rows: Rows) -> Iterator[tuple[Plan, int]]:
-    """Each plan with its number of batches: one plan for all of them, unless their shapes differ."""
     edges, valid = rows.edges.tolist(), rows.valid
     if fields.shapes_vary:
         for start, stop in pairwise(edges):
-            yield fields.plan(take_rows(columns, slice(start, stop)), valid[start:stop], [stop - start]), 1
+            yield from _batches(fields, take_rows(rows.columns, slice(start, stop)), valid[start:stop], [stop - start])
     else:
-        yield fields.plan(columns, valid, [stop - start for start, stop in pairwise(edges)]), len(rows.sizes)
+        yield from _batches(fields, rows.columns, valid, np.diff(edges).tolist())
 
 
-def _parts(field: Joined | list[Any]) -> Iterable[Any]:
-    return map(torch.from_numpy, field.parts()) if isinstance(field, Joined) else as_tensors(field)
-
-
-def batches_of(parts: dict[str, Iterable[Any]]) -> Iterator[dict[str, Any]]:
-    """The batches, given each field's value in each of them."""
-    for values in zip(*parts.values(), strict=True):
-        yield dict(zip(parts, values))  # noqa: B905 (They match, and a keyword slows small batches.)
+def _batches(fields: Fields, columns: Columns, valid: np.ndarray, batch_rows: list[int]) -> Iterator[dict[str, Any]]:
+    by_field = fields.batch_values(columns, valid, batch_rows)
+    tensors = [
+        map(torch.from_numpy if name in fields.token_fields else as_tensors, by_field[name]) for name in by_field
+    ]
+    for values in zip(*tensors, strict=True):
+        yield dict(zip(by_field, values))  # noqa: B905 (They match, and a keyword slows small batches.)
 
 
 def with_tensors(values: dict[str, Any]) -> dict[str, Any]:
@@ -69,3 +50,17 @@ def as_tensors(value: Any) -> Any:
     if isinstance(value, list):
         return [as_tensors(each) for each in value]
     return torch.from_numpy(value) if is_numeric(value) else value
+
+
+def to_device(value: Any, device: torch.device) -> Any:
+    """Copy the tensors in a batch, on the current stream and without waiting for an accelerator."""
+    if isinstance(value, torch.Tensor):
+        if value.is_cpu and device.type in PINNING_DEVICES:
+            return value.pin_memory().to(device, non_blocking=True)
+        return value.to(device)
+    if isinstance(value, Mapping):
+        return {name: to_device(each, device) for name, each in value.items()}
+    if isinstance(value, list | tuple):
+        moved = [to_device(each, device) for each in value]
+        return getattr(value, "_make", type(value))(moved)  # A named tuple has _make.
+    return value

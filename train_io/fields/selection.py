@@ -12,9 +12,9 @@ from train_io.fields.attention import (
     require_masked_padding,
     require_packed_answers_apart,
 )
-from train_io.fields.deferred import IGNORED, Joined, Plan, Ready, cuts_of
 from train_io.fields.sequences import MAIN, default_kept_fields, stored_name, token_fields_of
-from train_io.fields.tokens import Tokens, columns_for_tokens, is_packed
+from train_io.fields.tokens import BatchValues, Tokens, columns_for_tokens, is_packed
+from train_io.fields.widening import IGNORED, cuts_of
 from train_io.reading.codecs import Codec
 from train_io.reading.columns import Columns, take_rows
 
@@ -105,12 +105,12 @@ class Fields:
         if not self.names:
             raise ValueError(f"fields is empty. Name some of: {', '.join(known)}.")
 
-    def plan(self, columns: Columns, valid: np.ndarray, batch_rows: list[int]) -> Plan:
+    def batch_values(self, columns: Columns, valid: np.ndarray, batch_rows: list[int]) -> BatchValues:
         """The rows as batches of `batch_rows` rows: only one, if `shapes_vary`. `valid` is false for filler."""
-        tokens = self._token_plan(columns, valid, batch_rows)
-        plan = {name: tokens.get(name) or self._other_field(name, columns, valid, batch_rows) for name in self.names}
-        plan |= tokens  # With the lengths of a flattened batch, which nobody names.
-        return plan | {name: [value] * len(batch_rows) for name, value in self.options.items()}
+        tokens = self._token_values(columns, valid, batch_rows)
+        named = {name: tokens.get(name) or self._other_field(name, columns, valid, batch_rows) for name in self.names}
+        options = {name: [value] * len(batch_rows) for name, value in self.options.items()}
+        return named | tokens | options  # `tokens` also has the lengths of a flattened batch, which nobody names.
 
     def rows(self, columns: Columns, valid: np.ndarray) -> list[dict[str, Any]]:
         """Each row as in a batch of its own, so a `ragged` row has no padding."""
@@ -122,12 +122,11 @@ class Fields:
 
     def _values(self, columns: Columns, valid: np.ndarray) -> dict[str, Any]:
         """The rows' fields as one batch of arrays and lists."""
-        whole = self.plan(columns, valid, [len(valid)])
-        plan = {name: whole[name] for name in self.names}
-        return {name: next(field.parts()) if isinstance(field, Joined) else field[0] for name, field in plan.items()}
+        values = self.batch_values(columns, valid, [len(valid)])
+        return {name: next(iter(values[name])) for name in self.names}
 
-    def _token_plan(self, columns: Columns, valid: np.ndarray, batch_rows: list[int]) -> Plan:
-        plan: Plan = {}
+    def _token_values(self, columns: Columns, valid: np.ndarray, batch_rows: list[int]) -> BatchValues:
+        values: BatchValues = {}
         for sequence_name, names in self._token_names.items():
             stored = self._token_columns[sequence_name]
             own = {main_name: columns[name] for name, main_name in stored.items() if name in columns}
@@ -136,12 +135,12 @@ class Fields:
             is_flat = self._flatten and sequence_name == MAIN
             tokens = Tokens(own, valid, sequence, restart=is_flat or "position_ids" in names)
             if is_flat:
-                plan |= tokens.flattened(list(names), batch_rows)
+                values |= tokens.flattened(list(names), batch_rows)
             else:
-                plan |= {name: Joined(tokens.field(main_name), batch_rows) for name, main_name in names.items()}
-        return plan
+                values |= {name: tokens.field(main_name).batches(batch_rows) for name, main_name in names.items()}
+        return values
 
-    def _other_field(self, name: str, columns: Columns, valid: np.ndarray, batch_rows: list[int]) -> Joined | list[Any]:
+    def _other_field(self, name: str, columns: Columns, valid: np.ndarray, batch_rows: list[int]) -> list[Any]:
         values: np.ndarray | list[Any]
         if name == "valid":
             values = valid
@@ -152,9 +151,7 @@ class Fields:
         if name == "labels" and self._has_kept_whole_labels:
             values = np.array(values)
             values[~valid] = IGNORED
-        if isinstance(values, np.ndarray):
-            return Joined(Ready(values), batch_rows)
-        return [values[cut] for cut in cuts_of(batch_rows)]
+        return [values[cut].copy() for cut in cuts_of(batch_rows)]  # A view would keep the whole window.
 
 
 def _row(batch: dict[str, Any], row: int) -> dict[str, Any]:

@@ -1,29 +1,20 @@
 """The fields that follow from a row's tokens: masks, labels, targets and positions."""
 
-from collections.abc import Collection
-from functools import cached_property
+from collections.abc import Collection, Iterable
+from functools import cached_property, lru_cache
 from itertools import pairwise
 from typing import Any
 
 import numpy as np
 
-from train_io.fields.deferred import (
-    IGNORED,
-    Deferred,
-    DocumentPositions,
-    Joined,
-    Labels,
-    Plan,
-    Ready,
-    RowPositions,
-    Widened,
-)
+from train_io.fields.widening import IGNORED, NOWHERE, Narrow
 from train_io.format.manifest import Sequence
 from train_io.ragged import Ragged, length_mask, offsets_of
 from train_io.reading.columns import Columns
 
 DERIVED_FIELDS = ("attention_mask", "labels", "targets", "position_ids")  # Any dataset of tokens can give these.
-_NOWHERE = np.empty(0, np.int64)
+
+BatchValues = dict[str, Iterable[Any]]  # For each field, its value in each of some batches.
 
 
 def columns_for_tokens(names: Collection[str], flatten: bool) -> list[str]:
@@ -81,35 +72,37 @@ class Tokens:
         self._length = self._ids.shape[1] - (1 if sequence.targets else 0)
         self._inputs = self._ids[:, : self._length]
 
-    def field(self, name: str) -> Deferred:
+    def field(self, name: str) -> Narrow:
         """One of DERIVED_FIELDS, or a stored field with a value for each token."""
         return getattr(self, f"_get_{name}")()
 
-    def flattened(self, names: list[str], batch_rows: list[int]) -> Plan:
+    def flattened(self, names: list[str], batch_rows: list[int]) -> BatchValues:
         """For batches of `batch_rows` rows: the named fields as one row without padding, and where documents start."""
-        real = None if self._real is None else self._get_attention_mask().narrow != 0
+        real = None if self._real is None else self._get_attention_mask().values != 0
         flat = _Unpadded(real, self._inputs.shape)
-        starts = flat.document_starts(self._starts if self._packed else _NOWHERE)
+        starts = flat.document_starts(self._starts if self._packed else NOWHERE)
         token_edges = flat.row_edges[offsets_of(batch_rows)]
         labels = self._get_labels()
-        labels = Labels(flat.of(labels.ids), flat.of_mask(labels.ignored), starts)
-        fields: dict[str, Deferred] = {
-            "input_ids": Widened(labels.ids),
+        labels = Narrow(flat.of(labels.values), flat.of_mask(labels.ignored), starts)
+        fields = {
+            "input_ids": Narrow(labels.values),
             "labels": labels,
-            "position_ids": DocumentPositions(starts, labels.ids.shape),
+            "position_ids": Narrow(_positions(starts, labels.values.size)),
         }
         if "loss_mask" in names:
-            fields["loss_mask"] = Widened(flat.of(self._get_loss_mask().narrow))
+            fields["loss_mask"] = Narrow(flat.of(self._get_loss_mask().values))
         if "token_type_ids" in names:
-            fields["token_type_ids"] = Widened(flat.of(self._types))
+            fields["token_type_ids"] = Narrow(flat.of(self._types))
         if "targets" in names and self._sequence.targets:
             targets = self._get_targets()
-            fields["targets"] = Labels(flat.of(targets.ids), flat.of_mask(targets.ignored), flat.at(targets.ignored_at))
+            fields["targets"] = Narrow(
+                flat.of(targets.values), flat.of_mask(targets.ignored), flat.at(targets.ignored_at)
+            )
         elif "targets" in names:  # Shift only now that any hole in a row is closed.
             fields["targets"] = labels.shifted()
         sizes = np.diff(token_edges).tolist()
-        plan: Plan = {name: Joined(fields[name], sizes, is_one_row=True) for name in names}
-        return plan | _document_lengths(starts, token_edges)
+        as_one_row: BatchValues = {name: (batch[None] for batch in fields[name].batches(sizes)) for name in names}
+        return as_one_row | _document_lengths(starts, token_edges)
 
     def _starts_from(self, first_slot: int) -> np.ndarray:
         """The flat indices at which documents start, in a field that begins at `first_slot` of each row."""
@@ -139,34 +132,35 @@ class Tokens:
         ignored[~self._valid] = True
         return ignored
 
-    def _get_input_ids(self) -> Widened:
-        return Widened(self._inputs)
+    def _get_input_ids(self) -> Narrow:
+        return Narrow(self._inputs)
 
-    def _get_attention_mask(self) -> Widened:
-        return Widened(np.ones(self._inputs.shape, np.uint8) if self._real is None else self._real[:, : self._length])
+    def _get_attention_mask(self) -> Narrow:
+        return Narrow(np.ones(self._inputs.shape, np.uint8) if self._real is None else self._real[:, : self._length])
 
-    def _get_loss_mask(self) -> Widened:
+    def _get_loss_mask(self) -> Narrow:
         assert self._loss_mask is not None
         # In a Mix, a dataset that stores none has ones on its padding too.
-        return Widened(self._loss_mask[:, : self._length] * self._get_attention_mask().narrow * self._valid[:, None])
+        return Narrow(self._loss_mask[:, : self._length] * self._get_attention_mask().values * self._valid[:, None])
 
-    def _get_token_type_ids(self) -> Widened:
-        return Widened(self._types)
+    def _get_token_type_ids(self) -> Narrow:
+        return Narrow(self._types)
 
-    def _get_labels(self) -> Labels:
+    def _get_labels(self) -> Narrow:
         ignored = None if self._ignored is None else self._ignored[:, : self._length]
-        return Labels(self._inputs, ignored, self._starts if self._restart else _NOWHERE)
+        return Narrow(self._inputs, ignored, self._starts if self._restart else NOWHERE)
 
-    def _get_targets(self) -> Labels:
+    def _get_targets(self) -> Narrow:
         if not self._sequence.targets:
             return self._get_labels().shifted()
         ignored = None if self._ignored is None else self._ignored[:, 1:]
-        return Labels(self._ids[:, 1:], ignored, self._starts_from(1) if self._restart else _NOWHERE)
+        return Narrow(self._ids[:, 1:], ignored, self._starts_from(1) if self._restart else NOWHERE)
 
-    def _get_position_ids(self) -> DocumentPositions | RowPositions:
+    def _get_position_ids(self) -> Narrow:
         if self._packed:
-            return DocumentPositions(self._starts, self._inputs.shape)
-        return RowPositions(self._get_attention_mask().narrow)
+            return Narrow(_positions(self._starts, self._inputs.size).reshape(self._inputs.shape))
+        real_so_far = np.cumsum(self._get_attention_mask().values, axis=1, dtype=np.int32)
+        return Narrow(np.maximum(real_so_far - 1, 0))  # Padding repeats the position before it.
 
 
 class _Unpadded:
@@ -198,6 +192,24 @@ class _Unpadded:
         return self.row_edges[:-1][self.row_edges[:-1] < self.row_edges[1:]]
 
 
+def _positions(starts: np.ndarray, tokens: int) -> np.ndarray:
+    """Counts from 0 at each of `starts`, the first of which is 0.
+
+    >>> _positions(np.array([0, 3]), 5).tolist()
+    [0, 1, 2, 0, 1]
+    """
+    lengths = np.diff(starts, append=tokens)
+    # A narrow type is several times as fast. Indices wrap round in it, but their differences are still right.
+    dtype = np.dtype(np.uint16 if lengths.max(initial=0) <= 1 << 16 else np.uint32)
+    own_starts = starts.astype(dtype).repeat(lengths)
+    return np.subtract(_indices(tokens.bit_length(), dtype)[:tokens], own_starts, out=own_starts)
+
+
+@lru_cache(maxsize=4)
+def _indices(bits: int, dtype: np.dtype) -> np.ndarray:
+    return np.arange(1 << bits, dtype=np.uint32).astype(dtype)
+
+
 def _set_bits(bits: np.ndarray) -> np.ndarray:
     """`np.flatnonzero(np.unpackbits(bits))`, but several times as fast where most bytes are 0."""
     used_bytes = np.flatnonzero(bits != 0)
@@ -205,12 +217,16 @@ def _set_bits(bits: np.ndarray) -> np.ndarray:
     return used_bytes[found >> 3] * 8 + (found & 7)
 
 
-def _document_lengths(starts: np.ndarray, token_edges: np.ndarray) -> Plan:
+def _document_lengths(starts: np.ndarray, token_edges: np.ndarray) -> BatchValues:
     """What flash attention needs to keep the documents apart, for the batches between `token_edges`."""
     bounds = np.append(starts, token_edges[-1]).astype(np.int32)
     lengths = bounds[1:] - bounds[:-1]
     documents = list(pairwise(np.searchsorted(starts, token_edges).tolist()))
     edges = [bounds[first : stop + 1] - bounds[first] for first, stop in documents]
-    joined = Joined(Ready(np.concatenate(edges)), [len(each) for each in edges])
     longest = [int(lengths[first:stop].max(initial=0)) for first, stop in documents]
-    return {"cu_seq_lens_q": joined, "cu_seq_lens_k": joined, "max_length_q": longest, "max_length_k": longest}
+    return {
+        "cu_seq_lens_q": edges,
+        "cu_seq_lens_k": map(np.copy, edges),
+        "max_length_q": longest,
+        "max_length_k": longest,
+    }

@@ -1,7 +1,8 @@
 """Worker processes. Each reads and transforms its own rows of every batch, and this process puts the parts together.
 
 So all of them work on the next batches, whatever a row costs, and none reads another's rows. A DataLoader's workers
-take whole batches in turn, and would each have to read every lane.
+take whole batches in turn, and would each have to read every lane. Carrying parts, it runs at half the rate, and it
+waits five seconds for each stalled worker when it closes.
 """
 
 import contextlib

@@ -4,14 +4,12 @@ import numpy as np
 import pytest
 import torch
 import webdataset
-from torch.utils._python_dispatch import TorchDispatchMode
 
 import wdsprep
 from tests.support.gpu import DEVICES, needs_gpu
 from tests.support.shards import write_dataset
-from train_io import Loader, Mix
-from train_io.batching import device
-from train_io.fields import deferred
+from train_io import Loader
+from train_io.fields import widening
 from train_io.format.manifest import Sequence
 
 X, ROWS = -100, 43
@@ -28,11 +26,6 @@ SEQUENCES = {
     "ragged": Sequence("ragged", 9, pad_id=7),
     "ragged-left": Sequence("ragged", 9, pad_id=7, padding_side="left"),
 }
-
-
-@pytest.fixture(autouse=True)
-def cpu_stands_in_for_a_gpu(monkeypatch):
-    monkeypatch.setattr("train_io.loader.DERIVING_DEVICES", device.DERIVING_DEVICES | {"cpu"})
 
 
 def random_dataset(folder, sequence, dtype=np.uint16, has_loss_mask=False):
@@ -102,12 +95,9 @@ def plain_flattened(rows, sequence):
 @pytest.mark.parametrize("has_loss_mask", [False, True])
 @pytest.mark.parametrize("kind", [kind for kind in SEQUENCES if "ragged" not in kind])
 def test_every_token_field_is_what_a_plain_loop_gives(tmp_path, monkeypatch, kind, has_loss_mask, as_if_long):
-    # A chunk has several pieces. A piece is one batch of long rows, or several of short ones.
-    monkeypatch.setattr(deferred, "PIECE_VALUES", 1 if as_if_long else 100)
-    if as_if_long:
-        monkeypatch.setattr(deferred, "_LEAST_MEAN_COPIED", 0)
+    monkeypatch.setattr(widening, "WIDENED_AT_ONCE", 1 if as_if_long else 100)  # One batch, or several.
     sequence = SEQUENCES[kind]
-    url, columns = random_dataset(tmp_path, sequence, has_loss_mask=has_loss_mask)
+    url, columns = random_dataset(tmp_path, sequence, np.uint32 if has_loss_mask else np.uint16, has_loss_mask)
     for request in requests(has_loss_mask):
         batches = epoch_and_filler(url, **request)
         assert len(batches) == 9 and batches[-1]["valid"].tolist() == [False]
@@ -124,12 +114,11 @@ def test_every_token_field_is_what_a_plain_loop_gives(tmp_path, monkeypatch, kin
                 assert batch[name].tolist() == [[slot[name] for slot in row] for row in rows], name
 
 
-@pytest.mark.parametrize("target", [None, *DEVICES])
 @pytest.mark.parametrize("length", [16_384, 40_000, 70_000])
-def test_positions_count_on_beyond_16_bits(tmp_path, target, length):
+def test_positions_count_on_beyond_16_bits(tmp_path, length):
     url = write_dataset(tmp_path, {"input_ids": np.ones((3, length), np.uint16)}, sequence=Sequence("pack", length))
-    [batch] = Loader(url, 3, fields=["position_ids"], device=target)
-    assert torch.equal(batch["position_ids"].cpu(), torch.arange(length).expand(3, -1))
+    [batch] = Loader(url, 3, fields=["position_ids"])
+    assert torch.equal(batch["position_ids"], torch.arange(length).expand(3, -1))
 
 
 def assert_same_batches(found, expected, target):
@@ -144,36 +133,12 @@ def assert_same_batches(found, expected, target):
             assert value.is_contiguous() and (value.is_meta or torch.equal(value.cpu(), theirs[name])), name
 
 
-@pytest.mark.parametrize("target", DEVICES)
-@pytest.mark.parametrize(("dtype", "has_loss_mask"), [(np.uint16, False), (np.uint32, True)])
-@pytest.mark.parametrize("kind", SEQUENCES)
-def test_a_device_makes_the_batches_that_the_host_makes(tmp_path, target, kind, dtype, has_loss_mask):
-    url, _ = random_dataset(tmp_path, SEQUENCES[kind], dtype, has_loss_mask)
-    for request in requests(has_loss_mask):
-        assert_same_batches(epoch_and_filler(url, device=target, **request), epoch_and_filler(url, **request), target)
-
-
-@pytest.mark.parametrize("kind", ["pack-targets", "fit", "pad", "ragged"])
-@pytest.mark.slow
-def test_no_step_needs_a_value_from_the_device(tmp_path, kind):
-    """The meta device has none to give."""
+@pytest.mark.parametrize("target", ["meta", pytest.param("cuda", marks=needs_gpu)])
+@pytest.mark.parametrize("kind", ["fit", "ragged"])
+def test_a_device_gets_the_batches_that_the_host_makes(tmp_path, target, kind):
     url, _ = random_dataset(tmp_path, SEQUENCES[kind], has_loss_mask=True)
     for request in requests(has_loss_mask=True):
-        assert_same_batches(list(Loader(url, 20, device="meta", **request)), list(Loader(url, 20, **request)), "meta")
-
-
-@pytest.mark.usefixtures("small_windows")
-@pytest.mark.parametrize("target", DEVICES)
-@pytest.mark.parametrize("workers", [0, 2])
-def test_a_mix_resumed_on_a_device_gives_the_hosts_batches_and_kept_ones_stay_intact(tmp_path, target, workers):
-    packed, _ = random_dataset(tmp_path / "pack", SEQUENCES["pack"])
-    fitted, _ = random_dataset(tmp_path / "fit", SEQUENCES["fit"], np.uint32, has_loss_mask=True)
-    mix, settings = Mix({packed: 1, fitted: 1}, 200), {"fields": [*TRAINING, "loss_mask", "clip"], "shuffle_buffer": 8}
-    first, second = (Loader(mix, 4, device=target, num_workers=workers, **settings) for _ in range(2))
-    batches = iter(first)
-    found = [next(batches) for _ in range(7)]
-    second.load_state_dict(first.state_dict())
-    assert_same_batches([*found, *second], list(Loader(mix, 4, **settings)), target)
+        assert_same_batches(epoch_and_filler(url, device=target, **request), epoch_and_filler(url, **request), target)
 
 
 @pytest.mark.parametrize("target", DEVICES)
@@ -205,36 +170,6 @@ def test_changing_a_field_touches_no_other_field_batch_or_backward_pass(packed, 
     loss.backward()
     assert weight.grad.item() == expected[0]["input_ids"].sum().item()
     assert torch.equal(second["labels"].cpu(), expected[1]["labels"])
-
-
-def test_a_batch_is_made_on_the_stream_and_in_the_mode_of_the_call_that_asks_for_it(packed, monkeypatch):
-    def memory(batch):
-        return batch["input_ids"].untyped_storage().data_ptr()
-
-    batches, found = iter(Loader(packed, 4, device="cpu")), []
-    for stream in ("one", "one", "other"):
-        monkeypatch.setattr(device, "_current_stream", lambda _, stream=stream: stream)
-        found.append(next(batches))
-    with torch.inference_mode():
-        found.append(next(batches))
-    found += batches
-    assert memory(found[0]) == memory(found[1]) != memory(found[2])
-    assert not found[4]["input_ids"].is_inference()
-    assert_same_batches(found, list(Loader(packed, 4)), "cpu")
-
-
-def test_a_chunk_crosses_to_the_device_once_with_its_ids_narrow(packed):
-    class Copies(TorchDispatchMode):
-        def __torch_dispatch__(self, operation, types, args=(), kwargs=None):
-            if operation is torch.ops.aten._to_copy.default and args[0].is_cpu:
-                copied.append(args[0])
-            return operation(*args, **(kwargs or {}))
-
-    copied = []
-    with Copies():
-        assert len(list(Loader(packed, 4, fields=TRAINING, device="meta"))) == 11
-    ids, starts, falls = copied
-    assert ids.nbytes == ROWS * 16 * 2 and len(starts) == len(falls) < ids.numel() / 2
 
 
 @pytest.mark.parametrize("keyword", ["transform", "sample_transform"])
