@@ -20,9 +20,8 @@ from train_io.loading.corpus import Corpus, Data
 from train_io.loading.iterator import Batches, LoaderIterator
 from train_io.loading.lightning_loops import calling_loop
 from train_io.loading.mix import require_same_models
-from train_io.loading.parallelism import require_data_parallel_rank
 from train_io.loading.progress import Cursor, Progress
-from train_io.loading.ranks import find_rank
+from train_io.loading.ranks import find_rank, require_data_parallel_rank
 from train_io.loading.reader import Reader
 from train_io.loading.resuming import resumed
 from train_io.loading.schedule import Schedule
@@ -148,7 +147,7 @@ class Loader(IterableDataset[Any]):
         self._progress.set_epoch(whole_number("epoch", epoch, 0))
 
     def state_dict(self) -> dict[str, Any]:
-        """The place after the last whole step received: small, JSON-safe and equal on all ranks."""
+        """The position after the last whole step received: small, JSON-safe and equal on all ranks."""
         return saved_form(self._progress.state)
 
     def load_state_dict(self, state: Mapping[str, Any], *, allow_new_data: bool = False) -> None:
@@ -157,10 +156,10 @@ class Loader(IterableDataset[Any]):
         With `allow_new_data`, the state may be from other weights or datasets. Each dataset then goes on with the rows
         that it has not yet delivered.
         """
-        place = resumed(state, self._schedule, allow_new_data)
-        for start in (place, self._schedule.start_of(place.epoch + 1, place)):  # A change may shorten either epoch.
+        loaded = resumed(state, self._schedule, allow_new_data)
+        for start in (loaded, self._schedule.start_of(loaded.epoch + 1, loaded)):  # A change may shorten either epoch.
             self._require_marked_filler(start)
-        self._progress.jump(place)
+        self._progress.jump(loaded)
 
     def skip(self, steps: int) -> None:
         """Pass over the next `steps` steps without reading them. Call it on every rank. Open iterators follow."""

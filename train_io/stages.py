@@ -103,9 +103,9 @@ class Read:
 
     def _read(self, share: Share, cancelled: threading.Event) -> Rows:
         if not len(share.positions):
-            return Rows({}, share.epoch, share.sizes, share.places)
+            return Rows({}, share.epoch, share.sizes, share.own_rows)
         columns = self.reader.read(share.order.rows(share.positions), cancelled)
-        return Rows(columns | {"__position__": share.positions}, share.epoch, share.sizes, share.places)
+        return Rows(columns | {"__position__": share.positions}, share.epoch, share.sizes, share.own_rows)
 
 
 @dataclass
@@ -126,14 +126,14 @@ class Shuffle:
         batches = self.batches or max(1, round(CHUNK_BYTES / batch_bytes))
         for first in range(0, len(window.sizes), batches):
             sizes = window.sizes[first : first + batches]
-            start, stop, places = edges[first], edges[first + len(sizes)], None
-            if window.places is not None:
-                start, stop = np.searchsorted(window.places, [start, stop])
-                places = window.places[start:stop] - edges[first]
+            start, stop, own_rows = edges[first], edges[first + len(sizes)], None
+            if window.own_rows is not None:
+                start, stop = np.searchsorted(window.own_rows, [start, stop])
+                own_rows = window.own_rows[start:stop] - edges[first]
             columns = take_rows(window.columns, slice(start, stop)) if stop > start else {}
             if first + batches >= len(window.sizes):  # A view would keep this window while the next but one is read.
                 columns = detached(columns)
-            yield Rows(columns, window.epoch, sizes, places)
+            yield Rows(columns, window.epoch, sizes, own_rows)
 
 
 def _row_bytes(column: np.ndarray | Reordered) -> int:

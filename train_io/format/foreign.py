@@ -27,7 +27,7 @@ def whole_members(tar: TarReader, place: str, *, hidden: bool = False) -> Iterat
 
 
 def parse_samples(data: bytes, place: str, *, hidden: bool = False) -> list[dict[str, Any]]:
-    """The samples in a stretch of a tar: each has its `__key__`, and the bytes of its members by suffix."""
+    """The samples in a range of a tar: each has its `__key__`, and the bytes of its members by suffix."""
     samples: list[dict[str, Any]] = []
     for key, suffix, header in whole_members(TarReader(io.BytesIO(data), place), place, hidden=hidden):
         if not samples or samples[-1]["__key__"] != key:

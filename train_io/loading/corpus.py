@@ -106,7 +106,7 @@ class Corpus:
         return self._as_listed if self.kind == "list" and not shuffle else range(len(self.datasets))
 
     def lanes(self, global_batch: int, wide: bool) -> int:
-        """About how many places an epoch reads from at once."""
+        """About how many lanes an epoch reads from at once."""
         if wide:
             return ceil_div(global_batch, lane_width(self.first_phase(shuffle=True), global_batch))
         has_mix_order = self.kind == "mix" or len(self.datasets) > 1

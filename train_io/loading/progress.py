@@ -1,7 +1,13 @@
 """Where a loader stands, and where its next iterator starts. It reads no data.
 
-A loader has one *place*: after the last batch that any of its iterators gave. But the first batch of an `iter()` may be
-only a *peek*, so it moves the place once the consumer asks for a second.
+A loader has one position: after the last batch that any of its iterators gave. But the first batch of an `iter()` may
+be only a *peek*, so it moves the position once the consumer asks for a second. With one batch a step:
+
+| the consumer             | gets batch | `state` counts | a new loop starts at |
+| `batches = iter(loader)` |            | 0 steps        | 0                    |
+| `next(batches)`          | 0          | 1              | 0                    |
+| drops `batches`          |            | 0              | 0                    |
+| or `next(batches)` again | 1          | 2              | 2                    |
 """
 
 import math
@@ -15,7 +21,7 @@ MOST_PEEKS = 100  # In a row. More are a loop that trains on `next(iter(loader))
 
 @dataclass(eq=False, slots=True)
 class Cursor:
-    """One iterator's place: `batches` past `start`."""
+    """One iterator's position: `batches` past `start`."""
 
     start: State
     batches: int = 0
@@ -41,7 +47,7 @@ class Progress:
     @property
     def state(self) -> State:
         """It counts a first batch while its iterator is open, as a loop may save after its first step."""
-        return self.state_at(self._peek if self._peek and self._peek.is_open else self._place)
+        return self.state_at(self._peek if self._peek and self._peek.is_open else self._position)
 
     @property
     def epoch(self) -> int:
@@ -52,7 +58,7 @@ class Progress:
         return self._schedule.advance(cursor.start, cursor.batches // self._schedule.micro_batches)
 
     def set_epoch(self, epoch: int) -> None:
-        state = self.state_at(self._place)
+        state = self.state_at(self._position)
         if self._is_held and state.epoch == epoch:
             self._stays_in_epoch = True
         else:
@@ -67,7 +73,7 @@ class Progress:
         """The cursor of a new `iter()`."""
         if self._peek and self._peek.is_open and self._peek.batches == self._peek.end:
             self._settle(self._peek)  # A trainer that counts batches asks for none after the last.
-        start = self.state_at(self._place)
+        start = self.state_at(self._position)
         if not self._stays_in_epoch:
             start = self._next_step(start)
         if not self._restarts:
@@ -78,8 +84,8 @@ class Progress:
 
     def go_on(self) -> Cursor:
         """The cursor of a new `forever()`."""
-        batches_into_step = self._place.batches % self._schedule.micro_batches
-        return Cursor(self._next_step(self.state_at(self._place)), batches_into_step, jumps=self.jumps)
+        batches_into_step = self._position.batches % self._schedule.micro_batches
+        return Cursor(self._next_step(self.state_at(self._position)), batches_into_step, jumps=self.jumps)
 
     def follow_jump(self, cursor: Cursor) -> None:
         """A loop over an epoch ends at a jump past that epoch, so that the loop around it counts epochs right."""
@@ -104,14 +110,14 @@ class Progress:
             self._settle(cursor)
 
     def failed(self, cursor: Cursor) -> None:
-        """A DatasetError took the place of the cursor's next batch."""
+        """A DatasetError came instead of the cursor's next batch."""
         self._move_to(self.state_at(cursor), is_held=True)
 
-    def _settle(self, place: Cursor, is_held: bool = False) -> None:
-        self._place, self._peek = place, None
+    def _settle(self, position: Cursor, is_held: bool = False) -> None:
+        self._position, self._peek = position, None
         # A jump or an error put the loader here, so neither `set_epoch` of this epoch nor `restarts` takes it back.
         self._is_held = is_held
-        self._stays_in_epoch = False  # Even if the place is at its end.
+        self._stays_in_epoch = False  # Even if the position is at its end.
 
     def _move_to(self, state: State, is_held: bool) -> None:
         self._settle(Cursor(state), is_held)

@@ -13,7 +13,7 @@ from train_io.dataset import Dataset
 from train_io.ragged import Ragged
 from train_io.reading.blocks import KeptFiles, ShardFile, consecutive, read_index
 from train_io.reading.cache import Cache
-from train_io.reading.columns import Columns, Recycler, concatenate, placed, put_rows, take_rows
+from train_io.reading.columns import Columns, Recycler, concatenate, put_rows, reordered, take_rows
 from train_io.store.filesystems import CONNECTIONS
 from train_io.threads import map_in_threads
 
@@ -30,7 +30,7 @@ class _Range(NamedTuple):
     first: int
     stop: int
     picks: slice | np.ndarray  # Counted from the first block's first row.
-    places: np.ndarray  # Where each of those goes, among all the wanted rows.
+    destinations: np.ndarray  # Where each of those goes, among all the wanted rows.
 
     @property
     def size(self) -> int:
@@ -69,25 +69,27 @@ class Reader:
 
     def read(self, rows: np.ndarray, cancelled: threading.Event) -> Columns:
         """The columns of `rows`, in that order. Setting `cancelled` ends it early, and a failure sets it."""
-        places = np.argsort(rows)
-        ranges = self._plan(rows[places], places, cancelled)
+        destinations = np.argsort(rows)
+        ranges = self._plan(rows[destinations], destinations, cancelled)
         fixed = {
             name: self._memory[name].empty((len(rows), *shape), self._wanted[name])
             for name, shape in self._fixed_shapes.items()
         }
         read_range = functools.partial(self._read_range, fixed=fixed, cancelled=cancelled)
         parts = map_in_threads(read_range, ranges, self._threads(ranges), cancelled)
-        columns = fixed | {name: placed(concatenate([part[name] for part in parts]), places) for name in parts[0]}
+        columns = fixed | {
+            name: reordered(concatenate([part[name] for part in parts]), destinations) for name in parts[0]
+        }
         columns["__row__"] = rows
         columns["__index__"] = rows - self._first_rows[np.searchsorted(self._first_rows, rows, "right") - 1]
         return columns
 
-    def _plan(self, sorted_rows: np.ndarray, places: np.ndarray, cancelled: threading.Event) -> list[_Range]:
+    def _plan(self, sorted_rows: np.ndarray, destinations: np.ndarray, cancelled: threading.Event) -> list[_Range]:
         before = np.searchsorted(sorted_rows, self._starts)  # For each shard, the wanted rows that precede it.
         ranges: list[_Range] = []
         for shard, file in self._open(np.flatnonzero(np.diff(before)).tolist(), cancelled).items():
             own = slice(before[shard], before[shard + 1])
-            ranges += _ranges(self._shards[shard][0], file, sorted_rows[own] - self._starts[shard], places[own])
+            ranges += _ranges(self._shards[shard][0], file, sorted_rows[own] - self._starts[shard], destinations[own])
         return ranges
 
     def _threads(self, ranges: list[_Range]) -> int:
@@ -107,7 +109,7 @@ class Reader:
         return self._files.get(shards, open_file, 1 if self._local else CONNECTIONS, cancelled)
 
     def _read_range(self, blocks: _Range, fixed: Columns, cancelled: threading.Event) -> Columns:
-        """Copy the arrays of one shape to their places in `fixed`, and return the other columns."""
+        """Copy the arrays of one shape to their rows in `fixed`, and return the other columns."""
         file, picks = blocks.file, blocks.picks
         data = file.read(blocks.first, blocks.stop, self._scratch, cancelled)
         rows = int(file.index.rows[blocks.stop] - file.index.rows[blocks.first])
@@ -115,9 +117,9 @@ class Reader:
         # In a Mix, a mask that a dataset does not store is all ones.
         for name, column in fixed.items():
             if name in found:
-                put_rows(column, blocks.places, found.pop(name)[picks])
+                put_rows(column, blocks.destinations, found.pop(name)[picks])
             else:
-                column[blocks.places] = 1
+                column[blocks.destinations] = 1
         rest = take_rows(found, picks)
         for name in self._ragged_names - rest.keys():
             ids = rest["input_ids"]
@@ -125,8 +127,8 @@ class Reader:
         return rest | {name: rest[name].astype(self._wanted[name]) for name in self._ragged_names}
 
 
-def _ranges(dataset: Dataset, file: ShardFile, rows: np.ndarray, places: np.ndarray) -> Iterator[_Range]:
-    """The ranges that hold the sorted `rows` of a shard, which go to `places`."""
+def _ranges(dataset: Dataset, file: ShardFile, rows: np.ndarray, destinations: np.ndarray) -> Iterator[_Range]:
+    """The ranges that hold the sorted `rows` of a shard, which go to `destinations`."""
     index = file.index
     before = np.searchsorted(rows, index.rows)  # For each block, the wanted rows that precede it.
     blocks = np.flatnonzero(before[1:] > before[:-1])
@@ -137,7 +139,7 @@ def _ranges(dataset: Dataset, file: ShardFile, rows: np.ndarray, places: np.ndar
         for low, high in pairwise(cuts):
             start, end = int(before[low]), int(before[high])
             picks = _as_slice(rows[start:end] - index.rows[low])
-            yield _Range(dataset, file, low, high, picks, places[start:end])
+            yield _Range(dataset, file, low, high, picks, destinations[start:end])
 
 
 def _as_slice(rows: np.ndarray) -> slice | np.ndarray:
@@ -147,4 +149,4 @@ def _as_slice(rows: np.ndarray) -> slice | np.ndarray:
 
 def _addresses(dataset: Dataset, cache: Cache) -> list[int]:
     sizes = np.array([shard.filesize for shard in dataset.shards])
-    return (cache.place(dataset.fingerprint, dataset.size) % cache.size + np.cumsum(sizes) - sizes).tolist()
+    return (cache.offset_of(dataset.fingerprint, dataset.size) % cache.size + np.cumsum(sizes) - sizes).tolist()

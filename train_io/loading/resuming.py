@@ -16,7 +16,7 @@ def resumed(saved: Any, schedule: Schedule, allow_new_data: bool) -> State:
     corpus, fresh = schedule.corpus, schedule.first
     state = parse_state(saved, _first_phases(corpus) | {fresh.data: fresh.phase})
     _require_same_shuffle(state, fresh)
-    if state.data == corpus.fingerprint_before_v4 and corpus.is_held_out:  # Its place counts rows that came many times.
+    if state.data == corpus.fingerprint_before_v4 and corpus.is_held_out:  # It counts rows that came many times.
         return schedule.start_of(state.epoch, fresh)
     if state.data not in (fresh.data, corpus.fingerprint_before_v4):
         _require_allowed_change(state, schedule, allow_new_data)

@@ -40,7 +40,7 @@ class Share:
     epoch: int
     positions: np.ndarray
     sizes: np.ndarray  # The rows of each batch. One of 0 has a position all the same, for its filler row.
-    places: np.ndarray | None = None  # For one worker's part: which of the batches' rows `positions` holds.
+    own_rows: np.ndarray | None = None  # For one worker's part: which of the batches' rows `positions` holds.
 
 
 def short_steps(rows: int, step_rows: int) -> list[int]:
@@ -188,8 +188,8 @@ class Schedule:
         row_bytes = max(self.corpus.row_bytes, MIN_ROW_BYTES)
         lane_bytes = LANE_BYTES if self.corpus.is_local else REMOTE_LANE_BYTES
         lane_rows = max(lane_bytes // row_bytes, 8 * self.corpus.group)
-        places = max(self.corpus.lanes(self.step_rows, state.is_wide), self.world_size * max(1, self.workers))
-        return min(lane_rows * places, WINDOW_BYTES // row_bytes * self.world_size)
+        streams = max(self.corpus.lanes(self.step_rows, state.is_wide), self.world_size * max(1, self.workers))
+        return min(lane_rows * streams, WINDOW_BYTES // row_bytes * self.world_size)
 
     def share(self, window: Window, rank: int) -> Share:
         short = self._short_steps(window.stop - window.start)
@@ -221,12 +221,12 @@ class Schedule:
 
     def worker_part(self, share: Share, worker: int) -> Share:
         """One worker's rows of a share: some of every batch where that keeps its reads long."""
-        places, slots = np.arange(len(share.positions)), self.step_rows // self.world_size
+        numbers, slots = np.arange(len(share.positions)), self.step_rows // self.world_size
         if self._shuffle and slots >= self.workers:  # Each worker takes the same neighbouring slots of every step.
-            owners = places % slots * min(self.workers, self.batch_size) // self.batch_size
+            owners = numbers % slots * min(self.workers, self.batch_size) // self.batch_size
         else:  # Workers take stripes of stored rows in turn.
-            owners = np.empty_like(places)
+            owners = np.empty_like(numbers)
             stripe_rows = max(1, STRIPE_BYTES // self.corpus.row_bytes, self.corpus.group)
-            owners[np.argsort(share.order.rows(share.positions), kind="stable")] = places // stripe_rows
-        own = places[owners % self.workers == worker]
+            owners[np.argsort(share.order.rows(share.positions), kind="stable")] = numbers // stripe_rows
+        own = numbers[owners % self.workers == worker]
         return Share(share.order, share.epoch, share.positions[own], share.sizes, own)

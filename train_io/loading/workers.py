@@ -163,9 +163,9 @@ def _receive(worker: _Worker) -> Any:
 
 def _joined(parts: list[Rows]) -> Rows:
     parts = [part for part in parts if part.columns]
-    order = np.argsort(concatenate([part.places for part in parts]))
+    order = np.argsort(concatenate([part.own_rows for part in parts]))
     columns = {name: take(concatenate([part.columns[name] for part in parts]), order) for name in parts[0].columns}
-    return replace(parts[0], columns=columns, places=None)
+    return replace(parts[0], columns=columns, own_rows=None)
 
 
 def _serve(work: Work, number: int, requests: Connection, parts: Connection, folder: str) -> None:

@@ -1,10 +1,10 @@
-"""The order of a `Mix`, and of a list of datasets. Like order.py it is pure arithmetic, and can never change.
+"""The order of a `Mix`, and of a list of datasets. Like shuffle.py it is pure arithmetic, and can never change.
 
 1. Each dataset has a *quota* of an epoch's positions, spread evenly through them.
 2. Each is an endless *stream* of passes over all its rows, which runs on from one epoch to the next. A pass is its
-   sequence (see order.py) cut into lanes, which are dealt from in turn.
+   sequence (see shuffle.py) cut into lanes, which are dealt from in turn.
 3. In each buffer, the rows that a pass owes go, lane by lane, to its positions, slot by slot and permuted within a
-   slot. So a rank again needs only its own stretches, and no pass overtakes another.
+   slot. So a rank again needs only its own ranges, and no pass overtakes another.
 """
 
 from collections.abc import Iterator, Sequence
@@ -67,7 +67,7 @@ def interleave(quotas: Sequence[int], start: int, count: int) -> tuple[np.ndarra
 
 
 def _dealt(start: int, stop: int, size: int, lanes: int) -> Ranges:
-    """The places that turns `start` up to `stop` of a pass take from its sequence of `size` rows, lane by lane.
+    """The indices that turns `start` up to `stop` of a pass take from its sequence of `size` rows, lane by lane.
 
     Turn t takes the next row of lane t % lanes. With the lanes 0 to 4 and 5 to 9:
 
@@ -154,9 +154,9 @@ class MixOrder:
         owners, priorities = self._owners_and_priorities(buffer, size)
         rows, first_row = np.empty(len(owners), np.int64), 0
         for dataset, first_turn in enumerate(self.turns_before(buffer * size)):
-            for pass_number, turn, places in self._pass_places(dataset, first_turn, owners, priorities):
-                owed = self._pass(dataset, pass_number, turn, turn + len(places), np.arange(len(places)))
-                rows[places] = first_row + owed
+            for pass_number, turn, indices in self._pass_indices(dataset, first_turn, owners, priorities):
+                owed = self._pass(dataset, pass_number, turn, turn + len(indices), np.arange(len(indices)))
+                rows[indices] = first_row + owed
             first_row += int(self.shard_rows[dataset].sum())
         return rows
 
@@ -170,10 +170,10 @@ class MixOrder:
         keys = scramble(make_key(self.seed, self.epoch, _BUFFERS, buffer), slots)
         return owners, (slots[:, None] * steps + permutations(keys, steps)).T.ravel()[:count]
 
-    def _pass_places(
+    def _pass_indices(
         self, dataset: int, first_turn: int, owners: np.ndarray, priorities: np.ndarray
     ) -> Iterator[tuple[int, int, np.ndarray]]:
-        """For each pass in a buffer: its number, its first turn there, and the places to which it deals, in order."""
+        """For each pass in a buffer: its number, its first turn there, and the indices to which it deals, in order."""
         unfilled, dataset_rows = np.flatnonzero(owners == dataset), int(self.shard_rows[dataset].sum())
         pass_number, turn = divmod(first_turn, dataset_rows)
         while len(unfilled):
@@ -185,11 +185,13 @@ class MixOrder:
         """Of the rows that a pass owes for its turns `start` up to `stop`, listed lane by lane, those at `picks`."""
         if not self.shuffle:
             return start + picks
-        places = self._places(dataset, number, start, stop).at(picks)
+        indices = self._indices(dataset, number, start, stop).at(picks)
         unseen = self._streams.unseen[dataset]
-        return unseen.at(places) if number == 0 and unseen is not None else self._sequence(dataset, number).rows(places)
+        return (
+            unseen.at(indices) if number == 0 and unseen is not None else self._sequence(dataset, number).rows(indices)
+        )
 
-    def _places(self, dataset: int, number: int, start: int, stop: int) -> Ranges:
+    def _indices(self, dataset: int, number: int, start: int, stop: int) -> Ranges:
         """Where a pass's turns `start` up to `stop` lie in its sequence."""
         weights, earlier = self._streams.weights, self._taken_earlier(dataset, number)
         lanes = max(1, MIX_LANES * weights[dataset] // sum(weights))
@@ -214,13 +216,21 @@ class MixOrder:
         first_turns, turns = self.turns_before(buffer * size), []
         for dataset in datasets:
             start = first_turns[dataset]
-            passes = [places for _, _, places in self._pass_places(dataset, start, owners, priorities)]
+            passes = [indices for _, _, indices in self._pass_indices(dataset, start, owners, priorities)]
             has_come = np.concatenate(passes) < delivered if passes else np.zeros(0, bool)
             turns.append(Turns(start, start + len(has_come), Ranges.of(start + np.flatnonzero(has_come))))
         return turns
 
     def _rest(self, dataset: int, turns: Turns) -> Rest:
-        """Of the first pass that is not complete."""
+        """Of the first pass that is not complete.
+
+        Say that a dataset of 10 rows has two lanes, 0 to 4 and 5 to 9. The turns before the buffer, 0 and 1, took the
+        indices 0 and 5. The buffer has the turns 2 to 5, and so owes 1, 2, 6 and 7, of which the first and third came:
+
+        >>> order = MixOrder([np.array([10]), np.array([310])], [10, 310], True, 0, 0, 32, 4)
+        >>> order._rest(0, Turns(2, 6, Ranges.of(np.array([2, 4])))).indices.at(np.arange(6))
+        array([2, 3, 4, 7, 8, 9])
+        """
         size, waiting = int(self.shard_rows[dataset].sum()), turns.taken.missing(turns.start, turns.stop)
         next_turn = int(waiting.starts[0]) if len(waiting) else turns.stop
         number, turn = divmod(next_turn, size)
@@ -231,6 +241,8 @@ class MixOrder:
         pass_start, earlier = number * size, self._taken_earlier(dataset, number)
         start, stop = max(turns.start - pass_start, 0), min(turns.stop - pass_start, size)
         picks = turns.taken.within(pass_start + start, pass_start + stop)
-        taken = self._places(dataset, number, earlier, start) + self._places(dataset, number, start, stop).select(picks)
-        sequence = None if earlier else self._sequence(dataset, number).stretches()
+        taken = self._indices(dataset, number, earlier, start) + self._indices(dataset, number, start, stop).select(
+            picks
+        )
+        sequence = None if earlier else self._sequence(dataset, number).ranges()
         return Rest(sequence, taken.missing(0, size - earlier))

@@ -1,4 +1,4 @@
-"""The order of a run whose data or batch size changes. Like order.py it is pure arithmetic, and can never change.
+"""The order of a run whose data or batch size changes. Like shuffle.py it is pure arithmetic, and can never change.
 
 A *phase* is a part of a run with the same datasets, weights and global batch. Every dataset comes in *passes* over all
 its rows, and a change does not end one: the next phase that has the dataset begins with the rest of that pass.
@@ -57,7 +57,7 @@ def on_new_data(state: State, fresh: State, shards: Shards) -> State:
     members = []
     for member in fresh.phase.members:
         size, trace = int(shards[member.name].sum()), traces.get(member.name)
-        left = size if trace is None else len(trace.places[0])
+        left = size if trace is None else len(trace.indices[0])
         if left == 0 and (is_mix or trace is None or trace.ended_epoch != first_epoch):
             left = size  # Its next pass.
         members.append(replace(member, first_turn=size - left))
@@ -173,24 +173,35 @@ def _stop_at(state: State) -> Stop:
 
 @dataclass
 class _Trace:
-    """A dataset's pass under way, followed back through the phases to the one in which it began."""
+    """A dataset's pass under way, followed back through the phases to the one in which it began.
+
+    Say that the pass has the rows 10 to 17, and its first phase left those at the indices 2, 3, 6 and 7. The second
+    phase began with those four, and left the last three of them:
+
+    >>> _Trace(None, [Ranges([1], [4]), Ranges([2, 6], [4, 8])], Ranges([10], [18])).rows().at(np.arange(3))
+    array([13, 16, 17])
+    """
 
     # Where it last was no part of a Mix: in this epoch it has had its one pass, if none is left.
     ended_epoch: int | None
-    places: list[Ranges] = field(default_factory=list)  # What each phase left of what it got, latest first.
+    indices: list[Ranges] = field(default_factory=list)  # What each phase left of what it got, latest first.
     sequence: Ranges | None = None  # The whole pass.
     phase_numbers: list[int] = field(default_factory=list)  # Of the phases that the rest of the pass depends on.
 
     def rows(self) -> Ranges:
         assert self.sequence is not None
         rows = self.sequence
-        for places in reversed(self.places):
-            rows = rows.select(places)
+        for indices in reversed(self.indices):
+            rows = rows.select(indices)
         return rows
 
 
 def _traces(state: State, shards: Shards, names: Collection[str]) -> dict[str, _Trace]:
-    """For those of `names` that a past phase has had."""
+    """For those of `names` that a past phase has had.
+
+    It walks back from the latest phase, and notes what each one left of a dataset's pass. A dataset is followed no
+    further once a phase knows the pass's whole sequence, which is the phase in which that pass began.
+    """
     traces: dict[str, _Trace] = {}
     following = set(names)
     for stop in reversed(state.past):
@@ -199,10 +210,10 @@ def _traces(state: State, shards: Shards, names: Collection[str]) -> dict[str, _
             continue
         stopped = replace(state, **{name: getattr(stop, name) for name in Stop.__struct_fields__})
         rests = _order(stopped, shards, {}).rests(stop.rows - stopped.epoch_start, list(members))
-        for member, (sequence, places) in zip(members.values(), rests, strict=True):
+        for member, (sequence, indices) in zip(members.values(), rests, strict=True):
             trace = traces.setdefault(member.name, _Trace(None if stop.phase.kind == "mix" else stop.epoch))
-            trace.places.append(places)
-            has_taken_rows = len(places) < shards[member.name].sum() - member.first_turn
+            trace.indices.append(indices)
+            has_taken_rows = len(indices) < shards[member.name].sum() - member.first_turn
             if sequence is not None or has_taken_rows:
                 trace.phase_numbers.append(stop.phase.number)
             if sequence is not None:

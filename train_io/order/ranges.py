@@ -9,7 +9,7 @@ from train_io.ragged import offsets_of
 
 
 class Ranges:
-    """The list range(starts[0], stops[0]) + range(starts[1], stops[1]) + ... Its cost follows the count of stretches.
+    """The list range(starts[0], stops[0]) + range(starts[1], stops[1]) + ... Its cost follows the count of ranges.
 
     >>> Ranges([7, 2], [9, 5]).at(np.arange(5))
     array([7, 8, 2, 3, 4])
@@ -35,14 +35,14 @@ class Ranges:
         return Ranges(np.append(self.starts, other.starts), np.append(self.stops, other.stops))
 
     def at(self, indices: np.ndarray) -> np.ndarray:
-        stretch = self._stretch_of(indices)
-        return self.starts[stretch] + indices - self._offsets[stretch]
+        own = self._range_of(indices)
+        return self.starts[own] + indices - self._offsets[own]
 
     def select(self, indices: "Ranges") -> "Ranges":
-        """The same as `at`, for indices that are stretches themselves."""
-        first = self._stretch_of(indices.starts)
-        counts = self._stretch_of(indices.stops - 1) - first + 1
-        # There is a piece for each pair of one of their stretches and one of ours that it overlaps.
+        """The same as `at`, for indices that are ranges themselves."""
+        first = self._range_of(indices.starts)
+        counts = self._range_of(indices.stops - 1) - first + 1
+        # There is a piece for each pair of one of their ranges and one of ours that it overlaps.
         theirs = np.repeat(np.arange(len(counts)), counts)
         ours = first[theirs] + np.arange(len(theirs)) - offsets_of(counts)[theirs]
         shifts = self.starts[ours] - self._offsets[ours]
@@ -58,5 +58,5 @@ class Ranges:
         """The rest of range(start, stop), rising. Its own numbers must lie in that range, and be distinct."""
         return Ranges(np.append(start, np.sort(self.stops)), np.append(np.sort(self.starts), stop))
 
-    def _stretch_of(self, indices: np.ndarray) -> np.ndarray:
+    def _range_of(self, indices: np.ndarray) -> np.ndarray:
         return np.searchsorted(self._offsets, indices, "right") - 1

@@ -4,9 +4,9 @@ An epoch is a flat list, in which position p is slot p % G of step p // G, for a
 
 1. The shards, permuted and then rotated by a key made of the seed and epoch, are the epoch's *sequence*.
 2. Its last N % G rows are the short last step. The rest is cut into min(G, 256) contiguous *lanes*, each of which
-   fills its own few slots of every step. So a batch draws on distant places, and each lane streams forwards.
-3. A *buffer* is a stretch of steps. In each buffer, every slot takes the next contiguous rows of its lane, permuted.
-   So a rank, which owns contiguous slots, needs only its own stretches of the shards.
+   fills its own few slots of every step. So a batch draws on distant rows, and each lane streams forwards.
+3. A *buffer* is a range of steps. In each buffer, every slot takes the next contiguous rows of its lane, permuted.
+   So a rank, which owns contiguous slots, needs only its own ranges of the shards.
 
 With thousands of slots, 256 lanes would give a rank neighbouring rows, epoch after epoch. So from order version 2 on,
 a step of more than 256 rows is *wide*: it has up to 8,192 lanes, which are dealt to the slots anew in each epoch.
@@ -38,10 +38,10 @@ class Order(Protocol):
 
 
 class Rest(NamedTuple):
-    """What is left of a dataset's pass: `places` in its `sequence` of rows, numbered within the dataset."""
+    """What is left of a dataset's pass: `indices` in its `sequence` of rows, numbered within the dataset."""
 
     sequence: Ranges | None  # None stands for the rest that an earlier phase left. See phases.py.
-    places: Ranges
+    indices: Ranges
 
     @classmethod
     def from_row(cls, first: int, size: int) -> "Rest":
@@ -90,7 +90,7 @@ def wide_lane_width(global_batch: int, steps: int, row_bytes: int) -> int:
     """The slots of a lane, in an epoch of `steps` wide steps.
 
     It is a power of two, as a rank's rows in a step usually are a multiple of that, and it then owns whole lanes. Over
-    few steps, or with short rows, a lane of one slot would give stretches hardly longer than the blocks that hold them.
+    few steps, or with short rows, a lane of one slot would give ranges hardly longer than the blocks that hold them.
     """
     width = 1 << (ceil_div(global_batch, MAX_WIDE_LANES) - 1).bit_length()
     if steps < FEW_STEPS or (row_bytes <= SHORT_ROW_BYTES and global_batch >= 4 * MAX_LANES):
@@ -134,12 +134,12 @@ class ShardSequence:
         self._shifts = np.cumsum(shard_rows)[shards] - self._ends
         self._rotation = int(scramble(key, _ROTATION)[0]) % int(self._ends[-1])
 
-    def rows(self, places: np.ndarray) -> np.ndarray:
-        places = places + self._rotation
-        places[places >= self._ends[-1]] -= self._ends[-1]
-        return places + self._shifts[np.searchsorted(self._ends, places, "right")]
+    def rows(self, indices: np.ndarray) -> np.ndarray:
+        indices = indices + self._rotation
+        indices[indices >= self._ends[-1]] -= self._ends[-1]
+        return indices + self._shifts[np.searchsorted(self._ends, indices, "right")]
 
-    def stretches(self) -> Ranges:
+    def ranges(self) -> Ranges:
         size, starts = self._ends[-1], np.append(0, self._ends[:-1])
         permuted = Ranges(starts + self._shifts, self._ends + self._shifts)
         return permuted.select(Ranges([self._rotation, 0], [size, self._rotation]))
@@ -163,6 +163,15 @@ class StoredOrder:
 
 @dataclass(frozen=True)
 class ShuffledOrder:
+    """One dataset's epoch. Here are 13 rows in steps of 2, with buffers of 3 steps:
+
+    >>> rows = ShuffledOrder(np.array([13]), seed=1, epoch=0, global_batch=2, buffer_steps=3).rows(np.arange(13))
+    >>> rows[0:12:2].tolist(), rows[1:12:2].tolist(), int(rows[12])  # Slot 0, slot 1, and the short last step.
+    ([12, 10, 11, 0, 1, 2], [5, 3, 4, 6, 8, 7], 9)
+
+    The sequence is 10, 11, 12, 0, ..., 9. Each slot has six rows of it as its lane, and permutes them three at a time.
+    """
+
     shard_rows: np.ndarray
     seed: int
     epoch: int
@@ -189,26 +198,26 @@ class ShuffledOrder:
 
     def rows(self, positions: np.ndarray) -> np.ndarray:
         steps = self._size // self.global_batch
-        places = positions.copy()
+        indices = positions.copy()
         if full := int(np.searchsorted(positions, steps * self.global_batch)):
-            places[:full] = self._places(positions[:full], steps)
-        return self._sequence.rows(places) if self.unseen is None else self.unseen.at(places)
+            indices[:full] = self._indices(positions[:full], steps)
+        return self._sequence.rows(indices) if self.unseen is None else self.unseen.at(indices)
 
     def rests(self, position: int, datasets: Sequence[int]) -> list[Rest]:
-        places = self._taken(position, self._size // self.global_batch).missing(0, self._size)
-        return [Rest(None if self.first_turn else self._sequence.stretches(), places)]
+        indices = self._taken(position, self._size // self.global_batch).missing(0, self._size)
+        return [Rest(None if self.first_turn else self._sequence.ranges(), indices)]
 
     def _taken(self, position: int, steps: int) -> Ranges:
-        """The places before `position`: a stretch of each lane for the whole buffers, and single ones after those."""
+        """The indices before `position`: a range of each lane for the whole buffers, and single ones after those."""
         if position >= steps * self.global_batch:
             return Ranges([0], [position])
         steps_before = position // self.global_batch // self.buffer_steps * self.buffer_steps
         starts = self._lanes.slots_before * steps
         taken = Ranges(starts, starts + steps_before * np.diff(self._lanes.edges))
         in_buffer = np.arange(steps_before * self.global_batch, position)
-        return taken + Ranges.of(self._places(in_buffer, steps)) if len(in_buffer) else taken
+        return taken + Ranges.of(self._indices(in_buffer, steps)) if len(in_buffer) else taken
 
-    def _places(self, positions: np.ndarray, steps: int) -> np.ndarray:
+    def _indices(self, positions: np.ndarray, steps: int) -> np.ndarray:
         step, slot = np.divmod(positions, self.global_batch)
         lowest = int(slot.min())
         is_used = np.bincount(slot - lowest) > 0  # In a short step, a rank has slots that lie far from its own.
@@ -223,7 +232,7 @@ class ShuffledOrder:
         return np.concatenate(tables).take((step - first * self.buffer_steps) * len(slots) + columns)
 
     def _table(self, buffers: np.ndarray, length: int, slots: np.ndarray, steps: int) -> np.ndarray:
-        """The places in the sequence, by step and slot, for consecutive buffers of `length` steps."""
+        """The indices in the sequence, by step and slot, for consecutive buffers of `length` steps."""
         slots_before, first_slot, width = self._lanes.of(slots)
         buffers = buffers[:, None]
         starts = slots_before * steps + buffers * self.buffer_steps * width + (slots - first_slot) * length

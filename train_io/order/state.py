@@ -1,4 +1,4 @@
-"""A loader's place in its data, as saved in checkpoints. A released version of it must stay readable.
+"""A loader's position in its data, as saved in checkpoints. A released version of it must stay readable.
 
 | version | `data` holds |
 | 1, 2 | the data's fingerprint. The version is also that of the order |
@@ -78,7 +78,7 @@ UNKNOWN_PHASE = Phase("dataset", (), 0)
 
 
 class Stop(Struct, frozen=True, array_like=True):
-    """A phase, and a place in it. The other fields are those of State."""
+    """A phase, and a position in it. The other fields are those of State."""
 
     phase: Phase
     epoch: Count
@@ -156,7 +156,7 @@ def parse_state(saved: Any, first_phases: Mapping[str, Phase]) -> State:
         raise DatasetError(f"the loader's state is damaged: {error}. {_ADVICE}") from error
     plain = {key: getattr(checked, key) for key in _PLAIN_KEYS}
     state = State(order_version=order_version, data=data, phase=phase, past=past, **plain)
-    if phase is not UNKNOWN_PHASE and (fault := _fault_in_place(state)):
+    if phase is not UNKNOWN_PHASE and (fault := _fault_in_position(state)):
         raise DatasetError(f"the loader's state is damaged: {fault}. {_ADVICE}")
     return state
 
@@ -176,7 +176,7 @@ def _parse_data(saved: _Saved, first_phases: Mapping[str, Phase]) -> tuple[str, 
     return fingerprint, order_version, phase, stops
 
 
-def _fault_in_place(state: State) -> str | None:
+def _fault_in_position(state: State) -> str | None:
     phase, epoch_rows = state.phase, state.phase.epoch_rows
     if state.rows > epoch_rows or state.buffer_steps > ceil_div(epoch_rows, state.global_batch_size):
         return f"it reaches past the epoch's {epoch_rows:,} rows"

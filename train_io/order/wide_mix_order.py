@@ -4,9 +4,9 @@ An epoch takes the same rows from the same passes as in mix_order.py, so a run m
 ends. But there a rank takes a little of every dataset, and here it keeps to a few of them for thousands of steps:
 
 1. An epoch is cut into *rounds* of steps. In each, the datasets' quotas lie end to end, and are cut into the wide lanes
-   of order.py. So most lanes hold one dataset. Where several share a lane, they are spread evenly through it.
+   of shuffle.py. So most lanes hold one dataset. Where several share a lane, they are spread evenly through it.
 2. A dataset's steps in a round are cut into *spans*: a step in which a pass ends is a span of its own.
-3. The rows that a span owes go to its lanes, one contiguous stretch each. So no pass overtakes another.
+3. The rows that a span owes go to its lanes, one contiguous range each. So no pass overtakes another.
 4. Within a lane, rows are permuted one buffer at a time.
 
 A *cell* is a position in a lane. A lane that is 4 slots wide has the cells 0 to 3 in a round's first step, and so on.
@@ -105,7 +105,16 @@ class _Spans:
         return self.turns_before[self.edges[span : span + 2]].tolist()
 
     def turns(self, lanes: np.ndarray, cells: np.ndarray) -> np.ndarray:
-        """The dataset's cells that share a lane, a buffer and a span are permuted."""
+        """The turn of each of some cells. Those that share a lane, a buffer and a span are permuted.
+
+        Say that the dataset has two lanes of one slot, a span of four steps from turn 0, and buffers of two steps:
+
+        | steps | lane 0 has, in some order | lane 1 has |
+        | 0, 1  | turns 0, 1                | 4, 5       |
+        | 2, 3  | turns 2, 3                | 6, 7       |
+
+        So each lane takes one contiguous range of the span's turns, a buffer at a time.
+        """
         holding, widths = self._holding, self._round.widths[lanes]
         steps = cells // widths
         spans, buffer_start = self.at(steps), steps // self._buffer_steps * self._buffer_steps
@@ -116,7 +125,7 @@ class _Spans:
         return self._turns_of(lanes, spans, low + _permuted(holding.in_lane(lanes, cells) - low, high - low, keys))
 
     def taken_before_buffer(self, step: int) -> Ranges:
-        """In the span of `step`, the turns that earlier buffers took: a stretch for each lane."""
+        """In the span of `step`, the turns that earlier buffers took: a range for each lane."""
         lanes = self._holding.lanes
         spans, widths = self.at(np.full_like(lanes, step)), self._round.widths[lanes]
         first, stop = self.edges[spans], np.maximum(self.edges[spans], step // self._buffer_steps * self._buffer_steps)

@@ -37,7 +37,7 @@ def read_index(store: Store, shard: Shard, cancelled: threading.Event | None = N
 
 
 def consecutive(numbers: np.ndarray) -> Iterator[tuple[int, int]]:
-    """The (first, stop) of each stretch of consecutive `numbers`."""
+    """The (first, stop) of each range of consecutive `numbers`."""
     if len(numbers):
         gaps = np.flatnonzero(numbers[1:] - numbers[:-1] != 1).tolist()
         for before, last in pairwise([-1, *gaps, len(numbers) - 1]):

@@ -2,7 +2,7 @@
 
 It is one file, used as a ring: datasets lie on it end to end, in the order they were first seen, so each byte has one
 address. The size is bounded without any eviction. Readers verify every block, so a race, a kill or an overwritten
-stretch is only a miss, and nothing needs a lock.
+range is only a miss, and nothing needs a lock.
 """
 
 import contextlib
@@ -25,16 +25,16 @@ class Cache:
         self.size = size
         self._folder = Path(folder).expanduser().absolute()
         self._ring = self._folder / "train_io-cache.blocks"
-        self._places = self._folder / "train_io-cache.places"
+        self._offsets_log = self._folder / "train_io-cache.places"
         with self._explaining():
             self._folder.mkdir(parents=True, exist_ok=True)
             self._ring.touch()
             if self._ring.stat().st_size > size:
                 os.truncate(self._ring, size)
 
-    def place(self, fingerprint: str, size: int) -> int:
+    def offset_of(self, fingerprint: str, size: int) -> int:
         """The address of the dataset with this content. The first entry for it counts, so racing processes agree."""
-        with self._explaining(), open(self._places, "a+b", buffering=0) as log:
+        with self._explaining(), open(self._offsets_log, "a+b", buffering=0) as log:
             while True:
                 log.seek(0)
                 sizes = dict(_ENTRY.findall(log.read()))

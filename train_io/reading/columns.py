@@ -22,7 +22,7 @@ class Rows:
     columns: Columns
     epoch: int
     sizes: np.ndarray  # The real rows in each batch. One of 0 has a single filler row.
-    places: np.ndarray | None = None  # For a worker's part: which of the batches' rows it holds.
+    own_rows: np.ndarray | None = None  # For a worker's part: which of the batches' rows it holds.
 
     @property
     def edges(self) -> np.ndarray:
@@ -33,7 +33,7 @@ class Rows:
     def valid(self) -> np.ndarray:
         """For each row, false if it is filler."""
         valid = np.repeat(self.sizes > 0, np.maximum(self.sizes, 1))
-        return valid if self.places is None else valid[self.places]
+        return valid if self.own_rows is None else valid[self.own_rows]
 
 
 @dataclass(frozen=True)
@@ -47,10 +47,10 @@ class Reordered:
         return take(self.stored, self.picks[rows])
 
 
-def placed(column: np.ndarray | Ragged, places: np.ndarray) -> np.ndarray | Reordered:
-    """The column with row i moved to row places[i]."""
-    picks = np.empty_like(places)
-    picks[places] = np.arange(len(places))
+def reordered(column: np.ndarray | Ragged, destinations: np.ndarray) -> np.ndarray | Reordered:
+    """The column with row i moved to row destinations[i]."""
+    picks = np.empty_like(destinations)
+    picks[destinations] = np.arange(len(destinations))
     return Reordered(column, picks) if isinstance(column, Ragged) else column[picks]
 
 
@@ -79,12 +79,12 @@ def take_rows(columns: Columns, rows: slice | np.ndarray) -> Columns:
     return {name: take(column, rows) for name, column in columns.items()}
 
 
-def put_rows(column: np.ndarray, places: np.ndarray, rows: np.ndarray) -> None:
-    """`column[places] = rows`, where each row's values are adjacent in memory."""
+def put_rows(column: np.ndarray, destinations: np.ndarray, rows: np.ndarray) -> None:
+    """`column[destinations] = rows`, where each row's values are adjacent in memory."""
     if rows.ndim == 2 and rows.dtype == column.dtype:  # As one item, a short row is copied in a quarter less time.
         whole_row = np.dtype((np.void, rows.shape[1] * rows.itemsize))
         column, rows = column.view(whole_row)[:, 0], rows.view(whole_row)[:, 0]
-    column[places] = rows
+    column[destinations] = rows
 
 
 def detached(columns: Columns) -> Columns:

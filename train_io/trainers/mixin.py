@@ -8,7 +8,7 @@ import torch
 from transformers import TrainerCallback
 
 from train_io.loader import Loader
-from train_io.loading.parallelism import SEQUENCE_PARALLEL, Layout
+from train_io.loading.ranks import SEQUENCE_PARALLEL, Layout
 from train_io.order.state import TRAINER_KEY
 from train_io.trainers.evaluation import Evaluation
 from train_io.trainers.model_checks import require_documents_apart
@@ -18,7 +18,7 @@ from train_io.trainers.step_loss import StepLossMixin
 class LoaderMixin(StepLossMixin):
     """Lets a trainer take Loaders as `train_dataset` and `eval_dataset`. It treats other datasets as before.
 
-    The trainer neither shards nor batches a Loader again, and its checkpoints keep the training loader's place.
+    The trainer neither shards nor batches a Loader again, and its checkpoints keep the training loader's state.
 
     >>> class Trainer(LoaderMixin, trl.SFTTrainer): ...
     >>> Trainer(model=model, args=arguments, train_dataset=Loader(url, 8)).train()
@@ -38,14 +38,14 @@ class LoaderMixin(StepLossMixin):
         super().__init__(*arguments, **settings)
         if self._stand_in is not None:
             self.train_dataset = given["train_dataset"]
-        self._keep_place = _KeepPlace(self)
-        self.add_callback(self._keep_place)
+        self._keep_state = _KeepState(self)
+        self.add_callback(self._keep_state)
 
     # Training.
 
     def train(self, *arguments: Any, allow_new_data: bool = False, **settings: Any) -> Any:
         """With `allow_new_data`, the checkpoint may be from other weights or datasets."""
-        self._keep_place.allow_new_data = allow_new_data
+        self._keep_state.allow_new_data = allow_new_data
         return super().train(*arguments, **settings)
 
     def get_train_dataloader(self) -> Any:
@@ -206,8 +206,8 @@ class _Stream:
         return itertools.islice(self._batches, len(self))
 
 
-class _KeepPlace(TrainerCallback):
-    """Keeps the training loader's place in the trainer's state, which every checkpoint holds."""
+class _KeepState(TrainerCallback):
+    """Keeps the training loader's state in the trainer's state, which every checkpoint holds."""
 
     def __init__(self, trainer: LoaderMixin) -> None:
         self._trainer = trainer
