@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 import shutil
@@ -44,6 +45,16 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if "s3_server" in item.fixturenames:
         item.add_marker("s3")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def one_request_a_tokenizer():
+    """Asking the Hub for a tokenizer's commit takes as long as all the rest of a small write."""
+    from wdsprep.tokenizing import resolve
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(resolve, "_commit", functools.cache(resolve._commit))
+        yield
 
 
 @pytest.fixture(scope="session")
