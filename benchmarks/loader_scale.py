@@ -22,7 +22,7 @@ from tests.support.planning import batch_mates_met_again, planned_requests, writ
 from train_io import Loader, Mix
 from train_io.arithmetic import ceil_div
 from train_io.format.manifest import MANIFEST_NAME, Split, read_manifest
-from train_io.store.storage import Store
+from train_io.store.files import Store
 
 SHARDS = SHARD_ROWS = 100_000
 LONG_EPOCH_BYTES = 5 * 10**9

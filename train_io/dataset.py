@@ -16,8 +16,8 @@ from train_io.format.manifest import read_manifest
 from train_io.reading.blocks import KeptFiles, ShardFile, read_index
 from train_io.reading.codecs import codec_for
 from train_io.reading.columns import Columns, Recycler, take_rows
-from train_io.store.patience import DEFAULT_PATIENCE
-from train_io.store.storage import Store
+from train_io.store import DEFAULT_PATIENCE
+from train_io.store.files import Store
 
 
 class Dataset:

@@ -41,7 +41,7 @@ from train_io.stages import (
     SplitRows,
     Windows,
 )
-from train_io.store.patience import DEFAULT_PATIENCE
+from train_io.store import DEFAULT_PATIENCE
 
 TRANSFORMED_ROWS = 16  # In a chunk. Few, since a row may come out of sample_transform a hundred times as large.
 WORKER_CHUNK_BYTES = 512 << 10  # One worker's part of a chunk.

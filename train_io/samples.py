@@ -23,12 +23,11 @@ from train_io.reading.cache import DEFAULT_CACHE_BYTES, Cache
 from train_io.reading.codecs import Codec
 from train_io.reading.columns import Rows
 from train_io.stages import FluidPipeline, Read, Shuffle, SplitByNode, SplitByWorker
+from train_io.store import DEFAULT_PATIENCE
 from train_io.store.client import Client
+from train_io.store.files import open_file, read_range
 from train_io.store.filesystems import is_local, store_of
-from train_io.store.patience import DEFAULT_PATIENCE
 from train_io.store.patterns import Pattern, expand
-from train_io.store.remote_file import open_file
-from train_io.store.storage import read_range
 
 Sample = dict[str, Any]
 PLAIN_SHUFFLE_BUFFER = 1000

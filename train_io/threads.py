@@ -3,6 +3,7 @@
 import queue
 import sys
 import threading
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import CancelledError, Future
 from typing import Any, TypeVar
@@ -48,8 +49,13 @@ class BackgroundThread:
         return True
 
 
-def map_in_threads(task: Callable[[T], Any], items: Sequence[T], threads: int, cancelled: threading.Event) -> list[Any]:
-    """The results of `task`, in order. The first failure is raised at once, and sets `cancelled` to stop the rest."""
+def map_in_threads(
+    task: Callable[[T], Any], items: Sequence[T], threads: int, cancelled: threading.Event, grace_seconds: float = 0
+) -> list[Any]:
+    """The results of `task`, in order. The first failure sets `cancelled` to stop the rest.
+
+    It is raised once the tasks under way have ended, or after `grace_seconds`.
+    """
     results: list[Any] = [None] * len(items)
     waiting = enumerate(items)
     outcomes: queue.SimpleQueue[BaseException | None] = queue.SimpleQueue()
@@ -67,13 +73,22 @@ def map_in_threads(task: Callable[[T], Any], items: Sequence[T], threads: int, c
             outcomes.put(None)
 
     threads = min(threads, len(items))
+    helpers = []
     if threads == 1:
         work()
     else:
+        helpers = [threading.Thread(target=work, name="train_io-fetch", daemon=True) for _ in range(threads)]
+    try:
+        for helper in helpers:
+            helper.start()
         for _ in range(threads):
-            threading.Thread(target=work, name="train_io-fetch", daemon=True).start()
-    for _ in range(threads):
-        failure = outcomes.get()
-        if failure is not None:
-            raise failure
+            failure = outcomes.get()
+            if failure is not None:
+                raise failure
+    except BaseException:
+        cancelled.set()
+        deadline = time.monotonic() + grace_seconds
+        for helper in filter(threading.Thread.is_alive, helpers):
+            helper.join(deadline - time.monotonic())
+        raise
     return results

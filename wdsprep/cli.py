@@ -15,7 +15,7 @@ import click
 
 import wdsprep
 from train_io.errors import DatasetError, printable, redact
-from train_io.store.patience import DEFAULT_PATIENCE
+from train_io.store import DEFAULT_PATIENCE
 from wdsprep.errors import RecipeError, WdsprepError
 
 _TOKEN_FILES = (".npy", ".bin")

@@ -7,12 +7,12 @@ OUTAGE_SECONDS = float(os.environ.get("WDSPREP_OUTAGE_SECONDS", 2))
 
 
 def shorten(set_attribute):
-    from train_io.store import client, filesystems, retries
+    from train_io.store import client, filesystems
 
     set_attribute(client, "BRIEF_SECONDS", 0.2)
     set_attribute(client, "FIRST_PAUSE_SECONDS", 0.05)
     set_attribute(client, "FIRST_WARNING_SECONDS", 0.1)
-    set_attribute(retries, "LONGEST_PAUSE_SECONDS", 0.5)
+    set_attribute(client, "LONGEST_PAUSE_SECONDS", 0.5)
     set_attribute(filesystems, "RENEWAL_SECONDS", 1.0)
 
 

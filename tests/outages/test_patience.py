@@ -7,6 +7,7 @@ import pickle
 import random
 import subprocess
 import sys
+import threading
 import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -20,25 +21,31 @@ from tests.support.processes import free_port
 from tests.support.proxy import Proxy
 from tests.train_io.helpers import epoch_ids
 from train_io import DatasetError, Loader, pipeline
-from train_io.store import filesystems, retries
+from train_io.store import filesystems
 from train_io.store.client import Client
-from train_io.store.retries import GaveUp, PassingFault, Retries
-from train_io.store.storage import Store
+from train_io.store.files import Store
 
 OUTAGE = 0.6  # Three times the brief wait, on the short clock.
 EXPIRED, UNKNOWN_KEY = (400, "ExpiredToken"), (403, "InvalidAccessKeyId")
 
 
 def test_pauses_grow_to_a_cap_with_jitter_and_leave_the_trainers_random_numbers_alone(monkeypatch):
-    monkeypatch.setattr(retries, "LONGEST_PAUSE_SECONDS", 0.008)
+    monkeypatch.setattr("train_io.store.client.LONGEST_PAUSE_SECONDS", 0.4)
     pauses, state = [], random.getstate()
 
-    def fail():
-        raise PassingFault("no")
+    class CancelledAtTheTwelfthPause(threading.Event):
+        def wait(self, seconds):
+            pauses.append(seconds)
+            return len(pauses) == 12
 
-    with pytest.raises(GaveUp):
-        Retries(0.001, attempts=13, on_pause=lambda _, seconds, __: pauses.append(seconds)).run(fail)
-    longest = [0.001, 0.002, 0.004] + [0.008] * 9
+    def fail():
+        raise ConnectionResetError
+
+    client = Client("s3://bucket", patience=60).until(CancelledAtTheTwelfthPause())
+    client.note_answer()
+    with pytest.raises(DatasetError, match="cancelled"):
+        client.retrying(fail, "read x")
+    longest = [0.05, 0.1, 0.2] + [0.4] * 9
     assert all(most / 2 <= pause <= most for pause, most in zip(pauses, longest, strict=True))
     assert all(first != second for first, second in pairwise(pauses))
     assert random.getstate() == state

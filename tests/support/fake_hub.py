@@ -22,12 +22,14 @@ class FakeHub(ThreadingHTTPServer):
             self.tls.load_cert_chain(certificate)
         self.handshakes_to_drop = 0
         self.revisions, self.commits, self.files = {}, {}, {}
-        # By the end of a path, its next answers: a status, (status, headers), "cut" or "garble".
-        # The last two wait for an answer with a body.
+        # By the end of a path, its next answers: a status, (status, headers), "stall", "cut" or "garble".
+        # The last three wait for an answer with a body.
         self.faults = {}
         self.requests = []  # (method, path, headers, time)
         self.token = None
         self.ranges = self.etags = True
+        self.xet = False  # Whether a repository's files are offered through Xet, each as one uncompressed chunk.
+        self.xorbs = {}
         self.before_sending = lambda path: None
 
     def __enter__(self):
@@ -80,10 +82,17 @@ class _Handler(BaseHTTPRequestHandler):
         path = unquote(url.path)
         hub.requests.append((self.command, path, self.headers, time.monotonic()))
         fault = self._next_fault(path)
+        if fault == "stall":
+            return time.sleep(60)
         if isinstance(fault, int | tuple):
             return self._send(*fault) if isinstance(fault, tuple) else self._send(fault)
         if path.startswith("/files/"):
             return self._send_file(path, hub.files.get(path.removeprefix("/files/")), fault)
+        if path == "/xet-token":
+            token = {"X-Xet-Access-Token": "dummy", "X-Xet-Token-Expiration": int(time.time()) + 3600}
+            return self._send(200, token | {"X-Xet-Cas-Url": f"{hub.url}/xet"})
+        if path.startswith("/xet/"):
+            return self._send_xet(path, fault)
         if not (route := re.fullmatch(r"(?:/api)?/datasets/([^/]+/[^/]+)(?:/(\w+)/(.*))?", path)):
             return self._send(404)
         dataset, verb, rest = route[1], route[2] or "revision", route[3] or "main"
@@ -97,6 +106,10 @@ class _Handler(BaseHTTPRequestHandler):
             data = hub.commits[dataset, commit].get(name)
             entry = _entry(name, data or b"")
             headers = {"X-Repo-Commit": commit, "ETag": f'"{entry.get("lfs", entry)["oid"]}"'}
+            if hub.xet and data:
+                name, length = hashlib.sha256(data).hexdigest(), len(data).to_bytes(3, "little")
+                hub.xorbs[name] = b"\0" + length + b"\0" + length + data
+                headers |= {"X-Xet-Hash": name, "X-Xet-Refresh-Route": f"{hub.url}/xet-token"}
             return self._send_file(path, data, fault, headers)
         if not (commit := hub.revisions.get((dataset, rest))):
             return self._send(404, {"X-Error-Code": "RevisionNotFound"})
@@ -108,6 +121,22 @@ class _Handler(BaseHTTPRequestHandler):
         self._send(200, link if entries[start + PAGE :] else {}, json.dumps(entries[start : start + PAGE]).encode())
 
     do_HEAD = do_GET
+
+    def _send_xet(self, path, fault):
+        """A xorb holds a file's chunks, and a reconstruction says which of them make the file."""
+        hub, name = self.server, path.split("/")[-1]
+        if path.endswith("/xorb"):
+            return self._send_file(path, hub.xorbs[path.split("/")[-2]], fault)
+        if not path.startswith("/xet/v1/reconstructions/"):
+            return self._send(404)
+        size, chunks = len(hub.xorbs[name]), {"start": 0, "end": 1}
+        place = {"range": chunks, "url": f"{hub.url}/xet/{name}/xorb?signature=hunter2"}
+        reconstruction = {
+            "offset_into_first_range": 0,
+            "terms": [{"hash": name, "unpacked_length": size - 8, "range": chunks}],
+            "fetch_info": {name: [place | {"url_range": {"start": 0, "end": size - 1}}]},
+        }
+        self._send(200, {}, json.dumps(reconstruction).encode())
 
     def _next_fault(self, path):
         for ending, faults in self.server.faults.items():

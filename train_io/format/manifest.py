@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from train_io.arithmetic import ceil_div
 from train_io.errors import DamagedError, DatasetError, NotFoundError
 from train_io.format.checksums import json_checksum
-from train_io.store.storage import Store
+from train_io.store.files import Store
 
 FORMAT_VERSION = 2
 MANIFEST_NAME = "manifest.json"

@@ -13,7 +13,7 @@ from train_io.format.index import MAX_INDEX_BYTES, ShardIndex, index_bytes, inde
 from train_io.format.manifest import Shard
 from train_io.reading.cache import Cache
 from train_io.reading.columns import Recycler
-from train_io.store.storage import Store
+from train_io.store.files import Store
 from train_io.threads import map_in_threads
 
 FETCHES = 3  # Bytes that a network damaged come right when fetched again; damaged files never do.

@@ -1,6 +1,6 @@
-"""What the error of a store's library says about trying again.
+"""Which errors of a store may pass.
 
-Errors are told by their names and attributes, so that reading from a disk imports none of those libraries.
+Errors are told by their names and attributes, so that reading from a disk imports none of the stores' libraries.
 """
 
 import enum
@@ -14,7 +14,15 @@ class Fault(enum.Enum):
     SILENT = enum.auto()  # No whole answer came: an outage, or a wrong address.
     NO_KEYS = enum.auto()  # No credentials were found.
     BAD_KEYS = enum.auto()  # The store refuses the credentials themselves: they have expired, or were always wrong.
-    UNCLEAR = enum.auto()  # A refusal that may or may not last.
+    UNCLEAR = enum.auto()  # A refusal or a wrong answer that may or may not last.
+
+
+class PassingError(Exception):
+    """A failure that may be gone at the next attempt. `asked_seconds` is the pause that the server has asked for."""
+
+    def __init__(self, problem: str, fault: Fault, asked_seconds: float = 0) -> None:
+        super().__init__(problem)
+        self.fault, self.asked_seconds = fault, asked_seconds
 
 
 class Reply(NamedTuple):
@@ -27,58 +35,51 @@ class Reply(NamedTuple):
         return self.status in (400, 403) and self.code == str(self.status)
 
 
+# The codes in the stores' replies, and the classes of their libraries' errors.
+_NAMES_OF_FAULT = {
+    Fault.NO_KEYS: (
+        *("NoCredentialsError", "CredentialRetrievalError", "TokenRetrievalError"),  # botocore
+        *("DefaultCredentialsError", "RefreshError"),  # Google
+        *("ClientAuthenticationError", "CredentialUnavailableError"),  # Azure
+    ),
+    Fault.BAD_KEYS: (
+        *("InvalidAccessKeyId", "SignatureDoesNotMatch", "RequestTimeTooSkewed", "AuthenticationFailed"),
+        *("ExpiredToken", "ExpiredTokenException", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"),
+        *("UnauthorizedSSOTokenError", "SSOTokenLoadError"),
+        *("PartialCredentialsError", "ProfileNotFound", "ConfigParseError"),  # Also while a file is being rewritten.
+    ),
+    Fault.BUSY: ("RequestTimeout", "IncompleteBody"),
+    Fault.UNCLEAR: ("BadDigest", "XAmzContentSHA256Mismatch"),
+    Fault.PERMANENT: ("ParamValidationError",),
+}
+_FAULT_OF_NAME = {name: fault for fault, names in _NAMES_OF_FAULT.items() for name in names}
+_FAULT_OF_STATUS = {401: Fault.BAD_KEYS, 408: Fault.BUSY, 409: Fault.UNCLEAR, 429: Fault.BUSY, 501: Fault.PERMANENT}
 _PERMANENT_TYPES = (
     *(PermissionError, FileExistsError, IsADirectoryError, NotADirectoryError),
     *(ImportError, NotImplementedError, TypeError, ValueError, MemoryError),  # A wrong scheme, option or size.
 )
 _PERMANENT_ERRNOS = {errno.ENOSPC, errno.EDQUOT, errno.EROFS, errno.EFBIG, errno.ENAMETOOLONG, errno.ELOOP}
-_NO_KEYS_NAMES = {
-    *("NoCredentialsError", "CredentialRetrievalError", "TokenRetrievalError"),  # botocore
-    *("DefaultCredentialsError", "RefreshError"),  # Google
-    *("ClientAuthenticationError", "CredentialUnavailableError"),  # Azure
-}
-_BAD_KEYS_NAMES = {
-    *("PartialCredentialsError", "ProfileNotFound", "ConfigParseError"),  # Also while a file is being rewritten.
-    *("UnauthorizedSSOTokenError", "SSOTokenLoadError"),
-}
-_BAD_KEYS_CODES = {
-    *("InvalidAccessKeyId", "SignatureDoesNotMatch", "RequestTimeTooSkewed", "AuthenticationFailed"),
-    *("ExpiredToken", "ExpiredTokenException", "InvalidToken", "InvalidTokenId", "TokenRefreshRequired"),
-}
-_BUSY_CODES = {"RequestTimeout", "IncompleteBody"}  # Both have status 400, as have the next two.
-_UNCLEAR_CODES = {"BadDigest", "XAmzContentSHA256Mismatch"}
 
 
 def fault_of(error: BaseException) -> Fault:
+    if isinstance(error, PassingError):
+        return error.fault
     reply = reply_of(error)
+    name = reply.code if reply else type(error).__name__
+    if name in _FAULT_OF_NAME:
+        return _FAULT_OF_NAME[name]
     if reply:
-        return _fault_of_reply(reply)
-    name = type(error).__name__
-    if name in _NO_KEYS_NAMES:
-        return Fault.NO_KEYS
-    if name in _BAD_KEYS_NAMES:
-        return Fault.BAD_KEYS
+        return Fault.UNCLEAR if reply.lacks_reason else fault_of_status(reply.status)
     is_permanent = (
         isinstance(error, _PERMANENT_TYPES)
         or getattr(error, "errno", None) in _PERMANENT_ERRNOS
-        or name == "ParamValidationError"
         or str(error).startswith("Forbidden: ")  # All that gcsfs keeps of a 403.
     )
     return Fault.PERMANENT if is_permanent else Fault.SILENT
 
 
-def is_busy(status: int) -> bool:
-    return status in (408, 429) or (status >= 500 and status != 501)
-
-
-def _fault_of_reply(reply: Reply) -> Fault:
-    if reply.status == 401 or reply.code in _BAD_KEYS_CODES:
-        return Fault.BAD_KEYS
-    if is_busy(reply.status) or reply.code in _BUSY_CODES:
-        return Fault.BUSY
-    if reply.status == 409 or reply.code in _UNCLEAR_CODES or reply.lacks_reason:
-        return Fault.UNCLEAR
-    return Fault.PERMANENT
+def fault_of_status(status: int) -> Fault:
+    return _FAULT_OF_STATUS.get(status, Fault.BUSY if status >= 500 else Fault.PERMANENT)
 
 
 def reply_of(error: BaseException) -> Reply | None:

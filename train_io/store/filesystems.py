@@ -1,13 +1,13 @@
-"""From a URL to its fsspec file system."""
+"""The kinds of URL, and each one's fsspec file system, which survives a change of keys and a fork."""
 
 import contextlib
 import math
 import os
+import sys
 import time
+import weakref
 from collections.abc import Mapping
 from typing import Any, NamedTuple
-
-from train_io.store import forking
 
 CONNECTIONS = 32
 RENEWAL_SECONDS = 5.0  # Between two new clients of one store. Each costs a lookup of credentials, and some 0.2 s.
@@ -18,7 +18,12 @@ _BUCKET_SCHEMES = (*_S3_SCHEMES, *_AZURE_SCHEMES, "gs://", "gcs://")
 # Each store has its own name for a file's version. The hashes come first, as they are the surest.
 _HASH_KEYS = ("etag", "generation", "md5hash", "checksum", "blob_id", "crc")
 _TIME_KEYS = ("lastmodified", "last_modified", "mtime", "created")
+_HUB = "https://huggingface.co"
+
 _renewed_at: dict[str, float] = {}
+_replaced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By id: equal ones must all stay.
+_held_for_fork: list[Any] = []
+_inherited: list[Any] = []
 
 
 class Stamp(NamedTuple):
@@ -49,6 +54,21 @@ def is_hub_repository(url: str) -> bool:
     return url.startswith("hf://") and not url.startswith("hf://buckets/")
 
 
+def is_served_by_http(url: str) -> bool:
+    return is_web(url) or is_hub_repository(url)
+
+
+def is_on_hub(url: str) -> bool:
+    """Also for a file's web address, as in https://huggingface.co/datasets/a/b/resolve/main/c.tar."""
+    hosts = (f"{hub_endpoint()}/", f"{_HUB}/", "https://hf.co/")
+    return is_hub_repository(url) or (url.startswith(hosts) and "/resolve/" in url)
+
+
+def hub_endpoint(options: Mapping[str, Any] | None = None) -> str:
+    """huggingface_hub reads the variable on import, which may precede the loading of `.env`."""
+    return ((options or {}).get("endpoint") or os.environ.get("HF_ENDPOINT") or _HUB).rstrip("/")
+
+
 def store_of(url: str) -> str:
     """The bucket or host that `url` is on, as in "s3://corpora"; or nothing for a disk."""
     return "" if is_local(url) else "/".join(url.split("/")[:3])
@@ -73,8 +93,10 @@ def filesystem(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any,
     if url.startswith(_BUCKET_SCHEMES):
         # A cached listing hides files that other processes wrote.
         options.setdefault("use_listings_cache", False)
+    if is_hub_repository(url):
+        options["endpoint"] = hub_endpoint(options)
     if is_s3(url):
-        # Some stores reject botocore's checksum headers, and we check all bytes ourselves.
+        # Some stores reject botocore's checksum headers. An upload carries its MD5, and readers check all bytes.
         options["config_kwargs"] = {
             "request_checksum_calculation": "when_required",
             "response_checksum_validation": "when_required",
@@ -106,5 +128,28 @@ def renew(fs: Any) -> None:
     instances, token, now = type(fs)._cache, fs._fs_token, time.monotonic()
     if instances.get(token) is fs and now - _renewed_at.get(token, -math.inf) >= RENEWAL_SECONDS:
         _renewed_at[token] = now
-        forking.guard(fs)
+        _replaced[id(fs)] = fs  # Until it is collected, a forked child would inherit it too.
         instances.pop(token, None)
+
+
+def _hold_filesystems() -> None:
+    """Keep a forked child from breaking its parent's connections.
+
+    fsspec drops its file systems in a child, and s3fs then closes their sockets through the poller that parent and
+    child share. The parent's next requests would stall until they time out. So the child keeps them, unused, for life.
+    """
+    _held_for_fork.extend(reference() for reference in _replaced.valuerefs())
+    spec = sys.modules.get("fsspec.spec")
+    classes = [spec.AbstractFileSystem] if spec else []
+    while classes:
+        kind = classes.pop()
+        classes += kind.__subclasses__()
+        _held_for_fork.extend(list(kind._cache.values()))
+
+
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(
+        before=_hold_filesystems,
+        after_in_parent=_held_for_fork.clear,
+        after_in_child=lambda: _inherited.extend(_held_for_fork),
+    )

@@ -9,10 +9,10 @@ from train_io.errors import DatasetError, NotFoundError, UnreachableError
 from train_io.format.checksums import file_checksum, json_checksum
 from train_io.format.index import index_name
 from train_io.format.manifest import MANIFEST_NAME, Manifest, Shard, Split, parse_manifest, read_manifest
+from train_io.store import DEFAULT_PATIENCE
 from train_io.store.client import concurrently
-from train_io.store.patience import DEFAULT_PATIENCE
+from train_io.store.files import open_file
 from train_io.store.patterns import Pattern, expand
-from train_io.store.remote_file import open_file
 from wdsprep import __version__
 from wdsprep.commands.tar_scan import scan_tar
 from wdsprep.console import progress

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from train_io.format.manifest import Manifest, read_manifest
-from train_io.store.storage import Store
+from train_io.store.files import Store
 from wdsprep.console import counted, drops_text, shape_text, size_text
 from wdsprep.counts import add_to
 from wdsprep.storage.examples import with_examples

@@ -12,8 +12,8 @@ import jinja2
 import yaml
 
 from train_io.format.manifest import Manifest, read_manifest
+from train_io.store.files import Store
 from train_io.store.filesystems import is_local
-from train_io.store.storage import Store
 from wdsprep.commands.show import show
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.images.checks import BadImageError

@@ -14,7 +14,7 @@ from train_io.errors import NotFoundError
 from train_io.fields.sequences import stored_name
 from train_io.format.layout import row_key
 from train_io.format.manifest import TOKENIZER_NAME, Manifest, Sequence, read_manifest
-from train_io.store.storage import Store
+from train_io.store.files import Store
 from wdsprep.arrays import group_starts
 from wdsprep.commands.checkpoints import find_states
 from wdsprep.commands.next_step import next_step

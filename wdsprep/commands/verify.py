@@ -9,9 +9,9 @@ from train_io.errors import DatasetError, UnreachableError
 from train_io.format.checksums import FileHasher
 from train_io.format.manifest import Manifest, Shard, read_manifest
 from train_io.reading.blocks import read_index
+from train_io.store import DEFAULT_PATIENCE
 from train_io.store.client import concurrently
-from train_io.store.patience import DEFAULT_PATIENCE
-from train_io.store.storage import Store
+from train_io.store.files import Store
 from wdsprep.console import progress
 from wdsprep.errors import WdsprepError
 from wdsprep.storage.hashes import hash_files, read_hashes

@@ -9,8 +9,9 @@ from typing import Any, Literal
 
 from train_io.errors import DatasetError
 from train_io.format.manifest import Manifest
+from train_io.store import DEFAULT_PATIENCE
+from train_io.store.client import checked_patience
 from train_io.store.filesystems import is_hub_repository
-from train_io.store.patience import DEFAULT_PATIENCE, checked_patience
 from wdsprep.commands.recipe_loading import RecipeLike, load_recipe
 from wdsprep.commands.rerun import discard_stale_work, finished_dataset, work_name
 from wdsprep.console import note, warn

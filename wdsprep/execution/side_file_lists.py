@@ -9,8 +9,8 @@ import msgspec
 from train_io.errors import NotFoundError
 from train_io.format.checksums import file_checksum
 from train_io.store.client import concurrently
+from train_io.store.files import read_range
 from train_io.store.filesystems import is_local, store_of
-from train_io.store.storage import read_range
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import Inputs, side_files
 from wdsprep.storage.folder import Folder

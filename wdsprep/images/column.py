@@ -14,8 +14,8 @@ import xxhash
 from train_io.errors import NotFoundError, redact
 from train_io.ragged import Ragged, offsets_of
 from train_io.store.client import concurrently
+from train_io.store.files import read_range
 from train_io.store.filesystems import is_local
-from train_io.store.storage import read_range
 from wdsprep.arrays import group_starts, lengths_only, to_binary
 from wdsprep.images.found import FoundImage, Location
 from wdsprep.recipe.schema import Recipe, Source

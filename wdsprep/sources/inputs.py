@@ -5,7 +5,7 @@ from collections.abc import Collection
 
 import xxhash
 
-from train_io.store.filesystems import is_hub_repository, is_local, is_web
+from train_io.store.filesystems import is_local, is_served_by_http
 from wdsprep.errors import RecipeError
 from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.sources import limits
@@ -30,7 +30,7 @@ def find_inputs(recipe: Recipe, *, download: bool = True, own_output: Collection
         if source.hf is None:
             files = list_files(name, source, source.files or source.shards or source.tokens or [], own_output)
         else:
-            from wdsprep.sources.find.hub.folders import folder_files, is_folder
+            from wdsprep.sources.find.hub.sources import folder_files, is_folder
 
             if not is_folder(source.hf):
                 on_hub[name] = source.hf
@@ -42,9 +42,10 @@ def find_inputs(recipe: Recipe, *, download: bool = True, own_output: Collection
         from wdsprep.sources.find.hub.sources import find_hub_sources
 
         for name, found in find_hub_sources(recipe, on_hub, download=download).items():
-            _check_first_file(recipe, name, found.files)
-            fingerprint = _fingerprint(recipe.sources[name], found.pinned)
-            inputs[name] = Inputs(found.files, fingerprint, found.commit)
+            files = found.files()
+            _check_first_file(recipe, name, files)
+            fingerprint = _fingerprint(recipe.sources[name], found.pinned())
+            inputs[name] = Inputs(files, fingerprint, found.repository.commit)
     return {name: inputs[name] for name in recipe.sources}
 
 
@@ -53,7 +54,7 @@ def _check_storage_options(name: str, source: Source) -> None:
     remote = [url for url in source.files or source.shards or source.tokens or [source.hf or ""] if not is_local(url)]
     if source.hf and not remote and not os.path.isabs(source.hf):
         unused, known = [key for key in source.storage_options if key != "headers"], "headers. A token goes in HF_TOKEN"
-    elif remote and all(is_web(url) or is_hub_repository(url) for url in remote):
+    elif remote and all(is_served_by_http(url) for url in remote):
         from train_io.store.web import unused_options
 
         unused = unused_options(remote[0], source.storage_options)

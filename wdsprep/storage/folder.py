@@ -17,10 +17,10 @@ from train_io.errors import DatasetError, NotFoundError
 from train_io.format.checksums import FileHasher
 from train_io.format.manifest import PRIVATE_FOLDER
 from train_io.store.client import concurrently
+from train_io.store.files import Store, read_stamp
 from train_io.store.filesystems import Stamp, filesystem, is_s3, stamp_of
-from train_io.store.storage import Store, read_stamp
 from wdsprep.errors import WdsprepError
-from wdsprep.storage import s3_deletes, s3_uploads
+from wdsprep.storage import s3
 
 PARTIAL_FOLDER = f"{PRIVATE_FOLDER}/partial"
 _READ_BACK_BYTES = 32 << 20
@@ -152,7 +152,7 @@ class Folder(Store):
     def remove_in_batches(self, names: Sequence[str]) -> None:
         """A bulk delete needs a checksum header that some stores reject. What it leaves takes a request a file."""
         if is_s3(self.url):
-            names = s3_deletes.delete_in_batches(self.client, self.url, names)
+            names = s3.delete_in_batches(self.client, self.url, names)
         self.remove(names)
 
     def _remove_remote(self, name: str) -> None:
@@ -186,7 +186,7 @@ class Folder(Store):
 
     def abort_uploads(self, names: set[str]) -> None:
         if is_s3(self.url):
-            s3_uploads.abort_uploads(self.client, self.url, names)
+            s3.abort_uploads(self.client, self.url, names)
 
     @contextlib.contextmanager
     def _local_file(self, name: str) -> Iterator[IO[bytes]]:
@@ -212,13 +212,16 @@ class Folder(Store):
 
     def _upload(
         self, name: str, read: Callable[[int, int], bytes], size: int, send_whole: Callable[[Any, str], None]
-    ) -> None:
-        """S3 gets the ranges that `read` gives. Other stores get `send_whole`, called with the file system and path."""
+    ) -> str | None:
+        """S3 gets the ranges that `read` gives. Other stores get `send_whole`, called with the file system and path.
+
+        Returns the version that the file should now have, where that is known.
+        """
         try:
             if is_s3(self.url):
-                s3_uploads.upload(self.client, self.url_of(name), read, size, self.before_retry)
-            else:
-                self.client.request(self.url_of(name), send_whole, "write", self.before_retry)
+                return s3.upload(self.client, self.url_of(name), read, size, self.before_retry)
+            self.client.request(self.url_of(name), send_whole, "write", self.before_retry)
+            return None
         except NotFoundError as error:
             raise WdsprepError(
                 f"cannot write {self}: its bucket does not exist. Create it, or check the URL."
@@ -232,9 +235,8 @@ class Folder(Store):
             file.seek(0)
             fs.put_file(f"/dev/fd/{file.fileno()}", path)
 
-        etag = s3_uploads.etag(read, size) if is_s3(self.url) else None
         for _ in range(_UPLOAD_ATTEMPTS):
-            self._upload(name, read, size, send_whole)
+            etag = self._upload(name, read, size, send_whole)
             with contextlib.suppress(NotFoundError):
                 stamp = read_stamp(self.client, self.url_of(name))
                 # Encrypted buckets and other stores have other ETags, and there the object is read back.

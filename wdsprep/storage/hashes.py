@@ -7,7 +7,7 @@ import numpy as np
 from train_io.errors import DatasetError, NotFoundError
 from train_io.format.checksums import file_checksum
 from train_io.format.manifest import PRIVATE_FOLDER, Hashes
-from train_io.store.storage import Store
+from train_io.store.files import Store
 from wdsprep.errors import WdsprepError
 
 HASHES_VERSION = 2

@@ -18,7 +18,7 @@ from train_io import DatasetError, Loader
 from train_io.format.index import index_name
 from train_io.format.manifest import read_manifest
 from train_io.store.client import Client
-from train_io.store.storage import Store
+from train_io.store.files import Store
 
 SHARD = "train-000002.tar"
 

@@ -22,7 +22,7 @@ from train_io import DatasetError, Loader, Mix, stages
 from train_io.dataset import Dataset
 from train_io.loading import schedule
 from train_io.reading import blocks
-from train_io.store.storage import Store
+from train_io.store.files import Store
 
 ROWS, ROW_BYTES = 6000, 5120
 

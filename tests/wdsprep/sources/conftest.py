@@ -1,8 +1,10 @@
+import time
+from types import SimpleNamespace
+
 import pytest
 
 from tests.support.fake_hub import FakeHub
 from train_io.store import client
-from wdsprep.sources.find import web
 
 
 @pytest.fixture
@@ -27,8 +29,11 @@ def point_at(hub, tmp_path, monkeypatch):
     monkeypatch.setenv("no_proxy", "127.0.0.1")
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", False)
     monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_TELEMETRY", True)  # It would ask the real Hub.
-    monkeypatch.setattr(web, "FIRST_WAIT_SECONDS", 0.001)
+    monkeypatch.setattr("wdsprep.sources.find.hub.repository.SECONDS_BEFORE_THE_CACHE", 0.01)
     monkeypatch.setattr(client, "FIRST_PAUSE_SECONDS", 0.001)
+    hurried = SimpleNamespace(**vars(time) | {"sleep": lambda seconds: None})  # The library has attempts of its own.
+    monkeypatch.setattr("huggingface_hub.utils._http.time", hurried)
+    monkeypatch.setattr("huggingface_hub.file_download.time", hurried)
 
 
 @pytest.fixture

@@ -52,8 +52,10 @@ def words(hub):
     return hub.publish(NAME, {"train.jsonl": jsonl(*TEXTS)})
 
 
-def inputs(download=True, **source):
-    return find_inputs(recipe_for({"hf": NAME, **source}), download=download)["s"]
+def inputs(download=True, patience=60, **source):
+    recipe = recipe_for({"hf": NAME, **source})
+    recipe.sources["s"].set_patience(patience)
+    return find_inputs(recipe, download=download)["s"]
 
 
 @pytest.mark.parametrize(("config", "split"), [("small", "train"), ("small", "test"), ("large", "validation")])
@@ -101,7 +103,7 @@ def test_a_card_cannot_point_outside_its_dataset(hub, path):
         ({"config": "small", "split": "train[:10%]"}, "use limit"),
         ({"config": "small", "text": "{txet}"}, r"Did you mean \{text\}"),
         ({"revision": "v9"}, "has no revision v9"),
-        ({"hf": "wikitext"}, "Write Salesforce/wikitext"),
+        ({"hf": "wikitext"}, "a Hub name is namespace/name"),
         ({"hf": "acme/nothing"}, "404 for acme/nothing"),
     ],
 )
@@ -171,37 +173,83 @@ def test_streaming_gives_the_same_rows_and_fingerprint_and_stores_nothing(hub, w
 
 
 @pytest.mark.parametrize("path", ["/revision/main", "/tree/{}", "train.jsonl"])
-def test_a_passing_fault_gets_five_attempts(hub, words, path):
+def test_a_passing_fault_is_waited_for_as_long_as_the_patience(hub, words, path):
     path = path.format(words)
-    hub.faults[path] = [500, 429, 502, 503, 500, 500, 429, 500, 504]
-    with pytest.raises(WdsprepError, match="HTTP 500, at attempt 5"):
-        inputs()
-    assert len(hub.asked(path) + hub.asked(path, "HEAD")) == 5
+    hub.faults[path] = [500] * 1000
+    with pytest.raises(WdsprepError, match=rf"cannot read {NAME}.*: HTTP 500 \(tried once\)"):
+        inputs(patience=0)
+    hub.faults[path] = [500, 429, 502, 503, 500, 500, 429, 500]
     assert read(hf=NAME).texts == TEXTS
+    assert not hub.faults[path]
 
 
 @pytest.mark.parametrize("status", [429, 503])
-def test_a_fault_after_a_files_headers_gets_five_attempts_too(hub, words, status):
-    hub.faults["train.jsonl"] = [None, status] * 5
-    with pytest.raises(WdsprepError, match=f"HTTP {status}, at attempt 5"):
-        inputs()
-    assert len(hub.asked("train.jsonl")) == 5
+def test_a_fault_after_a_files_headers_is_waited_for_too(hub, words, status):
+    hub.faults["train.jsonl"] = [None, *[status] * 7]
+    assert read(hf=NAME).texts == TEXTS
+    assert not hub.faults["train.jsonl"]
+
+
+@pytest.mark.parametrize("path", ["/revision/main", "/tree/{}"])
+def test_a_stalled_request_is_sent_again(hub, words, path, monkeypatch):
+    monkeypatch.setattr("train_io.store.web.ANSWER_SECONDS", 0.3)
+    hub.faults[path.format(words)] = ["stall"]
+    assert read(hf=NAME).texts == TEXTS
 
 
 def test_a_download_that_stays_wrong_is_not_left_in_the_cache(hub, words, tmp_path):
-    hub.faults["train.jsonl"] = ["garble"] * 5
-    with pytest.raises(WdsprepError, match="the Hub's checksum, at attempt 5"):
-        inputs()
+    hub.faults["train.jsonl"] = ["garble"]
+    with pytest.raises(WdsprepError, match="does not have the Hub's checksum"):
+        inputs(patience=0)
     assert not list(tmp_path.glob("cache/*/blobs/*"))
     assert read(hf=NAME).texts == TEXTS
 
 
-@pytest.mark.parametrize("header", [{"Retry-After": "1"}, {"RateLimit": '"resolvers";r=0;t=1'}])
+def test_a_failed_download_stops_the_others_and_leaves_no_unfinished_file(hub, tmp_path):
+    hub.publish(NAME, {"train-0.jsonl": jsonl("a"), "train-1.jsonl": jsonl("b")})
+    hub.faults["train-0.jsonl"] = [403]
+    hub.before_sending = lambda path: time.sleep(0.3)
+    with pytest.raises(WdsprepError, match=r"403 for .*train-0"):
+        inputs()
+    assert not list(tmp_path.glob("cache/*/blobs/*"))
+
+
+@pytest.mark.parametrize("header", [{"Retry-After": "1"}, {"RateLimit": '"api";r=0;t=1'}])
 def test_a_rate_limit_is_waited_out(hub, words, header):
-    hub.faults["train.jsonl"] = [(429, header)]
+    hub.faults["/revision/main"] = [(429, header)]
     inputs()
-    first, second = (at for _, at in hub.asked("train.jsonl", "HEAD"))
+    first, second = (at for _, at in hub.asked("/revision/main"))
     assert second - first >= 1
+
+
+@pytest.fixture
+def xet(hub, tmp_path, monkeypatch):
+    """Downloads go through the real hf_xet, without attempts of its own."""
+    pytest.importorskip("hf_xet")
+    monkeypatch.setenv("HF_XET_CACHE", str(tmp_path / "xet"))
+    monkeypatch.setenv("HF_XET_CLIENT_RETRY_MAX_ATTEMPTS", "0")
+    monkeypatch.setattr("huggingface_hub.constants.HF_HUB_DISABLE_XET", False)
+    hub.xet = True
+    hub.publish(NAME, {"train.jsonl": jsonl("through Xet")})
+
+
+@pytest.mark.parametrize("fault", [500, 403, "cut"])
+def test_a_fault_of_xet_is_explained_and_waited_for(hub, xet, fault):
+    hub.faults["/xorb"] = [fault] * 100
+    with pytest.raises(WdsprepError, match=r"train\.jsonl: .* through Xet failed.*HF_HUB_DISABLE_XET=1") as caught:
+        inputs(patience=0)
+    assert "hunter2" not in str(caught.value)
+    hub.faults["/xorb"] = [fault] * 5
+    assert read(hf=NAME).texts == ["through Xet"]
+    assert not hub.faults["/xorb"]
+    assert not hub.asked("train.jsonl")
+
+
+def test_a_refusal_by_xet_does_not_get_the_whole_patience(hub, xet, monkeypatch):
+    monkeypatch.setattr("train_io.store.client.BRIEF_SECONDS", 0)
+    hub.faults["/xorb"] = [403] * 100
+    with pytest.raises(WdsprepError, match=r"403 Forbidden.*tried once"):
+        inputs()
 
 
 @pytest.mark.parametrize("status", [401, 403, 404])
@@ -219,6 +267,13 @@ def test_a_gated_dataset_needs_the_token(hub, words, monkeypatch):
         inputs()
     monkeypatch.setenv("HF_TOKEN", "hf_right")
     assert read(hf=NAME).texts == TEXTS
+
+
+def test_a_file_that_is_refused_is_named_before_it_is_streamed(hub, words):
+    inputs(download=False)
+    hub.token = "hf_right"
+    with pytest.raises(WdsprepError, match=r"train\.jsonl, which is gated.*HF_TOKEN"):
+        inputs(download=False, revision=words)
 
 
 @pytest.mark.parametrize("fault", ["cut", "garble"])
@@ -250,7 +305,7 @@ def test_the_cache_serves_offline_and_when_the_hub_is_down(hub, words, monkeypat
         inputs()
     monkeypatch.delenv("HF_HUB_OFFLINE")
     online = inputs()
-    hub.faults["/revision/main"] = [503] * 5
+    hub.faults["/revision/main"] = [503] * 1000
     assert inputs() == online
     monkeypatch.setenv("HF_HUB_OFFLINE", "1")
     hub.requests.clear()

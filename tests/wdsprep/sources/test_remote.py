@@ -9,6 +9,8 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+import wdsprep
+from tests.support.images import image_recipe, photo, save_tar
 from tests.support.reading import read, recipe_for
 from tests.wdsprep.sources.test_tokens import npy, tokens
 from wdsprep.errors import WdsprepError
@@ -76,6 +78,38 @@ def test_a_web_file_that_changes_stops_a_run(hub):
     hub.files["a.txt"] = b"two"
     with pytest.raises(WdsprepError, match="has changed"):
         list(read_documents(recipe, "s", part))
+
+
+def test_an_object_that_is_replaced_while_it_is_read_gives_no_row_of_the_new_one(s3, bucket):
+    s3.pipe(f"{bucket}/a.txt", b"old\n" * 2_000_000)
+    recipe = recipe_for({"files": f"{bucket}/a.txt"})
+    [part] = cut_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 1 << 30)
+    batches = read_documents(recipe, "s", part)
+    next(batches)
+    s3.pipe(f"{bucket}/a.txt", b"new\n" * 2_000_000)
+    with pytest.raises(WdsprepError, match="has changed"):
+        for documents in batches:
+            assert documents.texts["text"].unique().to_pylist() == ["old"]
+
+
+@pytest.mark.parametrize("pattern", ["a.txt", "*.txt"])
+def test_hf_urls_are_read_from_the_commit_that_was_listed(hub, pattern):
+    hub.publish("acme/words", {"a.txt": "one"})
+    recipe = recipe_for({"files": f"hf://datasets/acme/words/{pattern}"})
+    [part] = cut_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 100)
+    hub.publish("acme/words", {"a.txt": "two"})
+    assert [each.texts["text"].to_pylist() for each in read_documents(recipe, "s", part)] == [["one"]]
+    assert read(f"hf://datasets/acme/words/{pattern}").texts == ["two"]
+
+
+def test_a_tar_at_a_web_address_of_the_hub_costs_no_request_for_each_image(hub, tmp_path):
+    images = [photo(number) for number in range(40)]
+    save_tar(tmp_path / "a.tar", images, [f"photo {number}" for number in range(40)])
+    hub.publish("acme/photos", {"a.tar": (tmp_path / "a.tar").read_bytes()})
+    source = {"shards": f"{hub.url}/datasets/acme/photos/resolve/main/a.tar", "text": "{txt}"}
+    wdsprep.write(image_recipe(source), tmp_path / "out", workers=1)
+    assert wdsprep.verify(tmp_path / "out").splits["train"].samples == 40
+    assert len(hub.asked("a.tar")) < 20
 
 
 @pytest.mark.parametrize("faults", [[403], [500], []])

@@ -7,9 +7,9 @@ from huggingface_hub import close_session
 from tests.support.fake_hub import FakeHub
 from tests.support.reading import read
 from tests.wdsprep.sources.conftest import point_at
+from tests.wdsprep.sources.test_hub import NAME, inputs
 from wdsprep.errors import WdsprepError
 
-NAME = "acme/words"
 x509 = pytest.importorskip("cryptography.x509", reason="it comes with moto")
 
 
@@ -54,18 +54,17 @@ def test_a_dropped_handshake_is_tried_again_and_ssl_cert_file_is_trusted(hub):
 
 
 def test_while_handshakes_are_dropped_the_cache_serves(hub, capsys):
-    hub.handshakes_to_drop = 5
-    with pytest.raises(WdsprepError, match="at attempt 5"):
-        read(hf=NAME)
+    hub.handshakes_to_drop = 1
+    with pytest.raises(WdsprepError, match="the connection failed"):
+        inputs(patience=0)
     read(hf=NAME)
     hub.handshakes_to_drop = 100
     assert read(hf=NAME).texts == ["a"]
     assert "using the cached commit" in capsys.readouterr().err
 
 
-def test_an_untrusted_certificate_is_not_tried_again(hub, save, monkeypatch, capsys):
+def test_an_untrusted_certificate_is_not_tried_again(hub, save, monkeypatch):
     monkeypatch.setenv("SSL_CERT_FILE", save("another.pem", self_signed()))
     for source in sources(hub):
-        with pytest.raises(WdsprepError, match=r"not trusted.*SSL_CERT_FILE"):
+        with pytest.raises(WdsprepError, match=r"not trusted.*SSL_CERT_FILE$"):  # With no count of tries.
             read(**source)
-    assert "trying again" not in capsys.readouterr().err

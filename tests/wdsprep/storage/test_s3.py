@@ -2,6 +2,8 @@ import json
 import os
 import threading
 import time
+import uuid
+from urllib.parse import parse_qs
 
 import pytest
 
@@ -77,8 +79,51 @@ def test_a_store_that_rejects_the_newer_checksum_headers_works(recipe, bucket, s
 
 @pytest.fixture
 def three_parts(monkeypatch):
-    monkeypatch.setattr("wdsprep.storage.s3_uploads.PART_BYTES", 5 << 20)
+    monkeypatch.setattr("wdsprep.storage.s3.PART_BYTES", 5 << 20)
     return os.urandom(11 << 20)
+
+
+def test_a_bucket_with_object_lock_takes_a_dataset_and_an_upload_in_parts(recipe, s3, s3_server, three_parts):
+    def as_aws_does(request):
+        has_checksum = any(name.lower().startswith(("content-md5", "x-amz-checksum-")) for name in request.headers)
+        return (400, "InvalidRequest") if request.method == "PUT" and not has_checksum else None
+
+    name = f"locked-{uuid.uuid4().hex[:12]}"
+    lock = {"ObjectLockEnabled": "Enabled", "Rule": {"DefaultRetention": {"Mode": "GOVERNANCE", "Days": 1}}}
+    s3.call_s3("create_bucket", Bucket=name, ObjectLockEnabledForBucket=True)
+    s3.call_s3("put_object_lock_configuration", Bucket=name, ObjectLockConfiguration=lock)
+    with Proxy(s3_server, as_aws_does) as proxy:
+        write_through(proxy, recipe, f"s3://{name}/data")
+        Folder(f"s3://{name}", proxy.storage_options).publish("big", [three_parts])
+    assert column(f"s3://{name}/data") == ids_of(TEXTS)
+    assert s3.cat_file(f"{name}/big") == three_parts
+
+
+def test_a_bucket_of_s3_express_gets_no_md5(s3_server):
+    name = f"test-{uuid.uuid4().hex[:12]}--use1-az4--x-s3"
+    with Proxy(s3_server, lambda request: 403) as proxy:  # Neither server has such buckets.
+        options = proxy.storage_options | {"config_kwargs": {"s3": {"disable_s3_express_session_auth": True}}}
+        with pytest.raises(DatasetError, match="injected"):
+            Folder(f"s3://{name}", options).write("a", b"data")
+    [upload] = proxy.requests("PUT", "/a")
+    assert "content-md5" not in map(str.lower, upload.headers)
+
+
+@pytest.mark.parametrize("prefix", ["", "data/"])
+def test_a_killed_writers_uploads_are_aborted_where_a_prefix_must_end_in_a_slash(
+    bucket, s3, s3_server, prefix, pytestconfig
+):
+    def as_s3_express_does(request):
+        [asked] = parse_qs(request.query).get("prefix", ["/"])
+        return None if asked.endswith("/") else (400, "InvalidRequest")
+
+    for key in (f"{prefix}ours", f"{prefix}theirs", "data-2/ours"):
+        s3.call_s3("create_multipart_upload", Bucket=bucket.removeprefix("s3://"), Key=key)
+    with Proxy(s3_server, as_s3_express_does) as proxy:
+        Folder(f"{bucket}/{prefix}", proxy.storage_options).abort_uploads({"ours"})
+    assert [request.fault for request in proxy.requests("GET")] == [None]
+    if not prefix or pytestconfig.getoption("--s3-server") == "moto":  # MinIO lists no uploads under a folder.
+        assert [f"s3:/{request.path}" for request in proxy.requests("DELETE")] == [f"{bucket}/{prefix}ours"]
 
 
 def test_an_upload_in_parts_is_confirmed_without_reading_it_back(bucket, s3, s3_server, three_parts):

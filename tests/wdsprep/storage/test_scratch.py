@@ -6,7 +6,6 @@ from tests.support.proxy import Proxy
 from tests.wdsprep.support import column, files_of, ids_of, recipe_for, sentences
 from train_io.ragged import Ragged
 from wdsprep.stages import publish, shards
-from wdsprep.storage import s3_deletes
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.spill import read_columns, read_outlines, write_sorted
 
@@ -73,7 +72,7 @@ def test_a_shard_that_is_built_by_several_threads_has_the_same_bytes(tmp_path, s
 def test_scratch_on_s3_is_deleted_in_batches_and_what_they_leave_one_by_one(
     bucket, s3, s3_server, monkeypatch, failing_batch, single_deletes
 ):
-    monkeypatch.setattr(s3_deletes, "NAMES_A_REQUEST", 10)
+    monkeypatch.setattr("wdsprep.storage.s3.DELETES_A_REQUEST", 10)
     s3.pipe({f"{bucket}/scratch/{number}": b"x" for number in range(25)} | {f"{bucket}/scratch-not": b"x"})
     batches = []
 

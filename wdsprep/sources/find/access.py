@@ -1,6 +1,5 @@
-"""The stored bytes of an input file, wherever it lies."""
+"""The stored bytes of an input file, wherever it lies, and the stamp that shows whether it has changed."""
 
-import functools
 import io
 import os
 from collections.abc import Iterator
@@ -8,18 +7,27 @@ from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from train_io.errors import ChangedError, DatasetError
-from train_io.store.client import Client
-from train_io.store.filesystems import is_hub_repository, is_local, is_web
-from train_io.store.remote_file import RemoteFile
-from train_io.store.storage import read_range, read_stamp
+from train_io.store.files import RemoteFile
+from train_io.store.filesystems import Stamp, is_hub_repository, is_local, is_on_hub, is_web
 from wdsprep.errors import WdsprepError
 from wdsprep.images.found import Location
 from wdsprep.recipe.schema import Source
-from wdsprep.sources.find.stamps import local_file, local_stamp, remote_file
 from wdsprep.sources.meter import MeteredFile, count_read
-from wdsprep.sources.types import InputFile
+from wdsprep.sources.types import BY_CONTENT, InputFile
 
 _IMAGE_BUFFER_BYTES = 1 << 18  # Several samples of a tar. Where its images are skipped, most of that would be in vain.
+
+
+def local_file(path: str, status: os.stat_result) -> InputFile:
+    return InputFile(path, status.st_size, _local_stamp(status))
+
+
+def _local_stamp(status: os.stat_result) -> str:
+    return f"{status.st_size}-{status.st_mtime_ns}-{status.st_ctime_ns}"
+
+
+def remote_file(url: str, stamp: Stamp, ranges: bool = True) -> InputFile:
+    return InputFile(url, stamp.size, f"{stamp.size}-{stamp.version}", ranges=ranges)
 
 
 @contextmanager
@@ -39,15 +47,13 @@ def open_stored(source: Source, file: InputFile, until: int | None = None) -> It
 
     A remote file is read ahead, but not past `until`.
     """
-    client = source.client(file.url)
-    client.note_answer()  # It did when the file was found, perhaps on another machine.
     try:
-        _check_unchanged(client, file)
-        raw = MeteredFile(file.url) if is_local(file.url) else _MeteredRemoteFile(source, client, file, until)
+        _check_unchanged(file)
+        raw = MeteredFile(file.url) if is_local(file.url) else _MeteredRemoteFile(source, file, until)
         reads_images = is_local(file.url) and source.shards and source.image_templates
         with io.BufferedReader(raw, _IMAGE_BUFFER_BYTES if reads_images else io.DEFAULT_BUFFER_SIZE) as stream:
             yield stream
-        _check_unchanged(client, file)
+        _check_unchanged(file)
     except OSError as error:
         raise _unreadable(file, error) from error
 
@@ -65,7 +71,7 @@ def read_small(source: Source, file: InputFile) -> bytes:
             status = os.fstat(stream.fileno())
     except OSError as error:
         raise _unreadable(file, error) from error
-    if local_stamp(status) != file.stamp:
+    if _local_stamp(status) != file.stamp:
         raise WdsprepError(str(ChangedError.of(file.url)))
     count_read(len(data))
     return data
@@ -75,35 +81,30 @@ def _unreadable(file: InputFile, error: OSError) -> WdsprepError:
     return WdsprepError(f"cannot read {file.url}: {error.strerror or error}")
 
 
-def location_in(source: Source, file: InputFile, offset: int) -> Location | None:
+def location_in(file: InputFile, offset: int) -> Location | None:
     """None where bytes should not be asked for again: the Hub limits requests, and a signed URL expires."""
     if is_local(file.url):
         return Location(file.url, offset)
-    is_on_hub = source.hf is not None or is_hub_repository(file.url)
     is_signed, is_in_archive = is_web(file.url) and "?" in file.url, "::" in file.url
-    return Location(file.url, offset) if file.ranges and not (is_on_hub or is_signed or is_in_archive) else None
+    can_ask_again = file.ranges and not (is_on_hub(file.url) or is_signed or is_in_archive)
+    return Location(file.url, offset) if can_ask_again else None
 
 
-@explaining_stores()
-def _check_unchanged(client: Client, file: InputFile) -> None:
-    if is_web(file.url):  # Each answer is checked instead.
-        return
-    if is_local(file.url):
-        now = local_file(file.url, os.stat(file.url))
-    else:
-        now = remote_file(file.url, read_stamp(client, file.url))
-    if now.stamp != file.stamp:
-        raise ChangedError.of(file.url)
+def _check_unchanged(file: InputFile) -> None:
+    """A RemoteFile checks each request instead."""
+    if is_local(file.url) and _local_stamp(os.stat(file.url)) != file.stamp:
+        raise WdsprepError(str(ChangedError.of(file.url)))
 
 
 class _MeteredRemoteFile(RemoteFile):
-    def __init__(self, source: Source, client: Client, file: InputFile, until: int | None) -> None:
-        fetch: Any = functools.partial(read_range, client, file.url)
-        if is_web(file.url):
-            from wdsprep.sources.find.web import web_reader
+    def __init__(self, source: Source, file: InputFile, until: int | None) -> None:
+        client = source.client(file.url)
+        client.note_answer()  # It did when the file was found, perhaps on another machine.
+        # The URL of a file on the Hub names a commit, and its answers do not repeat the listing's version.
+        has_version = not (file.stamp.startswith(BY_CONTENT) or is_hub_repository(file.url))
+        version = file.stamp.partition("-")[2] if has_version else ""
+        super().__init__(client, file.url, Stamp(file.size, version), until, file.ranges)
 
-            fetch = web_reader(source, client, file).fetch
-        super().__init__(explaining_stores()(fetch), file.size, until)
-
+    @explaining_stores()
     def readinto(self, buffer: Any) -> int:
         return count_read(super().readinto(buffer))

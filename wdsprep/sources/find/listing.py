@@ -5,11 +5,13 @@ import re
 import stat
 import threading
 from collections.abc import Callable, Collection, Iterator
+from dataclasses import replace
+from itertools import takewhile
 from typing import Any
 
 from train_io.errors import NotFoundError
 from train_io.store.client import Client, concurrently
-from train_io.store.filesystems import filesystem, is_local, is_web, real_url, stamp_of
+from train_io.store.filesystems import filesystem, hub_endpoint, is_hub_repository, is_local, is_web, real_url, stamp_of
 from train_io.store.patterns import WILDCARD, existing_start, expand_braces, files_under, local_matches, remote_matches
 from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError, closest
@@ -17,12 +19,10 @@ from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.schema import Source
 from wdsprep.recipe.values import TRAIN
 from wdsprep.sources import limits
-from wdsprep.sources.find.access import explaining_stores
-from wdsprep.sources.find.split_names import held_out_files
-from wdsprep.sources.find.stamps import local_file, remote_file
+from wdsprep.sources.find.access import explaining_stores, local_file, remote_file
 from wdsprep.sources.formats.registry import FORMAT_OF_SUFFIX, MARKDOWN_SUFFIXES
-from wdsprep.sources.formats.sniffing import suffix_of
-from wdsprep.sources.types import InputFile
+from wdsprep.sources.formats.sniffing import document_of, suffix_of
+from wdsprep.sources.types import BY_CONTENT, InputFile
 
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|(__MACOSX|__pycache__|_temporary|_delta_log)/)")
 _SIDE_FILE = re.compile(
@@ -31,6 +31,9 @@ _SIDE_FILE = re.compile(
 )
 _DATASETS_CACHE = re.compile(r"/cache-[0-9a-f]{16}[^/]*\.arrow$")  # What `Dataset.map` leaves beside saved data.
 _SUFFIXES = {"shards": (".tar", ".tgz"), "tokens": (".npy", ".bin")}  # Other sources take those of the formats.
+_HELD_OUT = r"(?:dev)?test(?:ing|s)?|eval(?:uation)?|val(?:id|idation)?|dev|h[eo]ld[-_]?out"
+_SPLIT_NAME = re.compile(rf"(?<![a-z])(?:(?P<held_out>{_HELD_OUT})|train(?:ing)?)(?:set|data)?(?![a-z])")
+_WORD_START = re.compile(r"(?<=[a-z])(?=[A-Z])")
 # A file, and what it shares only with links to the same file: its inode, or else its URL.
 FoundFile = tuple[InputFile, object]
 
@@ -67,10 +70,12 @@ class _Lister:
 
     def __init__(self, source: Source, kind: str, setting: str) -> None:
         self._source, self._kind, self._setting = source, kind, setting
+        self._commits: dict[str, str] = {}  # By the URL of a Hub repository's revision.
 
     def expand(self, pattern: str) -> Iterator[FoundFile]:
         if not is_local(pattern):
-            for found in concurrently(self._elsewhere, self._braces(pattern), threads=16):
+            urls = [self._at_commit(url) if is_hub_repository(url) else url for url in self._braces(pattern)]
+            for found in concurrently(self._elsewhere, urls, threads=16):
                 yield from found
             return
         try:
@@ -84,6 +89,24 @@ class _Lister:
             return expand_braces(pattern, most_names=limits.PATTERN_NAMES, literal=True)
         except ValueError as error:
             raise RecipeError(f"{self._setting}: {error}. Use * instead") from None
+
+    @explaining_stores()
+    def _at_commit(self, url: str) -> str:
+        """An hf:// URL with a commit in place of its branch, which could move while the files are read."""
+        from huggingface_hub import HfApi, parse_hf_uri
+
+        from train_io.store.web import ANSWER_SECONDS
+
+        def pinned() -> str:
+            file, options = parse_hf_uri(url), self._source.storage_options
+            root = replace(file, path_in_repo="").to_uri()
+            if root not in self._commits:
+                api = HfApi(hub_endpoint(options), token=options.get("token"), headers=options.get("headers"))
+                info = api.repo_info(file.id, repo_type=file.type, revision=file.revision, timeout=ANSWER_SECONDS)
+                self._commits[root] = str(info.sha)
+            return replace(file, revision=self._commits[root]).to_uri()
+
+        return self._source.client(url).retrying(pinned, f"list {url}")
 
     def _local(self, path: str, pattern: str) -> list[FoundFile]:
         """`path` exists, and `pattern` is what follows it, if anything."""
@@ -111,9 +134,12 @@ class _Lister:
         client = self._source.client(url).until(cancelled)
         if not is_web(url):
             return self._remote(client, url)
-        from wdsprep.sources.find.web import web_file
+        from train_io.store import web
 
-        return [(web_file(client, url), url)]
+        stamp, ranges, digest = web.describe(client, url, identify=True)
+        if stamp.version:
+            return [(remote_file(url, stamp, ranges), url)]
+        return [(InputFile(url, stamp.size, BY_CONTENT + digest, ranges=ranges), url)]
 
     def _remote(self, client: Client, url: str) -> list[FoundFile]:
         try:
@@ -166,7 +192,7 @@ class _Lister:
 
     def _check_held_out_names(self, paths: list[str], pattern: str) -> None:
         """A pattern that matches nothing but such files means them."""
-        held_out = held_out_files(self._source, paths) if self._source.into == TRAIN else []
+        held_out = _held_out_files(self._source, paths) if self._source.into == TRAIN else []
         if 0 < len(held_out) < len(paths):
             more = f" and {len(held_out) - 1:,} more like it" if len(held_out) > 1 else ""
             problem = (
@@ -217,3 +243,21 @@ def _similar_name(folder: str, rest: str) -> str:
     first, slash, tail = rest.partition("/")
     guess = closest(first, os.listdir(folder)[:2000]) if os.path.isdir(folder) and not WILDCARD.search(first) else None
     return f" Did you mean {os.path.join(folder, guess)}{slash}{tail}?" if guess else ""
+
+
+def _held_out_files(source: Source, paths: list[str]) -> list[str]:
+    """The last split's name in a path decides, as in sem-eval/train.jsonl. Folders that all share say nothing."""
+    steps = [path.split("/") for path in paths]
+    folders_by_depth = zip(*(each[:-1] for each in steps), strict=False)
+    shared = len(list(takewhile(lambda folders: len(set(folders)) == 1, folders_by_depth)))
+    return [
+        path for path, each in zip(paths, steps, strict=True) if _is_held_out(source, path, "/".join(each[shared:]))
+    ]
+
+
+def _is_held_out(source: Source, path: str, own_part: str) -> bool:
+    folder, _, name = _WORD_START.sub("_", own_part).lower().rpartition("/")
+    if document_of(source, path) == "file" and not _SPLIT_NAME.fullmatch(name.partition(".")[0]):
+        name = ""  # It tells what the document is about, as blood-test.md does.
+    found = list(_SPLIT_NAME.finditer(f"{folder}/{name}"))
+    return bool(found and found[-1]["held_out"])

@@ -98,7 +98,7 @@ def _is_image(suffix: str, image_templates: tuple[str, ...], has_map: bool) -> b
 def _image_bytes(sniffed: SniffedFile, tar: TarReader, member: TarMember) -> bytes:
     data = LocatedBytes(tar.read(member, limits.ROW_BYTES + 1))
     lies_as_it_is = not sniffed.compression and not member.header.issparse()
-    data.location = location_in(sniffed.source, sniffed.file, member.header.offset_data) if lies_as_it_is else None
+    data.location = location_in(sniffed.file, member.header.offset_data) if lies_as_it_is else None
     return data
 
 

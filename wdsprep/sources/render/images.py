@@ -13,8 +13,8 @@ import pyarrow as pa
 
 from train_io.errors import NotFoundError, redact
 from train_io.store.client import concurrently
+from train_io.store.files import read_range
 from train_io.store.filesystems import is_local, is_web, real_url, store_of
-from train_io.store.storage import read_range
 from wdsprep.images.checks import BadImageError
 from wdsprep.images.column import BYTES_AT_ONCE, REQUESTS_AT_ONCE
 from wdsprep.images.found import NO_IMAGE, FoundImage, LocatedBytes, Location
@@ -157,7 +157,7 @@ class _Beside:
             )
         if (data := self._read(url, cancelled)) is None:
             raise BadImageError(f"names {redact(url)}, which does not exist")
-        return _Loaded(data, location_in(self._source, replace(self._file, url=url), 0), redact(url))
+        return _Loaded(data, location_in(replace(self._file, url=url), 0), redact(url))
 
     def _url_of(self, path: str) -> str:
         folder, store = self._folder, self._store

@@ -7,8 +7,8 @@ from typing import Any
 from train_io.errors import DatasetError
 from train_io.format.checksums import json_checksum
 from train_io.format.manifest import Hashes, Manifest, read_manifest
+from train_io.store.files import Store
 from train_io.store.filesystems import real_url
-from train_io.store.storage import Store
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.matching.word_runs import word_count

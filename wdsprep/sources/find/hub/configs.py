@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 import yaml
+from huggingface_hub import metadata_load
 
 from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError, closest
@@ -36,8 +37,6 @@ def find_config(
     dataset: str, setting: str, paths: Collection[str], card_path: Path | None, wanted: str | None
 ) -> DatasetConfig:
     """The config `wanted`, or the default one, of a repository that holds `paths`."""
-    from huggingface_hub import metadata_load  # Slow to import, and a saved folder does without it.
-
     try:
         card = (metadata_load(card_path) if card_path else None) or {}
     except (yaml.YAMLError, ValueError) as error:

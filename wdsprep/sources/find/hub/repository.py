@@ -1,151 +1,219 @@
-"""One commit of a Hub dataset, and its files."""
+"""One commit of a Hub dataset, through huggingface_hub's public calls and under the source's patience."""
 
-import functools
-import json
+import os
 import re
+import threading
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import CancelledError
 from dataclasses import asdict
-from pathlib import Path
-from typing import Any
-from urllib.parse import quote
+from itertools import islice
+from typing import Any, TypeVar
 
-from huggingface_hub import hf_hub_url
-from huggingface_hub.hf_api import RepoFile
-from huggingface_hub.utils import httpx
+from huggingface_hub import HfApi, RepoFile, hf_hub_url, is_offline_mode
+from huggingface_hub.errors import FileMetadataError, HfHubHTTPError, LocalEntryNotFoundError
+from huggingface_hub.utils import httpx, tqdm
 
-from train_io.store.hub import endpoint
-from train_io.store.web import connection_fault
-from wdsprep.console import note
-from wdsprep.errors import RecipeError, WdsprepError
+from train_io.errors import DatasetError, UnreachableError
+from train_io.store import web
+from train_io.store.client import Client
+from train_io.store.faults import Fault, PassingError, fault_of_status
+from train_io.store.filesystems import hub_endpoint
+from train_io.threads import BackgroundThread
+from wdsprep import __version__
+from wdsprep.console import note, size_text
+from wdsprep.errors import RecipeError, WdsprepError, first_line
 from wdsprep.recipe.schema import Source
-from wdsprep.sources.find import web
-from wdsprep.sources.find.hub import settings
-from wdsprep.sources.find.hub.client import Client
+from wdsprep.sources.find.hub.cache import COMMIT, DIGEST, CachedDataset, Listing, cache_root
 from wdsprep.sources.find.hub.configs import CARD, DatasetConfig, find_config, is_inside
-from wdsprep.sources.find.hub.downloads import HubFile
-from wdsprep.sources.find.hub.notes import recall, remember
 from wdsprep.sources.types import BY_CONTENT, InputFile
 
-Listing = dict[str, tuple[int, str]]  # Each path's size and digest.
+T = TypeVar("T")
+SECONDS_BEFORE_THE_CACHE = 1.0  # The patience for a revision that is cached: a machine with no network need not wait.
 _NAME = re.compile(r"[\w.-]+/[\w.-]+", re.ASCII)
-_COMMIT, _DIGEST = re.compile("[0-9a-f]{40}"), re.compile("[0-9a-f]{40}|[0-9a-f]{64}")
-_MALFORMED = (ValueError, KeyError, TypeError)
-# These were once known without their namespaces.
-_RENAMED = (
-    *("Salesforce/wikitext", "IWSLT/mt_eng_vietnamese", "fancyzhx/ag_news", "stanfordnlp/imdb"),
-    *("cornell-movie-review-data/rotten_tomatoes", "abisee/cnn_dailymail", "Yelp/yelp_review_full"),
-)
+_ENTRIES_A_PAGE = 1000
+_ACCESS_FIX = "Accept any terms on its Hub page, and set HF_TOKEN, in the environment or .env, to a token that reads it"
+
+
+def is_offline() -> bool:
+    """huggingface_hub reads its variable on import, which may precede the loading of `.env`."""
+    values = (os.environ.get(name, "").upper() for name in ("HF_HUB_OFFLINE", "HF_DATASETS_OFFLINE"))
+    return is_offline_mode() or any(value in ("1", "ON", "YES", "TRUE") for value in values)
 
 
 class Repository:
+    """`name` is the source's. Whatever the cache holds whole is not asked for again, but for the revision's commit."""
+
     def __init__(self, name: str, source: Source, dataset: str) -> None:
         if not _NAME.fullmatch(dataset):
-            renamed = [full_name for full_name in _RENAMED if full_name.endswith(f"/{dataset}")]
-            fix = f"Write {renamed[0]}" if renamed else "Write it as on its Hub page, as in Salesforce/wikitext"
+            fix = "Write it as on its Hub page, as in Salesforce/wikitext"
             raise RecipeError(f"sources.{name}.hf: {dataset} is no folder, and a Hub name is namespace/name. {fix}")
-        self.dataset, self._client = dataset, Client(name, source, dataset)
-        self._cache_folder = settings.cache() / f"datasets--{dataset.replace('/', '--')}"
-        self._notes = self._cache_folder / ".wdsprep"
-        revision = source.revision or "main"
-        try:
-            self.commit = revision if _COMMIT.fullmatch(revision) else self._resolve(revision)
-            self._listing: Listing = self._once("files", lambda: self._downloaded_listing(self.commit) or self._list())
-        except _MALFORMED as error:
-            problem = f"{endpoint()} does not answer like the Hub for {dataset} ({error})"
-            raise WdsprepError(f"{problem}. Check the name, HF_ENDPOINT and any proxy") from None
+        self.dataset, self._revision, self._setting = dataset, source.revision or "main", f"sources.{name}"
+        headers = source.storage_options.get("headers")
+        self._api = HfApi(hub_endpoint(), library_name="wdsprep", library_version=__version__, headers=headers)
+        self._url = f"{hub_endpoint()}/datasets/{dataset}"
+        self._client, self._cache = source.client(self._url), CachedDataset(dataset)
+        self.commit = self._revision if COMMIT.fullmatch(self._revision) else self._resolve()
+        self._listing: Listing = self._once("files", self._list)
 
     def config(self, name: str, wanted: str | None) -> DatasetConfig:
         """The config that the source `name` asks for."""
 
         def find() -> dict[str, Any]:
-            card = self.file(CARD) if CARD in self._listing else None
-            if card and not card.cached():
-                card.download()
-            card_path = card.cache_path if card else None
-            return asdict(find_config(self.dataset, f"sources.{name}", self._listing, card_path, wanted))
+            card = None
+            if CARD in self._listing:
+                self.download(CARD)
+                card = self._cache.path_of(self.commit, CARD)
+            return asdict(find_config(self.dataset, f"sources.{name}", self._listing, card, wanted))
 
-        # Noted, as finding it imports datasets, which takes seconds. Caches exist with the note under this name.
-        return DatasetConfig(**self._once(f"layout-{quote(wanted or '', safe='')}", find))
+        # Noted, as finding it imports datasets, which takes seconds.
+        return DatasetConfig(**self._once(f"layout-{wanted or ''}", find))
 
-    def file(self, path: str, delimiter: str | None = None) -> HubFile:
+    def remote(self, path: str) -> InputFile:
+        """The file on the Hub, at a URL that names the commit."""
         size, digest = self._listing[path]
-        place: dict[str, Any] = {"filename": path, "repo_type": "dataset", "revision": self.commit}
-        url = hf_hub_url(self.dataset, endpoint=endpoint(), **place)
-        download = self._client.api.hf_hub_download
-        return HubFile(
-            label=f"{self.dataset}/{path}",
-            remote=InputFile(url, size, BY_CONTENT + digest, delimiter),
-            digest=digest,
-            cache_path=self._cache_folder / "snapshots" / self.commit / path,
-            checked_note=self._notes / f"checked-{digest}",
-            client=self._client,
-            download_call=functools.partial(download, self.dataset, cache_dir=settings.cache(), **place),
-        )
+        url = hf_hub_url(self.dataset, path, repo_type="dataset", revision=self.commit, endpoint=hub_endpoint())
+        return InputFile(url, size, BY_CONTENT + digest)
+
+    def cached(self, path: str) -> InputFile | None:
+        return self._cache.whole_copy(self.commit, path, self.remote(path))
+
+    def check_access(self, path: str) -> None:
+        """Before a file is streamed. From then on, a refused token is waited for, as one that is being renewed."""
+        self._ask(lambda: self._api.get_hf_file_metadata(url=self.remote(path).url), f"{self.dataset}/{path}")
+
+    def download(self, path: str, cancelled: threading.Event | None = None) -> None:
+        """Leave a whole copy in the cache, replacing a damaged one."""
+        label, copy = f"{self.dataset}/{path}", self._cache.path_of(self.commit, path)
+
+        def attempt() -> None:
+            is_damaged = copy.exists()  # Asked first, as another process may bring it at any moment.
+            if self.cached(path):
+                return
+            again = " again, as the cached copy is damaged" if is_damaged else ""
+            note(f"downloading {label} ({size_text(self.remote(path).size)}){again}")
+            self._api.hf_hub_download(
+                self.dataset,
+                path,
+                repo_type="dataset",
+                revision=self.commit,
+                cache_dir=cache_root(),
+                force_download=is_damaged,
+                tqdm_class=_progress_until(cancelled),
+            )
+            if not self.cached(path):
+                copy.resolve().unlink(missing_ok=True)  # Other tools would trust it.
+                raise PassingError("the download does not have the Hub's checksum", Fault.UNCLEAR)
+
+        if not self.cached(path):
+            self._ask(attempt, label, self._client.until(cancelled))
 
     def _once(self, what: str, find: Callable[[], Any]) -> Any:
         """A commit never changes, so neither does anything learnt about it."""
-        path = self._notes / f"{self.commit}-{what}"
-        if (value := recall(path)) is None:
+        value = self._cache.recall(f"{self.commit}-{what}")
+        if value is None:
             value = find()
-            remember(path, value)
+            self._cache.remember(f"{self.commit}-{what}", value)
         return value
 
-    def _resolve(self, revision: str) -> str:
-        def ask_hub() -> str | None:
-            try:
-                return self._client.api.dataset_info(self.dataset, revision=revision, expand=["sha"]).sha
-            except httpx.TransportError as error:  # The library does not retry this call.
-                raise connection_fault(error, endpoint()) from None
+    def _resolve(self) -> str:
+        def ask_hub() -> str:
+            info = self._api.dataset_info(
+                self.dataset, revision=self._revision, expand=["sha"], timeout=web.ANSWER_SECONDS
+            )
+            if not info.sha or not COMMIT.fullmatch(info.sha):
+                raise ValueError(f"the commit is {info.sha!r}")
+            return info.sha
 
-        cached = self._cached_commit(revision)
-        if cached and settings.is_offline():
+        cached = self._cache.last_commit(self._revision)
+        if cached and is_offline():
             return cached
+        client = Client(self._url, self._client.options, SECONDS_BEFORE_THE_CACHE) if cached else self._client
         try:
-            # With a cached copy to fall back on, a machine with no network need not wait.
-            commit = self._client.ask(ask_hub, self.dataset, attempts=2 if cached else web.ATTEMPTS)
-        except web.Unreachable:
+            commit = self._ask(ask_hub, self.dataset, client)
+        except UnreachableError:
             if not cached:
                 raise
             note(f"{self.dataset}: the Hub is out of reach; using the cached commit {cached}")
             return cached
-        if not commit or not _COMMIT.fullmatch(commit):
-            raise ValueError(f"the commit is {commit!r}")
-        remember(self._revision_note(revision), commit)
+        self._cache.remember(f"revision-{self._revision}", commit)
         return commit
 
-    def _revision_note(self, revision: str) -> Path:
-        return self._notes / f"revision-{quote(revision, safe='')}"
-
-    def _cached_commit(self, revision: str) -> str | None:
-        """The commit that `revision` last stood for: to us, or to `hf download` if that ran later."""
-        our_note, reference = self._revision_note(revision), self._cache_folder / "refs" / revision
-        ours = recall(our_note)
-        with suppress(OSError, ValueError):
-            theirs = reference.read_text()
-            is_later = not ours or reference.stat().st_mtime > our_note.stat().st_mtime
-            if is_later and _COMMIT.fullmatch(theirs) and self._downloaded_listing(theirs):
-                return theirs
-        return ours
-
-    def _downloaded_listing(self, commit: str) -> Listing | None:
-        """The listing that `hf download` left. The library's get_cached_repo_tree reads it without the SHA-256s."""
-        with suppress(OSError, *_MALFORMED):
-            entries = json.loads((self._cache_folder / "trees" / f"{commit}.json").read_bytes())["files"]
-            listing = {path: (file["size"], file.get("lfs_sha256", file["blob_id"])) for path, file in entries.items()}
-            if all(is_inside(path) and _DIGEST.fullmatch(digest) for path, (_, digest) in listing.items()):
-                return listing
-        return None
-
     def _list(self) -> Listing:
-        def ask_hub() -> list[Any]:
-            api = self._client.api
-            return list(api.list_repo_tree(self.dataset, recursive=True, revision=self.commit, repo_type="dataset"))
-
-        listing = {}
-        for file in self._client.ask(ask_hub, self.dataset):
-            if isinstance(file, RepoFile) and is_inside(file.path):
-                listing[file.path] = (file.size, file.lfs.sha256 if file.lfs else file.blob_id)
-        if not all(_DIGEST.fullmatch(digest) for _, digest in listing.values()):
-            raise WdsprepError(f"the Hub hides the hashes of {self.dataset}, which is gated. {settings.ACCESS_FIX}")
+        listing = self._cache.downloaded_listing(self.commit) or self._ask(self._list_on_hub, self.dataset)
+        if not all(DIGEST.fullmatch(digest) for _, digest in listing.values()):
+            raise WdsprepError(f"the Hub hides the hashes of {self.dataset}, which is gated. {_ACCESS_FIX}")
         return listing
+
+    def _list_on_hub(self) -> Listing:
+        """In a thread, as the library's listing has no timeout."""
+        tree = iter(self._api.list_repo_tree(self.dataset, recursive=True, revision=self.commit, repo_type="dataset"))
+        entries, thread = [], BackgroundThread("wdsprep-hub")
+        try:
+            while page := thread.submit(lambda: list(islice(tree, _ENTRIES_A_PAGE))).result(web.ANSWER_SECONDS):
+                entries += page
+        finally:
+            thread.close(0)
+        files = [entry for entry in entries if isinstance(entry, RepoFile) and is_inside(entry.path)]
+        return {file.path: (file.size, file.lfs.sha256 if file.lfs else file.blob_id) for file in files}
+
+    def _ask(self, call: Callable[[], T], what: str, client: Client | None = None) -> T:
+        """The result of a call to the library. `what` names the dataset or the file for messages."""
+        if is_offline():
+            raise WdsprepError(
+                f"{what} is not in the cache, or is damaged there, and HF_HUB_OFFLINE or the like is set. Run once "
+                "online, without a limit; or fetch the dataset with hf download; or give hf: a folder that holds it"
+            )
+
+        def attempt() -> T:
+            try:
+                return call()
+            except Exception as error:
+                raise self._explain(error, what) from None
+
+        return (client or self._client).retrying(attempt, f"read {what}")
+
+    def _explain(self, error: BaseException, what: str) -> BaseException:
+        """The library's error as one that `Client` can judge."""
+        if isinstance(error, LocalEntryNotFoundError | ValueError):  # A download wraps its first request's error.
+            error = error.__cause__ or error
+        if isinstance(error, HfHubHTTPError):
+            return self._explain_answer(error.response, what)
+        if isinstance(error, httpx.RequestError | TimeoutError):
+            return web.connection_error(error, what)
+        if isinstance(error, RuntimeError):
+            return _explain_xet(error)
+        if isinstance(error, FileMetadataError | ValueError | KeyError | TypeError):
+            problem = f"{hub_endpoint()} does not answer like the Hub for {what} ({error})"
+            return DatasetError(f"{problem}. Check the name, HF_ENDPOINT and any proxy")
+        if isinstance(error, OSError) and error.errno:
+            return DatasetError(f"cannot store {what} in the cache: {error}. Make room, or set HF_HOME")
+        return error
+
+    def _explain_answer(self, answer: httpx.Response, what: str) -> Exception:
+        code, status = answer.headers.get("X-Error-Code"), answer.status_code
+        if fault_of_status(status) is Fault.BUSY:
+            return web.busy_error(status, answer.headers)
+        if code == "RevisionNotFound":
+            problem = f"{self.dataset} has no revision {self._revision}"
+            return DatasetError(f"{self._setting}.revision: {problem}. Correct it")
+        cause = ", which is gated" if code == "GatedRepo" else ". Check the name"
+        return DatasetError(f"{self._setting}.hf: the Hub answers {status} for {what}{cause}. {_ACCESS_FIX}")
+
+
+def _explain_xet(error: RuntimeError) -> PassingError:
+    """hf_xet, which downloads large files, gives a status only in words. Its refusals may be of a link that expired."""
+    is_refusal = re.search(r"client error \(4(?!08|29)", str(error))
+    problem = f"its download through Xet failed: {first_line(error)}. To download without Xet, set HF_HUB_DISABLE_XET=1"
+    return PassingError(problem, Fault.UNCLEAR if is_refusal else Fault.SILENT)
+
+
+def _progress_until(cancelled: threading.Event | None) -> type[tqdm]:
+    """The library's progress bar, whose updates are the only place to stop a download from."""
+
+    class Progress(tqdm):
+        def update(self, n: float | None = 1) -> bool | None:
+            if cancelled and cancelled.is_set():
+                raise CancelledError
+            return super().update(n)
+
+    return Progress
