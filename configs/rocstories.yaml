@@ -1,4 +1,4 @@
-# Five-sentence stories as a prompt and a target. See docs/workflows/prompt_and_target.md.
+# Five-sentence stories as a prompt and a target. It needs `pip install pysbd`. See docs/workflows/prompt_and_target.md.
 tokenizer: openai-community/gpt2
 sources:
   stories:

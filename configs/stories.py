@@ -4,7 +4,10 @@ import itertools
 from collections.abc import Iterator
 from typing import Any
 
-import pysbd
+try:
+    import pysbd
+except ModuleNotFoundError as error:
+    raise ModuleNotFoundError("stories.py splits sentences with pysbd. Run: pip install pysbd") from error
 
 
 def split(row: dict[str, Any], prompt: int, target: int) -> dict[str, str] | str:

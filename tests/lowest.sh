@@ -10,6 +10,6 @@ sed -nE 's/^    "([a-z0-9_-]+)>=([0-9.]+).*",$/\1==\2/p' pyproject.toml > "$envi
 "$environment/bin/pip" install --quiet uv  # On a conflict, pip searches for many minutes and uv explains it.
 install=("$environment/bin/uv" pip install --quiet --python "$environment/bin/python")
 "${install[@]}" --constraint "$environment/lowest.txt" --editable '.[accelerate,lightning]' \
-    hypothesis matplotlib pillow pytest pytest-xdist torchdata trl
+    hypothesis matplotlib pillow pysbd pytest pytest-xdist torchdata trl
 "${install[@]}" --no-deps open_clip_torch
 PATH="$PWD/$environment/bin:$PATH" pytest --numprocesses 2 --dist loadfile --s3-server minio -m 'not cluster' "$@"

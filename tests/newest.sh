@@ -11,6 +11,6 @@ if [ ! -x "$environment/bin/python" ]; then
 fi
 "$environment/bin/pip" install --quiet uv
 "$environment/bin/uv" pip install --quiet --python "$environment/bin/python" --editable '.[accelerate,lightning]' \
-    hypothesis 'moto[server]' pytest pytest-xdist torchdata trl
+    hypothesis 'moto[server]' pysbd pytest pytest-xdist torchdata trl
 PATH="$environment/bin:$PATH" pytest --numprocesses 2 --dist loadfile --s3-server moto -m 'not cluster' \
     "${@:-tests/train_io}"

@@ -1,4 +1,5 @@
 import runpy
+import sys
 
 import pytest
 import yaml
@@ -76,6 +77,12 @@ def test_mr_does_not_end_a_sentence():
 def test_a_symbol_that_the_segmenter_uses_itself_loses_no_text():
     text = "The sign read ♨ in red. Tom went in. He bathed."
     assert " ".join(split({"text": text}, prompt=1, target=1).values()) in (text, text.removesuffix(" He bathed."))
+
+
+def test_without_pysbd_the_error_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "pysbd", None)
+    with pytest.raises(ModuleNotFoundError, match="pip install pysbd"):
+        runpy.run_path(CONFIGS / "stories.py")
 
 
 def test_a_row_in_no_known_layout_has_its_own_reason():
