@@ -33,10 +33,10 @@ def sentences() -> list[str]:
 
 
 def model_folder(bench: Bench) -> Path:
-    from tests.support.encoders import save_clip
+    from tests.support.encoders import ALL_MERGES, save_clip
 
     def build(folder: Path) -> None:
-        save_clip(folder, width=512, text={})
+        save_clip(folder, width=512, text={}, merges=ALL_MERGES)
 
     return corpus.built(bench.work / "clip", build)
 
@@ -46,21 +46,21 @@ def embed(bench: Bench, repeats: int, results: Results) -> None:
     import torch
     from transformers import AutoTokenizer, CLIPModel
 
-    from wdsprep.embedding.embedder import Embedder
-    from wdsprep.embedding.models import describe
+    from wdsprep.embedding.embedders import TextEmbedder
+    from wdsprep.embedding.text_models import describe_text_model
     from wdsprep.recipe.schema import Embed
 
     folder, texts = str(model_folder(bench)), sentences()
     tokenizer, model = AutoTokenizer.from_pretrained(folder), CLIPModel.from_pretrained(folder).eval()
-    encoder = describe(Embed(model=folder))
+    described = describe_text_model(Embed(model=folder))
 
-    def ours(embedder: Embedder, texts: list[str]) -> np.ndarray:
+    def ours(embedder: TextEmbedder, texts: list[str]) -> np.ndarray:
         rows = tokenizer(texts, truncation=True)["input_ids"]
         return embedder.embed(Ragged.from_lists(rows, np.uint32))
 
     def fresh() -> Callable[[list[str]], np.ndarray]:
         """An embedder remembers texts, so each run gets its own."""
-        return functools.partial(ours, Embedder(encoder, "cpu"))
+        return functools.partial(ours, TextEmbedder(described, "cpu"))
 
     @torch.inference_mode()
     def loop(texts: list[str]) -> np.ndarray:

@@ -112,9 +112,12 @@ def against_loop(
 
 def on_host(bench: Bench, repeats: int, results: Results) -> None:
     """All of embedding but the model, which bounds what any GPU can reach."""
-    from tests.support.encoders import save_clip
+    from tests.support.encoders import ALL_MERGES, save_clip
 
-    model = corpus.built(bench.work / "free-clip", lambda folder: save_clip(folder, width=512, text=NEARLY_FREE))
+    def build(folder: Path) -> None:
+        save_clip(folder, width=512, text=NEARLY_FREE, merges=ALL_MERGES)
+
+    model = corpus.built(bench.work / "free-clip", build)
     # With more threads, torch would spin between its tiny steps, on the cores that the workers need.
     whole_rate = rate_beyond_start_up(bench, model, HOST_CAPTIONS, "float32", "cpu", OMP_NUM_THREADS="1")
     task_rate = _device_task_rate(bench, model)
@@ -128,10 +131,10 @@ def _device_task_rate(bench: Bench, model: Path) -> Callable[[], float]:
     import torch
 
     from train_io.ragged import Ragged
-    from wdsprep.embedding.embedder import BATCHING
+    from wdsprep.embedding.embedders import BATCHING
     from wdsprep.execution.engine import TASKS_A_DEVICE
     from wdsprep.execution.resources import keep_freed_memory
-    from wdsprep.fields.text_embedding import TextEmbeddingField
+    from wdsprep.fields.embedding import TextEmbeddingField
     from wdsprep.recipe.schema import Embed
     from wdsprep.stages.arrange import EMBEDDED_ROWS_A_SEGMENT
     from wdsprep.stages.embed import EmbedTask, PrepareResult, embed
@@ -140,7 +143,7 @@ def _device_task_rate(bench: Bench, model: Path) -> Callable[[], float]:
     from wdsprep.storage.spill import write_columns
 
     class Table(torch.nn.Embedding):
-        def forward(self, ids: torch.Tensor, mask: torch.Tensor) -> torch.Tensor:
+        def forward(self, ids: torch.Tensor, mask: None) -> torch.Tensor:
             return super().forward(ids[:, 1] % self.num_embeddings)
 
     keep_freed_memory()
@@ -152,7 +155,7 @@ def _device_task_rate(bench: Bench, model: Path) -> Callable[[], float]:
     for start in range(0, len(ids), rows):
         stored = write_columns(scratch, f"inputs-{start}", {field.key: ids[start : start + rows]})
         tasks.append(EmbedTask(Segment(stored, rows, []), PrepareResult(stored, {})))
-    as_table = mock.patch("wdsprep.embedding.running.load_tower", return_value=Table(256, field.encoder.width))
+    as_table = mock.patch("wdsprep.embedding.embedders.load_tower", return_value=Table(256, field.model.width))
     with as_table, mock.patch.dict(BATCHING, cpu=BATCHING["cuda"]):
         embed(job, tasks[-1], "cpu")  # It loads the model.
 

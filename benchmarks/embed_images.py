@@ -40,10 +40,10 @@ def model_folder(bench: Bench) -> Path:
     """A seeded random CLIP whose image tower has ViT-B/32's shape."""
     from transformers import CLIPImageProcessorPil
 
-    from tests.support.encoders import save_clip
+    from tests.support.encoders import ALL_MERGES, save_clip
 
     def build(folder: Path) -> None:
-        save_clip(folder, width=512, vision={})
+        save_clip(folder, width=512, vision={}, merges=ALL_MERGES)
         CLIPImageProcessorPil().save_pretrained(folder)
 
     return corpus.built(bench.work / "image-clip", build)

@@ -10,35 +10,40 @@ from pathlib import Path
 TINY = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2, "num_attention_heads": 2}
 TINY_VISION = TINY | {"image_size": 16, "patch_size": 8}
 
+ALL_MERGES = 48894
+COMMON_MERGES = 3000  # Everyday words keep their real ids, and the tokenizer loads many times faster.
+
 
 @functools.cache
-def clip_tokenizer():
-    """CLIP's real tokenizer, built from the merges in the open_clip_torch wheel."""
+def clip_tokenizer(merge_count=COMMON_MERGES):
+    """CLIP's tokenizer, built from the first merges in the open_clip_torch wheel."""
     from tokenizers.pre_tokenizers import ByteLevel
     from transformers import CLIPTokenizer
 
     package = importlib.util.find_spec("open_clip")
     assert package, "CLIP's vocabulary is missing: pip install --no-deps open_clip_torch"
     with gzip.open(Path(package.origin).with_name("bpe_simple_vocab_16e6.txt.gz"), "rt", encoding="utf-8") as lines:
-        merges = [tuple(line.split()) for line in lines.read().split("\n")[1:48895]]
+        merges = [tuple(line.split()) for line in lines.read().split("\n")[1 : 1 + merge_count]]
     letters = sorted(ByteLevel.alphabet())
     tokens = [*letters, *(f"{letter}</w>" for letter in letters), *map("".join, merges)]
     vocab = {token: index for index, token in enumerate([*tokens, "<|startoftext|>", "<|endoftext|>"])}
     return CLIPTokenizer(vocab=vocab, merges=merges, model_max_length=77)
 
 
-def save_clip(folder, *, width=24, text=TINY, vision=TINY_VISION, seed=0, **text_settings):
+def save_clip(folder, *, width=24, text=TINY, vision=TINY_VISION, seed=0, merges=COMMON_MERGES, **text_settings):
     """A whole CLIP, image tower included. `text={}` and `vision={}` give a tower ViT-B/32's shape."""
     import torch
     from transformers import CLIPConfig, CLIPModel
 
+    tokenizer = clip_tokenizer(merges)
+    ids = {"vocab_size": len(tokenizer), "bos_token_id": tokenizer.bos_token_id, "eos_token_id": tokenizer.eos_token_id}
     torch.manual_seed(seed)
-    model = CLIPModel(CLIPConfig(text_config=text | text_settings, vision_config=vision, projection_dim=width))
+    model = CLIPModel(CLIPConfig(text_config=ids | text | text_settings, vision_config=vision, projection_dim=width))
     for parameter in model.parameters():  # Fresh norms are all alike and fresh biases zero, which would hide a mix-up.
         if parameter.ndim == 1:
             parameter.data += torch.randn_like(parameter) / 10
     model.save_pretrained(folder)
-    clip_tokenizer().save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
     return str(folder)
 
 
@@ -79,3 +84,12 @@ def reference_vectors(name, texts, **tokenizing):
     with torch.no_grad():
         outputs = [model.get_text_features(**tokenizer(text, **options | tokenizing)) for text in texts]
     return np.concatenate([output.pooler_output.numpy() for output in outputs])
+
+
+def sentence_vectors(name, texts):
+    """What sentence-transformers gives for each text alone. As in a write, a spelled-out special token stays text."""
+    import numpy as np
+    from sentence_transformers import SentenceTransformer
+
+    model = SentenceTransformer(name, device="cpu", local_files_only=Path(name).is_dir())
+    return np.stack([model.encode(text, processing_kwargs={"text": {"split_special_tokens": True}}) for text in texts])

@@ -99,7 +99,7 @@ def test_a_tokenizer_without_the_pad_token_is_refused(tmp_path, models):
 
 
 def test_embeddings_are_saved_as_they_are_made_so_a_crash_loses_only_the_latest(tmp_path, models, monkeypatch):
-    from wdsprep.embedding.embedder import Embedder
+    from wdsprep.embedding.embedders import Embedder
 
     calls, embed = [], Embedder.embed
 

@@ -43,7 +43,7 @@ def _compared_fields(spec: RowSpec) -> list[EmbeddingField]:
         return spec.embedded_filter.compared
     images = [field for field in spec.embeddings if field.settings.image is not None]
     texts = [field for field in spec.embeddings if field.settings.image is None]
-    return next(([text, image] for image in images for text in texts if text.encoder.files == image.encoder.files), [])
+    return next(([text, image] for image in images for text in texts if text.model.files == image.model.files), [])
 
 
 def spread_text(scores: Sequence[float], least: float | None) -> str:

@@ -1,1 +1,1 @@
-"""Embeddings: `models` and `image_models` say what a model is, `towers` loads it, and the embedders run it."""
+"""Embeddings. `text_models` and `image_models` describe a model, `towers` loads it, and `embedders` runs it."""

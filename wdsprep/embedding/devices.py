@@ -1,5 +1,6 @@
 """The devices of this machine, and copies to and from one that do not wait for it."""
 
+import contextlib
 import re
 from collections.abc import Callable
 from typing import Any
@@ -7,6 +8,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 from wdsprep.errors import RecipeError
 
@@ -46,12 +48,18 @@ class Device:
         if self._is_cuda:
             # cuDNN's attention builds a plan for each new shape, and hardly two of our batches have the same.
             torch.backends.cuda.enable_cudnn_sdp(False)
-            # By default cuDNN may round a float32 convolution's inputs to 10 bits, and image models start with one.
+            # TF32 rounds float32 to 10 bits. It is cuDNN's default, and the environment can set it for matrices too.
+            torch.backends.cuda.matmul.allow_tf32 = False
             torch.backends.cudnn.allow_tf32 = False
 
     def use_in_this_thread(self) -> None:
         """Each thread starts on the first GPU, where pinning memory would then take room."""
         self._queues.set_device(self.name)
+
+    def computing_in(self, dtype: str) -> contextlib.AbstractContextManager[Any]:
+        """To enter around the calls of a model whose weights have that dtype."""
+        is_half_on_cpu = self.kind == "cpu" and dtype != "float32"
+        return _Float32Products() if is_half_on_cpu else contextlib.nullcontext()
 
     def send(self, array: np.ndarray) -> Tensor:
         tensor = torch.from_numpy(array)
@@ -75,3 +83,14 @@ class Device:
             return on_host.numpy()
 
         return wait
+
+
+class _Float32Products(TorchFunctionMode):
+    """Most CPUs multiply half-precision matrices many times slower. A GPU, too, adds up the products in float32."""
+
+    def __torch_function__(self, function: Any, types: Any, arguments: Any = (), options: Any = None) -> Any:
+        options = options or {}
+        if function not in (torch.nn.functional.linear, torch.nn.functional.conv2d):
+            return function(*arguments, **options)
+        widened = [each.float() if isinstance(each, Tensor) else each for each in arguments]
+        return function(*widened, **options).to(arguments[0].dtype)

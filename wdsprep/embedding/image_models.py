@@ -1,14 +1,11 @@
-"""The image side of a CLIP or SigLIP checkpoint, and how it wants its pixels. No weights are loaded here."""
+"""Describes the image side of a CLIP or SigLIP model, and how it wants its pixels. No weights are loaded here."""
 
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, Literal
 
 import numpy as np
 
-from wdsprep.embedding.files import ModelFiles, locate
-from wdsprep.embedding.models import tower_config
-from wdsprep.embedding.sentence import clip_folder
+from wdsprep.embedding.files import ModelFiles, locate, refusal
 from wdsprep.errors import RecipeError
 from wdsprep.images.checks import require_few_pixels
 from wdsprep.images.pixels import decode
@@ -53,15 +50,14 @@ class Preprocessing:
 
 
 @dataclass(frozen=True)
-class ImageEncoder:
+class ImageModel:
     """Everything that decides the vectors of images; small enough to send to a worker."""
 
     files: ModelFiles
     kind: ImageKind
-    subfolder: str
     preprocessing: Preprocessing
     width: int
-    arithmetic: str  # The name of the torch dtype to run it in, until that overflows.
+    compute_dtype: str  # The name of the torch dtype to run it in, until that overflows.
     fingerprint: str
 
     @property
@@ -78,35 +74,35 @@ class ImageEncoder:
         }
 
 
-def describe_image_model(embed: Embed) -> ImageEncoder:
+def describe_image_model(embed: Embed) -> ImageModel:
     """Find the model, pin its revision, and refuse it unless we know how it prepares and pools an image."""
     files = locate(embed.model, embed.revision)
     with files.explaining_damage("image processor"):
         return _describe(embed, files)
 
 
-def _describe(embed: Embed, files: ModelFiles) -> ImageEncoder:
-    subfolder = clip_folder(files) or ""
-    model_type = (files.settings(f"./{subfolder}/config.json") or {}).get("model_type")
+def _describe(embed: Embed, files: ModelFiles) -> ImageModel:
+    model_type = files.model_type()
     if model_type not in _KINDS:
         raise RecipeError(
             f"The embedding model {files.name} is of the kind {model_type!r}, which cannot embed images here. "
             "Use a CLIP or SigLIP model with its image tower, and of a fixed resolution."
         )
+    if len(files.modules) > 1:
+        raise refusal(files.name, f"images would not pass through its module {files.modules[1].name}")
 
-    import transformers
+    from transformers import AutoImageProcessor
 
-    kind, folder = _KINDS[model_type], str(Path(files.folder, subfolder))
-    config = tower_config(transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False), "vision")
-    processor = transformers.AutoImageProcessor.from_pretrained(folder, backend="pil", trust_remote_code=False)
-    return ImageEncoder(
+    kind = _KINDS[model_type]
+    config = files.tower_config("vision")
+    processor = AutoImageProcessor.from_pretrained(files.transformer_folder, backend="pil", trust_remote_code=False)
+    return ImageModel(
         files=files,
         kind=kind,
-        subfolder=subfolder,
         preprocessing=_preprocessing(files.name, processor, config.image_size),
         width=config.projection_dim if kind == "clip" else config.hidden_size,
-        arithmetic="float16" if embed.precision == "half" else "float32",
-        fingerprint=files.fingerprint({"", subfolder}),
+        compute_dtype="float16" if embed.precision == "half" else "float32",
+        fingerprint=files.fingerprint(),
     )
 
 

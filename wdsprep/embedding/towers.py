@@ -1,4 +1,7 @@
-"""The tower of each kind of encoder: a module from padded ids and their mask, or from pixels, to a vector a row."""
+"""A model's tower for texts or images, as its own library loads and calls it.
+
+A tower is a module from padded ids and their mask, or from pixels, to one vector a row.
+"""
 
 import contextlib
 import os
@@ -6,79 +9,76 @@ import pickle
 from collections.abc import Iterator
 from typing import Any
 
-import safetensors.torch
+import safetensors
 import torch
 import transformers
 from torch import Tensor, nn
 
-from wdsprep.embedding.image_models import ImageEncoder
-from wdsprep.embedding.models import T5_TYPES, Encoder, tower_config
-from wdsprep.embedding.sentence import Dense, Modules
+from wdsprep.embedding.files import ModelFiles, locate
+from wdsprep.embedding.image_models import ImageModel
+from wdsprep.embedding.text_models import TextModel
 from wdsprep.errors import WdsprepError, first_line
 
-_READ_BY_ITS_OWNER = nn.modules.linear.NonDynamicallyQuantizableLinear  # MultiheadAttention never calls it.
 _DAMAGE = (OSError, ValueError, RuntimeError, KeyError, EOFError, pickle.UnpicklingError, safetensors.SafetensorError)
 
 
-class ClipTower(nn.Module):
-    def __init__(self, encoder: Encoder, dtype: torch.dtype) -> None:
+class ClipTextTower(nn.Module):
+    def __init__(self, model: TextModel, dtype: str) -> None:
         super().__init__()
-        self.model = _pretrained(transformers.CLIPTextModelWithProjection, encoder, _config(encoder), dtype)
-        # After the last attention only the pooled position matters, so the steps from there on move behind the pooling.
-        text = self.model.text_model
-        last = text.encoder.layers[-1]
-        self.last_mlp, self.final_norm = nn.Sequential(last.layer_norm2, last.mlp), text.final_layer_norm
-        last.layer_norm2, last.mlp, text.final_layer_norm = nn.Identity(), Zero(), nn.Identity()
+        config = model.files.tower_config("text")
+        config.eos_token_id = model.eos_id  # OpenAI's configs say 2, with which it pools at a row's highest id.
+        self.clip = _from_pretrained(transformers.CLIPTextModelWithProjection, model.files, config, dtype)
 
-    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
-        # Attention is causal, so padding on the right needs no mask.
-        states = self.model.text_model(input_ids=ids).last_hidden_state
-        # Every row ends with the tokenizer's EOS. The config's may be the legacy 2, which pools at the highest id.
-        rows = torch.arange(len(ids), device=ids.device)
-        eos = ids[rows, mask.sum(1) - 1]
-        pooled = states[rows, (ids == eos[:, None]).int().argmax(1)]
-        return self.model.text_projection(self.final_norm(pooled + self.last_mlp(pooled)))
+    def forward(self, ids: Tensor, mask: Tensor | None) -> Tensor:
+        return self.clip(input_ids=ids, attention_mask=mask).text_embeds
 
 
-class Zero(nn.Module):
-    def forward(self, states: Tensor) -> Tensor:
-        return states.new_zeros(())
-
-
-class SiglipTower(nn.Module):
-    def __init__(self, encoder: Encoder, dtype: torch.dtype) -> None:
+class SiglipTextTower(nn.Module):
+    def __init__(self, model: TextModel, dtype: str) -> None:
         super().__init__()
-        config = _config(encoder)
-        second = config.model_type.startswith("siglip2")
-        self.model = _pretrained(
-            transformers.Siglip2TextModel if second else transformers.SiglipTextModel, encoder, config, dtype
-        )
-        self.takes_mask = encoder.takes_mask
+        config = model.files.tower_config("text")
+        is_second = config.model_type.startswith("siglip2")
+        model_class = transformers.Siglip2TextModel if is_second else transformers.SiglipTextModel
+        self.siglip = _from_pretrained(model_class, model.files, config, dtype)
 
-    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
-        return self.model(input_ids=ids, attention_mask=mask if self.takes_mask else None).pooler_output
+    def forward(self, ids: Tensor, mask: Tensor | None) -> Tensor:
+        return self.siglip(input_ids=ids, attention_mask=mask).pooler_output
 
 
 class SentenceTower(nn.Module):
-    def __init__(self, encoder: Encoder, modules: Modules, dtype: torch.dtype) -> None:
-        super().__init__()
-        config = _config(encoder)
-        has_decoder = config.model_type in T5_TYPES
-        auto = transformers.AutoModelForTextEncoding if has_decoder else transformers.AutoModel
-        self.model = _pretrained(auto, encoder, config, dtype)
-        self.pooling = modules.pooling
-        self.head = nn.Sequential()
-        width = config.hidden_size * len(modules.pooling)
-        for layer in modules.head:
-            if isinstance(layer, Dense):
-                self.head.extend([_linear(encoder, layer, width), getattr(nn, layer.activation)()])
-                width = layer.width
-            else:
-                self.head.append(UnitLength())
+    """Calls the model on ids, as `SentenceTransformer.encode` does once it has tokenized."""
 
-    def forward(self, ids: Tensor, mask: Tensor) -> Tensor:
-        states = self.model(input_ids=ids, attention_mask=mask).last_hidden_state.float()  # Sums outgrow float16.
-        return self.head(torch.cat([_pool(mode, states, mask) for mode in self.pooling], dim=1))
+    def __init__(self, model: TextModel, dtype: str) -> None:
+        super().__init__()
+        from huggingface_hub.constants import HF_HUB_CACHE
+        from sentence_transformers import SentenceTransformer
+
+        files = model.files
+        # On another machine this fills the cache. The library would take a failed download for an absent file.
+        locate(files.name, files.commit)
+        self.sentence_transformer = SentenceTransformer(
+            files.name,
+            revision=files.commit,
+            cache_folder=HF_HUB_CACHE,
+            local_files_only=files.commit is None,
+            trust_remote_code=False,
+            device="cpu",
+            model_kwargs={"dtype": dtype, "ignore_mismatched_sizes": True},
+        )
+        # The library does not say which weights it made up, and transformers does. As stored, they are only mapped.
+        transformer_class = type(self.sentence_transformer.transformers_model)
+        with _quiet_loading(progress_bars=False):
+            _from_pretrained(transformer_class, files, files.tower_config("text"), "auto")
+
+        self.width = model.width
+        self.prompt_features = {}
+        if model.prompt:  # Some poolings leave its tokens out.
+            features = self.sentence_transformer.preprocess(["a"], prompt=model.prompt)
+            self.prompt_features["prompt_length"] = features["prompt_length"]
+
+    def forward(self, ids: Tensor, mask: Tensor | None) -> Tensor:
+        features = {"input_ids": ids, "attention_mask": mask, **self.prompt_features}
+        return self.sentence_transformer(features)["sentence_embedding"][:, : self.width]
 
 
 class ImageTower(nn.Module):
@@ -87,130 +87,74 @@ class ImageTower(nn.Module):
     mean: Tensor
     deviation: Tensor
 
-    def __init__(self, encoder: ImageEncoder, dtype: torch.dtype) -> None:
+    def __init__(self, model: ImageModel, dtype: str) -> None:
         super().__init__()
-        is_clip = encoder.kind == "clip"
+        is_clip = model.kind == "clip"
         model_class = transformers.CLIPVisionModelWithProjection if is_clip else transformers.SiglipVisionModel
-        self.model = _pretrained(model_class, encoder, _config(encoder), dtype)
-        if is_clip:  # After the last attention only the class token matters, so the last MLP gets that alone.
-            before_last_mlp = self.model.vision_model.encoder.layers[-1].layer_norm2
-            before_last_mlp.register_forward_pre_hook(lambda _, inputs: inputs[0][:, :1])
+        self.vision = _from_pretrained(model_class, model.files, model.files.tower_config("vision"), dtype)
         self.output_name = "image_embeds" if is_clip else "pooler_output"
-        self.scale, self.dtype = encoder.preprocessing.scale, dtype
-        self.register_buffer("mean", torch.tensor(encoder.preprocessing.mean))
-        self.register_buffer("deviation", torch.tensor(encoder.preprocessing.deviation))
+        self.scale = model.preprocessing.scale
+        self.register_buffer("mean", torch.tensor(model.preprocessing.mean))
+        self.register_buffer("deviation", torch.tensor(model.preprocessing.deviation))
 
     def forward(self, pixels: Tensor) -> Tensor:
         values = (pixels.float() * self.scale - self.mean) / self.deviation
-        return self.model(pixel_values=values.permute(0, 3, 1, 2).to(self.dtype))[self.output_name]
+        colours_first = values.permute(0, 3, 1, 2).to(self.vision.dtype)
+        return self.vision(pixel_values=colours_first)[self.output_name]
 
 
-class UnitLength(nn.Module):
-    def forward(self, vectors: Tensor) -> Tensor:
-        return nn.functional.normalize(vectors, dim=1)
+_TEXT_TOWERS = {"clip": ClipTextTower, "siglip": SiglipTextTower, "sentence-transformers": SentenceTower}
 
 
-def load_tower(encoder: Encoder | ImageEncoder, arithmetic: str, device_kind: str) -> nn.Module:
-    """On the CPU, and ready to be moved to a device of that kind. Load one at a time."""
-    dtype = getattr(torch, arithmetic)
+def load_tower(model: TextModel | ImageModel, dtype: str) -> nn.Module:
+    """On the CPU, with every weight from the checkpoint. Load one at a time."""
+    # For a checkpoint without safetensors, transformers would fetch a converted copy too, and the exit would wait.
+    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
+    may_download = model.files.commit is not None
     try:
-        with _quietly(encoder):
-            if isinstance(encoder, ImageEncoder):
-                tower: nn.Module = ImageTower(encoder, dtype)
-            elif encoder.modules:
-                tower = SentenceTower(encoder, encoder.modules, dtype)
-            else:
-                tower = ClipTower(encoder, dtype) if encoder.kind == "clip" else SiglipTower(encoder, dtype)
+        with _quiet_loading(progress_bars=may_download):
+            if isinstance(model, ImageModel):
+                return ImageTower(model, dtype).eval()
+            return _TEXT_TOWERS[model.kind](model, dtype).eval()
     except _DAMAGE as error:
         raise WdsprepError(
-            f"The weights of {encoder.files.name} do not load: {first_line(error)}. "
+            f"The weights of {model.files.name} do not load: {first_line(error)}. "
             "Copy or download them again, and check that config.json is theirs."
         ) from error
-    if device_kind == "cpu":
-        for layer in tower.modules():
-            if (
-                isinstance(layer, nn.Linear | nn.Conv2d)
-                and not isinstance(layer, _READ_BY_ITS_OWNER)
-                and layer.weight.dtype != torch.float32
-            ):
-                _multiply_in_float32(layer)
-    return tower.eval()
 
 
-def _multiply_in_float32(layer: nn.Linear | nn.Conv2d) -> None:
-    """Most CPUs multiply half-precision matrices many times slower. A GPU, too, adds up the products in float32."""
-    half = layer.weight.dtype
-    layer.float()
-    layer.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
-    layer.register_forward_hook(lambda _, inputs, output: output.to(half))
-
-
-def _pool(mode: str, states: Tensor, mask: Tensor) -> Tensor:
-    if mode == "cls":
-        return states[:, 0]
-    if mode == "lasttoken":
-        return states[torch.arange(len(states), device=states.device), mask.sum(1) - 1]
-    if mode == "max":
-        return states.masked_fill(mask[..., None] == 0, -torch.inf).amax(1)
-    weights = (mask * mask.cumsum(1) if mode == "weightedmean" else mask)[..., None].to(states.dtype)
-    total = weights.sum(1)
-    return (states * weights).sum(1) / (total.sqrt() if mode == "mean_sqrt_len_tokens" else total)
-
-
-def _place(encoder: Encoder | ImageEncoder) -> dict[str, Any]:
-    """By name and commit, since a worker on another machine has another cache."""
-    return {"revision": encoder.files.commit, "subfolder": encoder.subfolder}
-
-
-def _config(encoder: Encoder | ImageEncoder) -> Any:
-    whole = transformers.AutoConfig.from_pretrained(encoder.files.name, trust_remote_code=False, **_place(encoder))
-    return tower_config(whole, "vision" if isinstance(encoder, ImageEncoder) else "text")
+def _from_pretrained(model_class: Any, files: ModelFiles, config: Any, dtype: str) -> Any:
+    """Refuses a checkpoint that lacks some weights, which transformers would fill at random."""
+    loaded, report = model_class.from_pretrained(
+        files.name,
+        revision=files.commit,
+        subfolder=files.transformer_subfolder,
+        config=config,
+        dtype=dtype,
+        output_loading_info=True,
+        ignore_mismatched_sizes=True,
+    )
+    absent = [*report["missing_keys"], *(mismatch[0] for mismatch in report["mismatched_keys"])]
+    needed = sorted(name for name in absent if not name.startswith("pooler."))  # BERT's pooler is never read.
+    if needed:
+        raise WdsprepError(
+            f"{files.name} lacks {len(needed)} of its tower's weights, or has them in another shape, "
+            f"such as {needed[0]}; they would be random. Use a checkpoint of the whole model, projection included."
+        )
+    return loaded
 
 
 @contextlib.contextmanager
-def _quietly(encoder: Encoder | ImageEncoder) -> Iterator[None]:
-    """transformers would list every weight of the other tower as unexpected. `_pretrained` checks for missing ones."""
+def _quiet_loading(progress_bars: bool) -> Iterator[None]:
+    """transformers would list every weight of the other tower as unexpected."""
     logging = transformers.utils.logging
-    verbosity, bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
+    verbosity, had_bars = logging.get_verbosity(), logging.is_progress_bar_enabled()
     logging.set_verbosity_error()
-    if encoder.files.commit is None:
+    if not progress_bars:
         logging.disable_progress_bar()
     try:
         yield
     finally:
         logging.set_verbosity(verbosity)
-        if bars:
+        if had_bars:
             logging.enable_progress_bar()
-
-
-def _pretrained(model_class: Any, encoder: Encoder | ImageEncoder, config: Any, dtype: torch.dtype) -> Any:
-    # For a checkpoint without safetensors, transformers would fetch a converted copy too, and the exit would wait.
-    os.environ.setdefault("DISABLE_SAFETENSORS_CONVERSION", "1")
-    model, found = model_class.from_pretrained(
-        encoder.files.name,
-        config=config,
-        dtype=dtype,
-        output_loading_info=True,
-        ignore_mismatched_sizes=True,
-        **_place(encoder),
-    )
-    absent = [*found["missing_keys"], *(mismatch[0] for mismatch in found["mismatched_keys"])]
-    if needed := sorted(name for name in absent if not name.startswith("pooler.")):  # BERT's pooler is never read.
-        tower = "image" if isinstance(encoder, ImageEncoder) else "text"
-        raise WdsprepError(
-            f"{encoder.files.name} lacks {len(needed)} of its {tower} tower's weights, or has them in another shape, "
-            f"such as {needed[0]}; they would be random. Use a checkpoint of the whole model, projection included."
-        )
-    return model
-
-
-def _linear(encoder: Encoder, layer: Dense, inputs: int) -> nn.Linear:
-    if path := encoder.files.fetch(f"{layer.folder}/model.safetensors"):
-        weights = safetensors.torch.load_file(path)
-    elif path := encoder.files.fetch(f"{layer.folder}/pytorch_model.bin"):
-        weights = torch.load(path, map_location="cpu", weights_only=True)
-    else:
-        raise FileNotFoundError(f"{layer.folder} has no model.safetensors")
-    linear = nn.Linear(inputs, layer.width, bias=layer.bias)
-    linear.load_state_dict({name.removeprefix("linear."): value for name, value in weights.items()})
-    return linear

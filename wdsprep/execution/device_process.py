@@ -27,7 +27,7 @@ from wdsprep.execution.job import Job
 from wdsprep.execution.resources import keep_freed_memory
 from wdsprep.processes import how_it_ended
 
-_SLOW_IMPORTS = ["wdsprep.embedding.embedder", "transformers.modeling_utils"]
+_SLOW_IMPORTS = ["wdsprep.embedding.embedders", "transformers.modeling_utils"]
 _PROGRAM = f"import sys; sys.path[:] = sys.argv[3:]; from {__name__} import main; main(*sys.argv[1:3])"
 _started_early: list["DeviceProcess"] = []
 

@@ -10,9 +10,8 @@ from wdsprep.arrays import take, to_texts, truncate
 from wdsprep.counts import own_reason
 from wdsprep.errors import RecipeError
 from wdsprep.fields.candidates import Candidates, bad_row_error
-from wdsprep.fields.embedding import EmbeddingField
+from wdsprep.fields.embedding import EmbeddingField, ImageEmbeddingField
 from wdsprep.fields.examples import TEXT_BYTES, dropped_example
-from wdsprep.fields.image_embedding import ImageEmbeddingField
 from wdsprep.fields.kind import FieldKind
 from wdsprep.images.column import ImageColumn
 from wdsprep.recipe.allow import stop_unless_allowed
@@ -110,15 +109,15 @@ def _text_at(texts: Ragged, row: int) -> str:
 
 
 def _check_comparable(recipe: Recipe, first: EmbeddingField, second: EmbeddingField) -> None:
-    if first.encoder.width != second.encoder.width:
+    if first.model.width != second.model.width:
         raise RecipeError(
             f"filter.similarity compares {first.name} with {second.name}, but their vectors have "
-            f"{first.encoder.width} and {second.encoder.width} values. Make both with one model."
+            f"{first.model.width} and {second.model.width} values. Make both with one model."
         )
-    if first.encoder.files != second.encoder.files:
+    if first.model.files != second.model.files:
         problem = (
-            f"filter.similarity compares the vectors of two models, {first.encoder.files.name} and "
-            f"{second.encoder.files.name}. That means something only if one was trained to match the other. "
+            f"filter.similarity compares the vectors of two models, {first.model.files.name} and "
+            f"{second.model.files.name}. That means something only if one was trained to match the other. "
             "Make both with one model."
         )
         stop_unless_allowed(recipe.allow, ("two_models", problem))

@@ -5,16 +5,27 @@ from abc import abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
+import numpy as np
+
 from train_io.format.manifest import Field
-from train_io.ragged import Ragged
-from wdsprep.embedding.image_models import ImageEncoder
-from wdsprep.embedding.models import Encoder
+from train_io.ragged import Ragged, offsets_of
+from wdsprep.arrays import emptied, join_rows, to_texts, truncate
+from wdsprep.embedding.image_models import ImageModel, describe_image_model
+from wdsprep.embedding.text_models import TextModel, describe_text_model
+from wdsprep.fields.candidates import Candidates
 from wdsprep.fields.kind import FieldKind
-from wdsprep.recipe.schema import Embed
+from wdsprep.images.checks import BadImageError
+from wdsprep.images.column import ImageColumn
+from wdsprep.recipe.schema import Embed, Recipe
 from wdsprep.records import Columns
+from wdsprep.tokenizing.backend import Reference
+from wdsprep.tokenizing.resolve import resolve_tokenizer
+from wdsprep.tokenizing.seams import MAX_UNBROKEN_CHARS
 
 if TYPE_CHECKING:
-    from wdsprep.embedding.running import ModelRunner
+    from wdsprep.embedding.embedders import Embedder
+
+_PIXEL_BYTES_A_SEGMENT = 32 << 20
 
 
 class ModelInputs(NamedTuple):
@@ -26,28 +37,108 @@ class ModelInputs(NamedTuple):
 class EmbeddingField(FieldKind):
     rows_a_segment = sys.maxsize  # At most, where the model's inputs are large.
 
-    def __init__(self, name: str, settings: Embed, encoder: Encoder | ImageEncoder) -> None:
-        self.name, self.key, self.settings, self.encoder = name, f"embed.{name}", settings, encoder
+    def __init__(self, name: str, settings: Embed, model: TextModel | ImageModel) -> None:
+        self.name, self.key, self.settings, self.model = name, f"embed.{name}", settings, model
 
     def stored_fields(self) -> list[Field]:
-        return [Field(self.name, self.settings.dtype, (self.encoder.width,))]
+        return [Field(self.name, self.settings.dtype, (self.model.width,))]
 
     @property
     def record(self) -> dict[str, Any]:
         """What the manifest says of how the vectors are made."""
-        model, settings = self.encoder.record, self.settings
+        model, settings = self.model.record, self.settings
         normalize = settings.normalize or model["normalize"]
         return model | {"normalize": normalize, "dtype": settings.dtype, "precision": settings.precision}
 
     @property
     def fingerprints(self) -> list[str]:
         """Of all that decides its vectors beside the recipe."""
-        return [self.encoder.fingerprint]
+        return [self.model.fingerprint]
 
     @abstractmethod
     def model_inputs(self, columns: Columns) -> ModelInputs:
         """In a worker: from what `to_columns` made to what the model takes."""
 
     @abstractmethod
-    def load(self, device: str) -> "ModelRunner":
+    def load(self, device: str) -> "Embedder":
         """In a device's process, which alone imports the model's code."""
+
+
+class TextEmbeddingField(EmbeddingField):
+    model: TextModel
+
+    def __init__(self, name: str, settings: Embed) -> None:
+        super().__init__(name, settings, describe_text_model(settings))
+        self.tokenizer = resolve_tokenizer(self.model.files.transformer_folder)
+        self._room = self.model.max_tokens - len(self.tokenizer.prefix) - len(self.tokenizer.suffix)
+        # Drops must be known before rows are counted. The ids then stand in for the texts, to be made only once.
+        self._tokenizes_while_reading = settings.overflow == "drop"
+
+    @property
+    def fingerprints(self) -> list[str]:
+        return [self.model.fingerprint, self.tokenizer.fingerprint]
+
+    def to_columns(self, candidates: Candidates) -> Columns:
+        texts = candidates.texts("text" if self.settings.text is None else self.key)
+        if not self._tokenizes_while_reading:
+            if (is_long := texts.lengths > MAX_UNBROKEN_CHARS).any():  # Later, it would be too late for a bad row.
+                candidates.encode(emptied(texts, ~is_long), self._tokenize)
+            return {self.key: texts}
+        ids = candidates.encode(texts, self._tokenize)
+        candidates.drop(ids.lengths > self._room, "embed_overflow")
+        return {self.key: ids}
+
+    def model_inputs(self, columns: Columns) -> ModelInputs:
+        ids = columns[self.key] if self._tokenizes_while_reading else self._tokenize(columns[self.key])
+        kept = truncate(ids, self._room, self.tokenizer.truncation_side)
+        inputs = join_rows(self.tokenizer.prefix, kept, self.tokenizer.suffix)
+        return ModelInputs(inputs, truncated_rows=int(np.count_nonzero(ids.lengths > self._room)))
+
+    def load(self, device: str) -> "Embedder":
+        from wdsprep.embedding.embedders import TextEmbedder
+
+        return TextEmbedder(self.model, device)
+
+    def _tokenize(self, texts: Ragged) -> Ragged:
+        if self.model.prompt or self.model.lower_case:
+            texts = Ragged.from_texts([self.model.text_to_tokenize(text) for text in to_texts(texts)])
+        return Reference.load(self.tokenizer, False).encode(texts)
+
+
+class ImageEmbeddingField(EmbeddingField):
+    """The image passes through the shuffle as a kept one does."""
+
+    model: ImageModel
+
+    def __init__(self, name: str, settings: Embed, recipe: Recipe) -> None:
+        super().__init__(name, settings, describe_image_model(settings))
+        self._recipe = recipe
+        self.rows_a_segment = max(1, _PIXEL_BYTES_A_SEGMENT // self.model.preprocessing.image_bytes)
+        # The columns of a kept image serve here too, if it is the same one at its full size.
+        unchanged = {"image": settings.image}
+        same = (name for name, entry in recipe.keep.items() if entry.model_dump(exclude_none=True) == unchanged)
+        self.image_key = next((f"keep.{name}" for name in same), self.key)
+
+    def to_columns(self, candidates: Candidates) -> Columns:
+        if self.image_key != self.key:
+            return {}
+        return ImageColumn.of(candidates.images(self.key), candidates.source_number).to_columns(self.key)
+
+    def model_inputs(self, columns: Columns) -> ModelInputs:
+        """Each row's pixels, and none where its image turns out to be damaged."""
+        preprocessing, count = self.model.preprocessing, len(columns["source"])
+        pixels = np.empty((count, preprocessing.side, preprocessing.side, 3), np.uint8)
+        sizes, faults, decoded = np.zeros(count, np.int64), {}, 0
+        for row, data in enumerate(ImageColumn.from_columns(columns, self.image_key).fetch(self._recipe)):
+            try:
+                pixels[decoded] = preprocessing.pixels_of(data)
+            except BadImageError as fault:
+                faults[row] = f"the image {self.settings.image} {fault}"
+            else:
+                sizes[row], decoded = preprocessing.image_bytes, decoded + 1
+        return ModelInputs(Ragged(pixels[:decoded].reshape(-1), offsets_of(sizes)), faults=faults)
+
+    def load(self, device: str) -> "Embedder":
+        from wdsprep.embedding.embedders import ImageEmbedder
+
+        return ImageEmbedder(self.model, device)

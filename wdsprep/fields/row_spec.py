@@ -7,11 +7,9 @@ from wdsprep.console import warn
 from wdsprep.errors import RecipeError
 from wdsprep.fields import kept_kind
 from wdsprep.fields.embedded_filter import EmbeddedFilter
-from wdsprep.fields.embedding import EmbeddingField
-from wdsprep.fields.image_embedding import ImageEmbeddingField
+from wdsprep.fields.embedding import EmbeddingField, ImageEmbeddingField, TextEmbeddingField
 from wdsprep.fields.kind import FieldKind
 from wdsprep.fields.pairs import PairedTokenField
-from wdsprep.fields.text_embedding import TextEmbeddingField
 from wdsprep.fields.tokens import SlottedTokenField, TokenField, narrowest_dtype
 from wdsprep.modes import mode_class
 from wdsprep.recipe.allow import stop_unless_allowed

@@ -21,7 +21,7 @@ from wdsprep.stages.shard_plan import ShardTask
 from wdsprep.storage.spill import Range, read_columns, write_columns
 
 if TYPE_CHECKING:
-    from wdsprep.embedding.running import ModelRunner
+    from wdsprep.embedding.embedders import Embedder
 
 _DELETED_AT_ONCE = 16  # Files of prepared inputs. A remote store deletes so many in the time of one.
 
@@ -123,7 +123,7 @@ def embed(job: Job, task: EmbedTask, device: str) -> EmbedResult:
         embedder = _embedder(field, device)
         inputs, settings = columns[field.key], field.settings
         columns[field.key] = _run_on(device, embedder.embed, inputs, settings.normalize, settings.dtype)
-        if embedder.arithmetic == "bfloat16":
+        if embedder.compute_dtype == "bfloat16":
             in_bfloat16.append(field.name)
     stored = write_columns(job.scratch, task.name, columns)
     return EmbedResult(stored, task.prepared.truncated_texts, in_bfloat16, files={stored.name: stored.end})
@@ -135,16 +135,16 @@ def _load_models(job: Job, device: str) -> bytes:
     return device.encode()
 
 
-_embedders: dict[tuple[object, str], "ModelRunner"] = {}  # Of this process. Fields with equal encoders share one.
+_embedders: dict[tuple[object, str], "Embedder"] = {}  # Of this process. Fields with equal models share one.
 _loading = threading.Lock()
 _cpu_thread = ThreadPoolExecutor(1, "wdsprep-model")
 
 
-def _embedder(field: EmbeddingField, device: str) -> "ModelRunner":
+def _embedder(field: EmbeddingField, device: str) -> "Embedder":
     with _loading:
-        if (field.encoder, device) not in _embedders:
-            _embedders[field.encoder, device] = _run_on(device, field.load, device)
-        return _embedders[field.encoder, device]
+        if (field.model, device) not in _embedders:
+            _embedders[field.model, device] = _run_on(device, field.load, device)
+        return _embedders[field.model, device]
 
 
 def _run_on(device: str, step: Callable[..., Any], *arguments: Any) -> Any:

@@ -1,11 +1,15 @@
-import functools
+import shutil
 
 import numpy as np
 import pytest
+import safetensors.torch
 
 from tests.support.encoders import save_clip, save_siglip
+from tests.support.images import with_image_processor
+from tests.workflows.support import GPT2, save_rows, tokenizer_of
 from train_io.ragged import Ragged
-from wdsprep.embedding.models import describe
+from wdsprep.embedding.text_models import describe_text_model
+from wdsprep.fields.embedding import TextEmbeddingField
 from wdsprep.recipe.schema import Embed
 
 MINILM = "sentence-transformers/all-MiniLM-L6-v2"
@@ -22,50 +26,40 @@ TEXTS = [
 
 @pytest.fixture(scope="session")
 def clip(tmp_path_factory):
-    return save_clip(tmp_path_factory.mktemp("clip"))
+    return with_image_processor(save_clip(tmp_path_factory.mktemp("clip")))
 
 
 @pytest.fixture(scope="session")
 def siglip(tmp_path_factory):
-    return save_siglip(tmp_path_factory.mktemp("siglip"))
+    return with_image_processor(save_siglip(tmp_path_factory.mktemp("siglip")))
+
+
+def recipe(folder, rows, **keys):
+    source = {"files": save_rows(folder / "rows.jsonl", rows)}
+    sequence = {"mode": "pad", "length": 16, "overflow": "truncate"}
+    return {"tokenizer": GPT2, "sources": {"rows": source}, "sequence": sequence, **keys}
 
 
 def described(model, precision="float32"):
-    return _described(str(model), precision)
+    return describe_text_model(Embed(model=str(model), precision=precision))
 
 
-@functools.cache
-def _described(model, precision):
-    return describe(Embed(model=model, precision=precision))
-
-
-@functools.cache
-def tokenizer_in(folder):
-    from transformers import AutoTokenizer
-
-    return AutoTokenizer.from_pretrained(folder)
-
-
-def flat_ids(encoder, texts):
-    tokenizer = tokenizer_in(encoder.tokenizer)
-    rows = tokenizer(texts, truncation=True, max_length=encoder.max_tokens, split_special_tokens=True)["input_ids"]
+def flat_ids(model, texts):
+    """The input of an embedder, for a described model."""
+    tokenizer = tokenizer_of(model.files.transformer_folder)
+    rows = tokenizer(texts, truncation=True, max_length=model.max_tokens, split_special_tokens=True)["input_ids"]
     return Ragged.from_lists(rows, np.uint32)
 
 
-def embed(model, texts=TEXTS, precision="float32", **options):
-    from wdsprep.embedding.embedder import Embedder
+def embed(model, texts=TEXTS, precision="float32", device="cpu", **options):
+    """The steps of a write from texts to vectors, without the rest."""
+    field = TextEmbeddingField("vector", Embed(model=str(model), precision=precision))
+    inputs = field.model_inputs({field.key: Ragged.from_texts(texts)})
+    return field.load(device).embed(inputs.values, **options)
 
-    encoder = described(model, precision=precision)
-    return Embedder(encoder, "cpu").embed(flat_ids(encoder, texts), **options)
 
-
-def minilm_vectors(texts):
-    """The recipe on the model's card: the mean over the tokens, at unit length."""
-    import torch
-    from transformers import AutoModel
-
-    model, tokenizer = AutoModel.from_pretrained(MINILM), tokenizer_in(MINILM)
-    options = {"truncation": True, "max_length": 256, "split_special_tokens": True, "return_tensors": "pt"}
-    with torch.no_grad():
-        means = torch.stack([model(**tokenizer(text, **options)).last_hidden_state[0].mean(0) for text in texts])
-    return (means / means.norm(dim=1, keepdim=True)).numpy()
+def copy_with_changed_weight(model, folder, name, change):
+    shutil.copytree(model, folder, dirs_exist_ok=True)
+    weights = safetensors.torch.load_file(f"{model}/model.safetensors")
+    safetensors.torch.save_file(weights | {name: change(weights[name])}, folder / "model.safetensors")
+    return folder

@@ -2,7 +2,7 @@
 
 from benchmarks import embed_gpu
 from benchmarks.bench import Bench
-from wdsprep.embedding.embedder import Embedder
+from wdsprep.embedding.embedders import Embedder
 
 
 def test_a_timed_run_of_the_device_tasks_embeds_every_row(tmp_path, clip, monkeypatch):

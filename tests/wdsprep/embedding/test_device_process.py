@@ -79,7 +79,7 @@ def has_ended(process):
 @pytest.mark.parametrize("stop", ["kill", "ctrl-c"])
 def test_a_stopped_script_leaves_no_process_and_its_rerun_keeps_the_finished_vectors(tmp_path, clip, stop):
     from tests.support.encoders import reference_vectors
-    from tests.wdsprep.embedding.test_write import recipe
+    from tests.wdsprep.embedding.conftest import recipe
     from tests.wdsprep.support import column
 
     texts, out = [f"photo {number}" for number in range(2000)], tmp_path / "out"

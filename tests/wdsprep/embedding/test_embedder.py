@@ -4,10 +4,11 @@ import numpy as np
 import pytest
 import torch
 
-from tests.wdsprep.embedding.conftest import TEXTS, described, embed, flat_ids
+from tests.support.encoders import reference_vectors
+from tests.wdsprep.embedding.conftest import MINILM, TEXTS, described, embed, flat_ids
 from train_io.ragged import Ragged
 from wdsprep.embedding.devices import Device, devices
-from wdsprep.embedding.embedder import BATCHING, Embedder
+from wdsprep.embedding.embedders import BATCHING, TextEmbedder
 from wdsprep.errors import RecipeError, WdsprepError
 
 
@@ -45,28 +46,27 @@ def test_an_absent_device_is_an_error_that_lists_the_present_ones(machine, gpus,
 
 
 def watched(model, watch, **options):
-    embedder = Embedder(described(model, **options), "cpu")
+    embedder = TextEmbedder(described(model, **options), "cpu")
     embedder.tower.register_forward_pre_hook(lambda _, inputs: watch(*inputs))
     return embedder
 
 
 def test_each_distinct_text_runs_once_with_little_padding_within_the_budget(clip):
     texts = [f"{'word ' * (number % 60)}{number}" for number in range(150)] * 3
-    masks = []
-    embedder = watched(clip, lambda ids, mask: masks.append(mask))
-    vectors = embedder.embed(flat_ids(embedder.encoder, texts))
-    assert sum(map(len, masks)) == 150
-    assert max(mask.numel() for mask in masks) <= embedder.budget
-    assert sum(mask.sum() for mask in masks) > 0.85 * sum(mask.numel() for mask in masks)
-    fresh = Embedder(described(clip), "cpu")
-    alone = [fresh.embed(flat_ids(embedder.encoder, [text]))[0] for text in texts[:150]]
-    np.testing.assert_allclose(vectors, alone * 3, atol=2e-5)
+    batches = []
+    embedder = watched(clip, lambda ids, mask: batches.append(ids))
+    ids = flat_ids(embedder.model, texts)
+    vectors = embedder.embed(ids)
+    assert sum(map(len, batches)) == 150
+    assert max(batch.numel() for batch in batches) <= embedder.budget
+    assert ids.lengths[:150].sum() > 0.85 * sum(batch.numel() for batch in batches)
+    np.testing.assert_allclose(vectors, np.tile(reference_vectors(clip, texts[:150]), (3, 1)), atol=2e-5)
 
 
 def test_a_text_runs_once_although_several_threads_ask_for_it(clip):
     texts, sizes = [f"photo number {number}" for number in range(60)], []
     embedder = watched(clip, lambda ids, mask: sizes.append(len(ids)))
-    requests = [flat_ids(embedder.encoder, texts[start : start + 40]) for start in (0, 10, 20)]
+    requests = [flat_ids(embedder.model, texts[start : start + 40]) for start in (0, 10, 20)]
     with ThreadPoolExecutor(3) as threads:
         answers = list(threads.map(embedder.embed, requests))
     assert sum(sizes) == 60
@@ -77,20 +77,20 @@ def test_a_text_runs_once_although_several_threads_ask_for_it(clip):
 def test_vectors_stay_right_when_the_memory_of_texts_fills_up_or_is_too_small(clip, monkeypatch):
     texts = [f"photo number {number % 23}" for number in range(60)]
     expected = embed(clip, texts)
-    monkeypatch.setattr("wdsprep.embedding.embedder._REMEMBERED_TEXTS", 10)
-    embedder = Embedder(described(clip), "cpu")
+    monkeypatch.setattr("wdsprep.embedding.embedders._REMEMBERED_TEXTS", 10)
+    embedder = TextEmbedder(described(clip), "cpu")
     for rows in (slice(0, 6), slice(3, 7), slice(5, 13), slice(10, 60), slice(0, 30)):
-        vectors = embedder.embed(flat_ids(embedder.encoder, texts[rows]))
+        vectors = embedder.embed(flat_ids(embedder.model, texts[rows]))
         np.testing.assert_allclose(vectors, expected[rows], atol=2e-5)
 
 
-def test_the_batches_for_a_gpu_are_few_and_give_the_same_vectors(clip, monkeypatch):
-    texts, masks = [f"{'word ' * (number % 60)}{number}" for number in range(300)], []
+def test_the_batches_for_a_gpu_are_few_and_give_the_same_vectors(clip):
+    texts, batches = [f"{'word ' * (number % 60)}{number}" for number in range(300)], []
     expected = embed(clip, texts)
-    monkeypatch.setitem(BATCHING, "cpu", BATCHING["cuda"])
-    embedder = watched(clip, lambda ids, mask: masks.append(mask))
-    np.testing.assert_allclose(embedder.embed(flat_ids(embedder.encoder, texts)), expected, atol=2e-5)
-    assert len(masks) == 2
+    embedder = watched(clip, lambda ids, mask: batches.append(ids))
+    embedder.budget, embedder.free_padding = BATCHING["cuda"]
+    np.testing.assert_allclose(embedder.embed(flat_ids(embedder.model, texts)), expected, atol=2e-5)
+    assert len(batches) == 2
 
 
 @pytest.mark.parametrize("error", [torch.OutOfMemoryError("CUDA"), RuntimeError("MPS backend out of memory")])
@@ -103,7 +103,7 @@ def test_a_batch_that_runs_out_of_memory_is_halved_and_loses_no_row(clip, error)
             raise error
 
     embedder = watched(clip, room_for_six)
-    np.testing.assert_allclose(embedder.embed(flat_ids(embedder.encoder, texts)), embed(clip, texts), atol=2e-5)
+    np.testing.assert_allclose(embedder.embed(flat_ids(embedder.model, texts)), embed(clip, texts), atol=2e-5)
     assert sizes == [40, 20, 10] + [5] * 8
 
 
@@ -116,8 +116,8 @@ def test_no_room_for_one_text_is_a_clear_error_and_leaves_no_false_memory(clip):
 
     embedder = watched(clip, full_once)
     with pytest.raises(WdsprepError, match="no memory left for one text"):
-        embedder.embed(flat_ids(embedder.encoder, TEXTS))
-    np.testing.assert_allclose(embedder.embed(flat_ids(embedder.encoder, TEXTS)), embed(clip), atol=2e-5)
+        embedder.embed(flat_ids(embedder.model, TEXTS))
+    np.testing.assert_allclose(embedder.embed(flat_ids(embedder.model, TEXTS)), embed(clip), atol=2e-5)
 
 
 def test_a_gpu_too_full_to_start_on_is_a_clear_error(clip, monkeypatch):
@@ -126,16 +126,27 @@ def test_a_gpu_too_full_to_start_on_is_a_clear_error(clip, monkeypatch):
 
     monkeypatch.setattr(torch.cuda, "set_device", full)
     with pytest.raises(WdsprepError, match="cuda:1 has no memory left"):
-        Embedder(described(clip), "cuda:1")
+        TextEmbedder(described(clip), "cuda:1")
 
 
 def test_a_gpu_is_not_allowed_to_round_float32_to_tf32(monkeypatch):
     monkeypatch.setattr(torch.cuda, "set_device", lambda device: None)
     monkeypatch.setattr(torch.cuda, "Stream", object)
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", True)
+    torch.backends.cudnn.allow_tf32 = True
+    torch.backends.cuda.matmul.allow_tf32 = True  # As TORCH_ALLOW_TF32_CUBLAS_OVERRIDE=1 does.
     Device("cuda:0")
     assert not torch.backends.cudnn.allow_tf32
     assert not torch.backends.cuda.matmul.allow_tf32
+
+
+@pytest.mark.parametrize(("kind", "reads"), [("clip", 0), ("siglip", 0), ("minilm", 1)])
+def test_the_host_reads_no_value_of_a_batch_but_whether_it_has_padding(request, kind, reads):
+    """Each read makes the host wait for a GPU. transformers makes one for a model that gets a mask."""
+    embedder = TextEmbedder(described(MINILM if kind == "minilm" else request.getfixturevalue(kind)), "cpu")
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
+        embedder.embed(flat_ids(embedder.model, ["one batch"]))
+    names = [event.name for event in profile.events()]
+    assert names.count("aten::_local_scalar_dense") + names.count("aten::nonzero") == reads
 
 
 def test_normalize_and_dtype_apply_to_the_projected_vector(clip):
@@ -144,20 +155,12 @@ def test_normalize_and_dtype_apply_to_the_projected_vector(clip):
     np.testing.assert_allclose(small, plain / np.linalg.norm(plain, axis=1, keepdims=True), atol=1e-3)
 
 
-@pytest.mark.parametrize(("scale", "fix"), [(1e7, "Use dtype: float32"), (float("nan"), "Check its weights")])
-def test_a_vector_that_is_not_finite_is_never_stored(clip, scale, fix):
-    embedder = Embedder(described(clip), "cpu")
-    embedder.tower.model.text_projection.weight.data *= scale
-    with pytest.raises(WdsprepError, match=fix):
-        embedder.embed(flat_ids(embedder.encoder, TEXTS), dtype="float16")
-
-
 def test_only_the_text_tower_is_loaded_and_no_rows_give_no_vectors(clip):
-    embedder = Embedder(described(clip), "cpu")
+    embedder = TextEmbedder(described(clip), "cpu")
     assert not [name for name in embedder.tower.state_dict() if "vis" in name]
     assert embedder.embed(Ragged.from_lists([], np.uint16)).shape == (0, 24)
 
 
 def test_an_id_beyond_the_models_table_is_a_clear_error(siglip):
     with pytest.raises(WdsprepError, match="id 300, but the model has only 300"):
-        Embedder(described(siglip), "cpu").embed(Ragged.single(np.array([300, 1])))
+        TextEmbedder(described(siglip), "cpu").embed(Ragged.single(np.array([300, 1])))

@@ -7,32 +7,31 @@ import pytest
 import torch
 
 import wdsprep
-from tests.support.encoders import reference_vectors, save_clip
+from tests.support.encoders import reference_vectors, save_clip, sentence_vectors
 from tests.support.gpu import needs_gpu
-from tests.support.images import with_image_processor
-from tests.wdsprep.embedding.conftest import TEXTS, described, embed, flat_ids
+from tests.wdsprep.embedding.conftest import MINILM, TEXTS, described, embed, flat_ids
 from tests.wdsprep.embedding.test_images import CAPTIONS, PHOTOS, check_vectors, recipe_with
 from tests.wdsprep.embedding.test_precision import lowest_cosine
 from tests.wdsprep.support import samples_of
-from wdsprep.embedding.embedder import Embedder
+from wdsprep.embedding.embedders import TextEmbedder
 
 pytestmark = needs_gpu
 GPU = "cuda:0"
 MANY_TEXTS = [f"{'word ' * (number % 60)}{number}" for number in range(3000)]
 
 
-@pytest.mark.parametrize("kind", ["clip", "siglip"])
+@pytest.mark.parametrize("kind", ["clip", "siglip", "minilm"])
 def test_both_precisions_give_the_models_own_vectors(request, kind):
-    model = request.getfixturevalue(kind)
-    expected, ids = reference_vectors(model, TEXTS), flat_ids(described(model), TEXTS)
-    np.testing.assert_allclose(Embedder(described(model), GPU).embed(ids), expected, atol=2e-5)
-    assert lowest_cosine(Embedder(described(model, "half"), GPU).embed(ids), expected) >= 0.9999
+    model = MINILM if kind == "minilm" else request.getfixturevalue(kind)
+    expected = sentence_vectors(model, TEXTS) if kind == "minilm" else reference_vectors(model, TEXTS)
+    np.testing.assert_allclose(embed(model, device=GPU), expected, atol=2e-5)
+    assert lowest_cosine(embed(model, precision="half", device=GPU), expected) >= 0.9999
 
 
 def test_vectors_stay_right_while_threads_queue_work_far_ahead_of_the_gpu(clip):
-    embedder, expected = Embedder(described(clip), GPU), embed(clip, MANY_TEXTS)
+    embedder, expected = TextEmbedder(described(clip), GPU), embed(clip, MANY_TEXTS)
     parts = [slice(start, start + 400) for start in range(0, len(MANY_TEXTS), 200)]
-    requests = [flat_ids(embedder.encoder, MANY_TEXTS[part]) for part in parts]
+    requests = [flat_ids(embedder.model, MANY_TEXTS[part]) for part in parts]
     embedder.tower.register_forward_pre_hook(lambda *_: torch.cuda._sleep(10**8))
     with ThreadPoolExecutor(3) as threads:
         answers = list(threads.map(embedder.embed, requests))
@@ -42,8 +41,8 @@ def test_vectors_stay_right_while_threads_queue_work_far_ahead_of_the_gpu(clip):
 
 def test_batches_shrink_to_the_memory_that_is_left(tmp_path):
     model = save_clip(tmp_path, intermediate_size=4096)  # A whole batch then needs over 500 MB.
-    embedder = Embedder(described(model), GPU)
-    whole_budget, ids = embedder.budget, flat_ids(embedder.encoder, MANY_TEXTS)
+    embedder = TextEmbedder(described(model), GPU)
+    whole_budget, ids = embedder.budget, flat_ids(embedder.model, MANY_TEXTS)
     torch.cuda.empty_cache()
     allowed_bytes = torch.cuda.memory_reserved() + (200 << 20)
     torch.cuda.set_per_process_memory_fraction(allowed_bytes / torch.cuda.mem_get_info()[1])
@@ -55,10 +54,9 @@ def test_batches_shrink_to_the_memory_that_is_left(tmp_path):
     np.testing.assert_allclose(vectors, embed(model, MANY_TEXTS), atol=2e-5)
 
 
-def test_a_write_embeds_texts_and_images_in_the_gpus_process_and_hints_at_half(tmp_path, capfd):
-    model = with_image_processor(save_clip(tmp_path / "clip"))
-    wdsprep.write(recipe_with(model, tmp_path, PHOTOS, CAPTIONS, shuffle=False), tmp_path / "out", device=GPU)
+def test_a_write_embeds_texts_and_images_in_the_gpus_process_and_hints_at_half(tmp_path, clip, capfd):
+    wdsprep.write(recipe_with(clip, tmp_path, PHOTOS, CAPTIONS, shuffle=False), tmp_path / "out", device=GPU)
     samples = samples_of(tmp_path / "out")
     assert [(each["caption"], each["photo"]) for each in samples] == list(zip(CAPTIONS, PHOTOS, strict=True))
-    check_vectors(model, samples, 2e-5)
+    check_vectors(clip, samples, 2e-5)
     assert "set precision: half" in capfd.readouterr().err

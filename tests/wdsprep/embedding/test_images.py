@@ -1,11 +1,12 @@
 import base64
+import json
 import shutil
 
 import numpy as np
 import pytest
 
 import wdsprep
-from tests.support.encoders import edit_json, reference_vectors, save_clip, save_siglip
+from tests.support.encoders import edit_json, reference_vectors, save_clip
 from tests.support.images import (
     COLOURS,
     SHAPES,
@@ -23,22 +24,12 @@ from tests.support.images import (
 )
 from tests.support.real_models import SIGLIP, folder_or_skip
 from tests.wdsprep.support import files_of, pages, samples_of, shrink
-from wdsprep.embedding import running
+from wdsprep.embedding import embedders
 
 pytestmark = pytest.mark.usefixtures("devices_in_threads")
 PHOTOS = [photo(number) for number in range(120)]
 CAPTIONS = [f"photo number {number}" for number in range(120)]
 UNDECODABLE = r"00000\.tar:sample 000000001: the image \{jpg\} is cut short or damaged .*\n.* add on_error: skip"
-
-
-@pytest.fixture(scope="module")
-def clip(tmp_path_factory):
-    return with_image_processor(save_clip(tmp_path_factory.mktemp("clip")))
-
-
-@pytest.fixture(scope="module")
-def siglip(tmp_path_factory):
-    return with_image_processor(save_siglip(tmp_path_factory.mktemp("siglip")))
 
 
 @pytest.fixture(scope="module")
@@ -79,7 +70,7 @@ def check_vectors(model, samples, tolerance):
 
 @pytest.mark.parametrize("kind", ["clip", "siglip"])
 def test_both_vectors_are_the_models_own_with_broken_images_between_the_good_ones(request, tmp_path, monkeypatch, kind):
-    monkeypatch.setattr("wdsprep.fields.image_embedding._PIXEL_BYTES_A_SEGMENT", 11 * 16 * 16 * 3)
+    monkeypatch.setattr("wdsprep.fields.embedding._PIXEL_BYTES_A_SEGMENT", 11 * 16 * 16 * 3)
     model, good = request.getfixturevalue(kind), [*unusual_images().values(), *PHOTOS[:20]]
     images, captions, broken = with_broken_ones_between(good, CAPTIONS[: len(good)])
     recipe = recipe_with(model, tmp_path, images, captions, shuffle=True, allow=["bad_row"])
@@ -213,8 +204,8 @@ def test_copies_in_an_earlier_dataset_are_found_whatever_fields_use_their_image(
 
 
 def test_each_tower_is_loaded_once_for_all_its_fields(tmp_path, monkeypatch, clip):
-    loaded, load_tower = [], running.load_tower
-    monkeypatch.setattr(running, "load_tower", lambda *arguments: loaded.append(1) or load_tower(*arguments))
+    loaded, load_tower = [], embedders.load_tower
+    monkeypatch.setattr(embedders, "load_tower", lambda *arguments: loaded.append(1) or load_tower(*arguments))
     recipe = recipe_with(clip, tmp_path, PHOTOS[:3], CAPTIONS[:3])
     recipe["embed"]["unit_length"] = recipe["embed"]["of_image"] | {"normalize": True, "dtype": "float16"}
     wdsprep.write(recipe, tmp_path / "out")
@@ -232,6 +223,11 @@ def test_a_model_that_cannot_embed_images_as_it_was_trained_to_is_refused(tmp_pa
     with_image_processor(model)
     edit_json(tmp_path / "clip/preprocessor_config.json", do_center_crop=False)
     with pytest.raises(wdsprep.RecipeError, match="does not resize and crop every image to the 16 x 16"):
+        wdsprep.write(recipe, tmp_path / "out")
+    del recipe["embed"]["of_text"]
+    modules = [{"path": "", "type": f"sentence_transformers.models.{name}"} for name in ("CLIPModel", "Normalize")]
+    (tmp_path / "clip/modules.json").write_text(json.dumps(modules))
+    with pytest.raises(wdsprep.RecipeError, match="would not pass through its module Normalize"):
         wdsprep.write(recipe, tmp_path / "out")
     recipe["embed"]["of_image"]["model"] = "sentence-transformers/all-MiniLM-L6-v2"
     with pytest.raises(wdsprep.RecipeError, match="cannot embed images"):

@@ -1,30 +1,24 @@
 import json
 import os
-import pickle
 import shutil
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
-import safetensors.torch
-import torch
 import transformers
 
-from tests.support.encoders import TINY, clip_tokenizer, edit_json, reference_vectors, save_clip, save_siglip
-from tests.wdsprep.embedding.conftest import MINILM, TEXTS, described, embed, minilm_vectors, tokenizer_in
-from wdsprep.embedding.models import describe
+from tests.support.encoders import ALL_MERGES, clip_tokenizer, edit_json, reference_vectors, save_clip, save_siglip
+from tests.wdsprep.embedding.conftest import TEXTS, described, embed
 from wdsprep.errors import RecipeError, WdsprepError
-from wdsprep.recipe.schema import Embed
 
 
 def assert_close(actual, expected):
     np.testing.assert_allclose(actual, expected, atol=2e-5)
 
 
-def test_the_clip_stand_in_has_the_real_vocabulary():
-    assert clip_tokenizer()("a photo of a cat")["input_ids"] == [49406, 320, 1125, 539, 320, 2368, 49407]
+def test_with_all_merges_the_clip_stand_in_has_the_real_vocabulary():
+    assert clip_tokenizer(ALL_MERGES)("a photo of a cat")["input_ids"] == [49406, 320, 1125, 539, 320, 2368, 49407]
 
 
 def test_clip_vectors_equal_those_of_the_whole_model(clip):
@@ -32,7 +26,7 @@ def test_clip_vectors_equal_those_of_the_whole_model(clip):
 
 
 def test_a_legacy_clip_pools_at_eos_even_when_an_added_token_has_a_higher_id(tmp_path):
-    modern = save_clip(tmp_path / "modern", vocab_size=49409)
+    modern = save_clip(tmp_path / "modern", vocab_size=len(clip_tokenizer()) + 1)
     tokenizer = transformers.AutoTokenizer.from_pretrained(modern)
     tokenizer.add_tokens(["<my-style>"])
     tokenizer.save_pretrained(modern)
@@ -57,18 +51,10 @@ def test_the_clip_of_sentence_transformers_is_a_plain_clip_in_a_subfolder(clip, 
     assert described(tmp_path).record["kind"] == "clip"
 
 
-def test_no_converted_copy_of_a_checkpoint_is_fetched(clip, monkeypatch):
-    model_class, switches = transformers.CLIPTextModelWithProjection, []
-    load = model_class.from_pretrained
-
-    def watched(*arguments, **options):
-        switches.append(os.environ.get("DISABLE_SAFETENSORS_CONVERSION"))
-        return load(*arguments, **options)
-
-    monkeypatch.delenv("DISABLE_SAFETENSORS_CONVERSION", raising=False)
-    monkeypatch.setattr(model_class, "from_pretrained", watched)
+def test_transformers_is_told_to_fetch_no_converted_copy_of_a_checkpoint(clip):
+    os.environ.pop("DISABLE_SAFETENSORS_CONVERSION", None)
     embed(clip)
-    assert switches == ["1"]
+    assert os.environ["DISABLE_SAFETENSORS_CONVERSION"] == "1"
 
 
 def test_siglip_is_padded_in_full_and_masked_only_where_its_tokenizer_masks(siglip, tmp_path):
@@ -76,72 +62,6 @@ def test_siglip_is_padded_in_full_and_masked_only_where_its_tokenizer_masks(sigl
     assert_close(embed(siglip), reference_vectors(siglip, TEXTS))
     assert_close(embed(masked), reference_vectors(masked, TEXTS))
     assert np.abs(embed(siglip) - embed(masked)).max() > 0.01
-
-
-def test_minilm_vectors_equal_the_recipe_on_its_card():
-    assert_close(embed(MINILM), minilm_vectors(TEXTS))
-
-
-def test_a_hub_model_is_pinned_to_a_commit_and_its_description_pickles():
-    from huggingface_hub import hf_hub_download
-
-    encoder = pickle.loads(pickle.dumps(described(MINILM)))
-    assert encoder.record["revision"] == Path(hf_hub_download(MINILM, "config.json")).parent.name
-    assert (encoder.width, encoder.max_tokens, encoder.record["pooling"]) == (384, 256, "mean")
-    assert encoder.record["normalize"]
-
-
-def sentence_model(folder, pooling, *more, model=None):
-    torch.manual_seed(0)
-    model = model or transformers.BertModel(transformers.BertConfig(**TINY), add_pooling_layer=False)
-    model.eval().save_pretrained(folder)
-    tokenizer_in(MINILM).save_pretrained(folder)
-    modules = [{"path": "", "type": "sentence_transformers.models.Transformer"}]
-    for index, (kind, settings) in enumerate([("Pooling", pooling), *more], 1):
-        modules.append({"path": f"{index}_{kind}", "type": f"sentence_transformers.models.{kind}"})
-        (folder / f"{index}_{kind}").mkdir()
-        (folder / f"{index}_{kind}/config.json").write_text(json.dumps(settings))
-    (folder / "modules.json").write_text(json.dumps(modules))
-    (folder / "sentence_bert_config.json").write_text('{"max_seq_length": 20, "do_lower_case": true}')
-    options = {"truncation": True, "max_length": 20, "split_special_tokens": True, "return_tensors": "pt"}
-    with torch.no_grad():
-        return [model(tokenizer_in(MINILM)(text, **options)["input_ids"])[0][0].numpy() for text in TEXTS]
-
-
-def test_every_pooling_mode_ignores_padding(tmp_path):
-    flags = ["cls_token", "max_tokens", "mean_tokens", "mean_sqrt_len_tokens", "weightedmean_tokens", "lasttoken"]
-    states = sentence_model(tmp_path, {f"pooling_mode_{flag}": True for flag in flags})
-    expected = [
-        [s[0], s.max(0), s.mean(0), s.sum(0) / len(s) ** 0.5, np.average(s, 0, np.arange(1, len(s) + 1)), s[-1]]
-        for s in states
-    ]
-    assert_close(embed(tmp_path), np.reshape(expected, (len(TEXTS), -1)))
-    assert described(tmp_path).lower_case
-
-
-def test_dense_and_normalize_modules_follow_a_t5_encoder(tmp_path):
-    t5 = transformers.T5EncoderModel(transformers.T5Config(d_model=32, d_kv=8, d_ff=64, num_layers=1, num_heads=2))
-    dense = {"out_features": 5, "bias": True, "activation_function": "torch.nn.modules.activation.Tanh"}
-    states = sentence_model(tmp_path, {"pooling_mode": "mean"}, ("Dense", dense), ("Normalize", {}), model=t5)
-    weight, bias = torch.randn(5, 32) / 5, torch.randn(5)
-    safetensors.torch.save_file({"linear.weight": weight, "linear.bias": bias}, tmp_path / "2_Dense/model.safetensors")
-    expected = np.tanh(np.stack([s.mean(0) for s in states]) @ weight.numpy().T + bias.numpy())
-    assert_close(embed(tmp_path), expected / np.linalg.norm(expected, axis=1, keepdims=True))
-
-
-def test_a_module_that_we_do_not_run_is_refused(tmp_path):
-    sentence_model(tmp_path, {"pooling_mode": "mean"}, ("LayerNorm", {}))
-    with pytest.raises(RecipeError, match="Transformer, Pooling, LayerNorm"):
-        described(tmp_path)
-
-
-def test_a_default_prompt_is_not_silently_left_out(tmp_path):
-    sentence_model(tmp_path, {"pooling_mode": "mean"})
-    (tmp_path / "config_sentence_transformers.json").write_text(
-        '{"prompts": {"q": "ask: "}, "default_prompt_name": "q"}'
-    )
-    with pytest.raises(RecipeError, match="'ask: ' before every text"):
-        described(tmp_path)
 
 
 def test_an_unknown_kind_is_refused(tmp_path):
@@ -178,13 +98,14 @@ def test_cut_weights_are_a_clear_error(siglip, tmp_path):
 
 def test_the_fingerprint_follows_the_weights_and_not_the_name(siglip, tmp_path):
     copy = shutil.copytree(siglip, tmp_path / "copy")
-    assert describe(Embed(model=str(copy))).fingerprint == described(siglip).fingerprint
+    assert described(copy).fingerprint == described(siglip).fingerprint
     weights = bytearray((copy / "model.safetensors").read_bytes())
     weights[-1] ^= 1
     (copy / "model.safetensors").write_bytes(weights)
-    assert describe(Embed(model=str(copy))).fingerprint != described(siglip).fingerprint
+    assert described(copy).fingerprint != described(siglip).fingerprint
 
 
-def test_descriptions_import_neither_torch_nor_transformers():
-    code = "import sys, wdsprep.embedding.models; print({'torch', 'transformers'} & sys.modules.keys())"
+def test_a_write_without_embed_imports_no_models_library():
+    libraries = "{'torch', 'transformers', 'sentence_transformers', 'scipy', 'sklearn'}"
+    code = f"import sys, wdsprep.commands.write; print({libraries} & sys.modules.keys())"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -10,14 +10,12 @@ from transformers import AutoTokenizer
 import wdsprep
 from tests.support.encoders import edit_json, reference_vectors
 from tests.support.processes import wait_until
-from tests.wdsprep.embedding.test_write import recipe
+from tests.wdsprep.embedding.conftest import recipe
 from tests.wdsprep.support import files_of
 from tests.workflows.support import Written
-from wdsprep.commands.recipe_loading import load_recipe
-from wdsprep.embedding import running
+from wdsprep.embedding import embedders
 from wdsprep.embedding.devices import Device
-from wdsprep.embedding.embedder import Embedder
-from wdsprep.stages.plan import fingerprint, plan
+from wdsprep.embedding.embedders import Embedder
 
 pytestmark = pytest.mark.usefixtures("devices_in_threads")
 
@@ -47,7 +45,7 @@ def test_bad_weights_fail_before_a_row_is_read(tmp_path, siglip, damage):
 
 
 def test_two_fields_share_a_model_and_a_shard_is_written_while_it_still_runs(tmp_path, siglip, monkeypatch, capsys):
-    loads, rows_run, load, embed = [], [], running.load_tower, Embedder.embed
+    loads, rows_run, load, embed = [], [], embedders.load_tower, Embedder.embed
 
     def counted_load(*arguments):
         loads.append(load(*arguments))
@@ -59,7 +57,7 @@ def test_two_fields_share_a_model_and_a_shard_is_written_while_it_still_runs(tmp
             wait_until(lambda: list((tmp_path / "out").glob("*.tar")), "a shard before the last vectors")
         return embed(self, *arguments)
 
-    monkeypatch.setattr(running, "load_tower", counted_load)
+    monkeypatch.setattr(embedders, "load_tower", counted_load)
     monkeypatch.setattr(Embedder, "embed", holding_back_the_end)
     fields = {"text": siglip, "title": {"model": siglip, "text": "{title}", "dtype": "float16"}}
     settings = recipe(tmp_path, ROWS, embed=fields, shuffle=False)
@@ -87,7 +85,7 @@ def test_two_gpus_share_the_work_and_float32_gets_a_hint(tmp_path, siglip, monke
         return embed(self, ids, *options)
 
     monkeypatch.setattr("wdsprep.embedding.devices.devices", lambda choice: ["cuda:0", "cuda:1"])
-    monkeypatch.setattr(running, "Device", lambda name: Device("cpu"))
+    monkeypatch.setattr(embedders, "Device", lambda name: Device("cpu"))
     monkeypatch.setattr(Embedder, "embed", meeting_the_other)
     written = Written(recipe(tmp_path, ROWS[:30], embed={"v": siglip}, shuffle=False), tmp_path / "out", {})
     expected = reference_vectors(siglip, [row["text"] for row in ROWS[:30]])
@@ -116,10 +114,11 @@ def test_an_overwrite_whose_model_fails_after_some_shards_leaves_the_old_dataset
 
 
 def test_only_half_changes_a_recipes_fingerprint(tmp_path, siglip):
-    def fingerprint_with(**keys):
-        loaded = load_recipe(recipe(tmp_path, ROWS, embed={"v": {"model": siglip, **keys}}))
-        spec, _ = plan(loaded, None, False)
-        return fingerprint(spec, inputs)
+    settings = recipe(tmp_path, ROWS[:3], embed={"v": {"model": siglip}})
 
-    _, inputs = plan(load_recipe(recipe(tmp_path, ROWS)), None, False)
-    assert fingerprint_with() == fingerprint_with(precision="float32") != fingerprint_with(precision="half")
+    def fingerprint_with(**changes):
+        return wdsprep.write(settings, tmp_path / "out", overrides=changes, overwrite=True, workers=1).fingerprint
+
+    default = fingerprint_with()
+    assert fingerprint_with(**{"embed.v.precision": "float32"}) == default
+    assert fingerprint_with(**{"embed.v.precision": "half"}) != default

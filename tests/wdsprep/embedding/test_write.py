@@ -2,17 +2,11 @@ import numpy as np
 import pytest
 from transformers import GemmaTokenizer
 
-from tests.support.encoders import edit_json, reference_vectors, save_siglip
-from tests.wdsprep.embedding.conftest import MINILM, TEXTS, minilm_vectors
-from tests.workflows.support import GPT2, Written, gpt2, padded, save_rows
+from tests.support.encoders import edit_json, reference_vectors, save_siglip, sentence_vectors
+from tests.wdsprep.embedding.conftest import MINILM, TEXTS, recipe
+from tests.workflows.support import Written, gpt2, padded
 
 pytestmark = pytest.mark.usefixtures("devices_in_threads")
-
-
-def recipe(tmp_path, rows, **keys):
-    source = {"files": save_rows(tmp_path / "rows.jsonl", rows)}
-    sequence = {"mode": "pad", "length": 16, "overflow": "truncate"}
-    return {"tokenizer": GPT2, "sources": {"rows": source}, "sequence": sequence, **keys}
 
 
 def test_several_embeddings_stay_with_their_rows_among_blank_overlong_and_filtered_ones(tmp_path, clip, siglip):
@@ -39,7 +33,7 @@ def test_several_embeddings_stay_with_their_rows_among_blank_overlong_and_filter
     expected = {
         "clip": reference_vectors(clip, titles),
         "siglip": reference_vectors(siglip, texts),
-        "minilm": minilm_vectors(texts),
+        "minilm": sentence_vectors(MINILM, texts),
     }
     for name, vectors in expected.items():
         np.testing.assert_allclose([row[name] for row in stored], vectors, atol=2e-5, err_msg=name)
