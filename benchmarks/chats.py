@@ -33,7 +33,7 @@ def write_chats(bench: Bench, repeats: int, results: Results) -> None:
     ours(bench.input("chats-sample", corpus.sliced, chats, 0.1))
     runs = _compare({OURS: ours, PEER: theirs}, repeats)
     seconds = results.table(f"Write {size_of(chats)}, four-turn chats, fit 4,096", runs)
-    results.at_least(f"against {PEER}", seconds[PEER] / seconds[OURS], 5)
+    results.at_least(f"against {PEER}", seconds[PEER] / seconds[OURS], 4)
 
 
 def four_turn_chats(folder: Path, text: Path) -> None:

@@ -1,7 +1,9 @@
 """Findings of text whose ids are AutoTokenizer's, and probably not what was meant. They change no row."""
 
 import functools
+import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 
 import msgspec
 import numpy as np
@@ -11,7 +13,6 @@ from train_io.ragged import Ragged
 from wdsprep.arrays import to_strings
 from wdsprep.counts import Finding, Tally
 from wdsprep.tokenizing.backend import Backend, Reference
-from wdsprep.tokenizing.chats.needles import any_of
 from wdsprep.tokenizing.resolve import ResolvedTokenizer
 
 # Of each unit, so much is tokenized both ways. That is about a fiftieth of the time that a small unit takes.
@@ -79,4 +80,9 @@ def _control_patterns(tokenizer: ResolvedTokenizer) -> list[tuple[str, str]]:
     by_first = defaultdict(list)
     for token in filter(str.strip, Reference.load(tokenizer, False).special_tokens):
         by_first[token[0]].append(token)
-    return [(any_of({token[:_START_CHARS] for token in tokens}), any_of(tokens)) for tokens in by_first.values()]
+    return [(_any_of({token[:_START_CHARS] for token in tokens}), _any_of(tokens)) for tokens in by_first.values()]
+
+
+def _any_of(tokens: Iterable[str]) -> str:
+    """The longest comes first, so that a finding names the whole token."""
+    return "|".join(map(re.escape, sorted(tokens, key=len, reverse=True)))

@@ -1,7 +1,7 @@
 """A batch of chats to ids and masks, with the results of `ChatEncoder.encode` and far less work.
 
-There are two *shortcuts*: a stencil finds a plain chat's spans, and the back end tokenizes all texts at once, so that
-the tokens' lengths place those spans. A chat for which either is unsure goes the careful way, and so does a sample.
+There are two shortcuts: a plain chat is rendered only once, and the back end tokenizes all texts at once, so that the
+tokens' lengths place each mask. A chat for which either is unsure goes the careful way, and so does a sample.
 """
 
 import contextlib
@@ -17,7 +17,7 @@ from wdsprep.sources.render.chat_layouts import BadChatError, StoredChat
 from wdsprep.tokenizing.backend import Backend, BackendError, Reference, ShortcutError
 from wdsprep.tokenizing.chats.encoder import ChatEncoder, EncodedChat, RenderedChat
 from wdsprep.tokenizing.chats.masking import Mask
-from wdsprep.tokenizing.chats.spelling import Spelling
+from wdsprep.tokenizing.chats.offsets import TokenBytes
 from wdsprep.tokenizing.seams import PIECE_CHARS
 
 SAMPLE_SHARE, LEAST_SAMPLE_BYTES = 1 / 1000, 2000
@@ -66,14 +66,14 @@ class _Batch:
     def encode(self, backend: Backend | None) -> EncodedChats:
         for row, (messages, tools) in enumerate(self._stored):
             try:
-                self._rendered[row] = self._encoder.render(messages, tools, use_stencils=backend is not None)
+                self._rendered[row] = self._encoder.render(messages, tools, take_shortcut=backend is not None)
             except BadChatError as error:
                 self._problems[row] = str(error)
         texts = self._texts()
         ids = Ragged(np.zeros(0, np.uint32), np.zeros(len(texts) + 1, np.int64))
         loss = ids.astype(np.uint8)
-        if backend and self._encoder.spelling:
-            ids, loss = self._encode_together(backend, self._encoder.spelling, texts)
+        if backend and self._encoder.token_bytes:
+            ids, loss = self._encode_together(backend, self._encoder.token_bytes, texts)
         for row, chat in self._rendered.items():
             if row not in self._masks and row not in self._problems:
                 try:
@@ -92,37 +92,37 @@ class _Batch:
                 texts[row] = chat.text.encode()
         return Ragged.from_bytes(texts)
 
-    def _encode_together(self, backend: Backend, spelling: Spelling, texts: Ragged) -> tuple[Ragged, Ragged]:
+    def _encode_together(self, backend: Backend, token_bytes: TokenBytes, texts: Ragged) -> tuple[Ragged, Ragged]:
         """The ids and the loss of the rows to which it gives a mask. Those of other rows mean nothing."""
         is_suited = texts.lengths > 0
         is_suited[[row for row, chat in self._rendered.items() if not _suits_a_back_end(chat)]] = False
         texts = emptied(texts, ~is_suited)
         ids = backend.encode(texts)
-        starts, is_spelled = spelling.starts(texts, ids)
-        self._find_masks(spelling, np.flatnonzero(is_suited & is_spelled).tolist(), texts, starts)
+        starts, is_spelled = token_bytes.starts(texts, ids)
+        self._find_masks(token_bytes, np.flatnonzero(is_suited & is_spelled).tolist(), texts, starts)
 
         if stopped := {row: mask for row, mask in self._masks.items() if mask.missing_stop}:
             stopped_texts = Ragged.from_texts([mask.stopped(self._rendered[row].text) for row, mask in stopped.items()])
-            is_stopped = self._marked(stopped)
+            is_stopped = self._is_among(stopped)
             texts = replaced(texts, is_stopped, stopped_texts)
             ids = replaced(ids, is_stopped, backend.encode(stopped_texts))
-            starts, is_spelled = spelling.starts(texts, ids)
+            starts, is_spelled = token_bytes.starts(texts, ids)
 
         rows, spans = self._byte_spans(texts)
-        is_unsure = _are_unsure(spelling, texts, rows, spans)
+        is_unsure = _are_unsure(token_bytes, texts, rows, spans)
         for row in [*np.flatnonzero(~is_spelled).tolist(), *rows[is_unsure].tolist()]:
             self._masks.pop(row, None)
-        is_placed = self._marked(self._masks)[rows]
+        is_placed = self._is_among(self._masks)[rows]
         return ids, _loss(starts, rows[is_placed], spans[is_placed])
 
-    def _find_masks(self, spelling: Spelling, rows: list[int], texts: Ragged, starts: Ragged) -> None:
+    def _find_masks(self, token_bytes: TokenBytes, rows: list[int], texts: Ragged, starts: Ragged) -> None:
         is_cut = ((starts.lengths > self._length) & self._encoder.truncates_the_end).tolist()
         for row in rows:
             until = None
             if is_cut[row]:
                 kept_bytes = starts.row(row)[self._length] - starts.row(row)[0]
-                if spelling.is_trimmed(texts.row(row)[kept_bytes]):  # Only `tokenizers` knows where that token starts.
-                    continue
+                if token_bytes.is_trimmed(texts.row(row)[kept_bytes]):
+                    continue  # Only `tokenizers` knows where that token starts.
                 until = len(texts.row(row)[:kept_bytes].tobytes().decode(errors="ignore"))
             try:
                 self._masks[row] = self._rendered[row].mask(until)
@@ -131,13 +131,13 @@ class _Batch:
 
     def _byte_spans(self, texts: Ragged) -> tuple[np.ndarray, np.ndarray]:
         """The row of every span, and its start and end in that row's bytes."""
-        rows, borders, sizes = [], [], texts.lengths.tolist()
+        rows, edges, sizes = [], [], texts.lengths.tolist()
         for row, mask in self._masks.items():
             text, spans = mask.stopped(self._rendered[row].text), mask.stopped_spans
-            places = [place for span in spans for place in span]
+            positions = [position for span in spans for position in span]
             rows += [row] * len(spans)
-            borders += places if len(text) == sizes[row] else _in_bytes(text, places)
-        return np.array(rows, np.int64), np.array(borders, np.int64).reshape(-1, 2)
+            edges += positions if len(text) == sizes[row] else _in_bytes(text, positions)
+        return np.array(rows, np.int64), np.array(edges, np.int64).reshape(-1, 2)
 
     def _columns(self, texts: Ragged, ids: Ragged, loss: Ragged) -> EncodedChats:
         content_chars, needs_eos = np.zeros(len(texts), np.int64), np.zeros(len(texts), bool)
@@ -147,18 +147,18 @@ class _Batch:
         for row, finished in self._finished.items():
             content_chars[row], needs_eos[row] = finished.content_chars, finished.needs_eos
 
-        is_apart = ~self._marked(self._masks)
+        is_apart = ~self._is_among(self._masks)
         if is_apart.any():
             apart = [self._finished.get(row, EncodedChat()) for row in np.flatnonzero(is_apart).tolist()]
             ids = replaced(ids, is_apart, Ragged.concat([Ragged.single(chat.ids) for chat in apart]))
             loss = replaced(loss, is_apart, Ragged.concat([Ragged.single(chat.loss) for chat in apart]))
-        texts, problems = emptied(texts, self._marked(self._problems)), dict(sorted(self._problems.items()))
+        texts, problems = emptied(texts, self._is_among(self._problems)), dict(sorted(self._problems.items()))
         spelling_controls = sum(chat.spells_controls for row, chat in self._rendered.items() if row not in problems)
         return EncodedChats(texts, content_chars, ids, loss, spelling_controls, needs_eos, problems)
 
     def _check_sample(self, encoded: EncodedChats, backend: Backend) -> None:
-        stencilled = [row for row in self._finished if self._rendered[row].stencilled_mask]
-        rows, size = np.array([*self._masks, *stencilled], np.int64), len(encoded.texts.values)
+        rendered_once = [row for row in self._finished if self._rendered[row].plain_mask]
+        rows, size = np.array([*self._masks, *rendered_once], np.int64), len(encoded.texts.values)
         budget = max(size * SAMPLE_SHARE, LEAST_SAMPLE_BYTES)
         for row in rows[np.argsort(seeded_hash(rows, size))].tolist():
             self._check(row, encoded, backend)
@@ -182,7 +182,7 @@ class _Batch:
         if not (has_right_ids and has_right_loss and encoded.needs_eos[row] == expected.needs_eos):
             raise wrong_mask
 
-    def _marked(self, rows: Collection[int]) -> np.ndarray:
+    def _is_among(self, rows: Collection[int]) -> np.ndarray:
         is_among = np.zeros(len(self._stored), bool)
         is_among[list(rows)] = True
         return is_among
@@ -193,20 +193,20 @@ def _suits_a_back_end(chat: RenderedChat) -> bool:
     return len(chat.text) <= _MAX_CHARS and not chat.spells_controls
 
 
-def _in_bytes(text: str, places: list[int]) -> list[int]:
-    """Places in `text` as places in its UTF-8. It is quick where they ascend."""
+def _in_bytes(text: str, positions: list[int]) -> list[int]:
+    """Positions in `text` as positions in its UTF-8. It is quick where they ascend."""
     found, previous, size = [], 0, 0
-    for place in places:
-        size = size + len(text[previous:place].encode()) if place >= previous else len(text[:place].encode())
+    for position in positions:
+        size = size + len(text[previous:position].encode()) if position >= previous else len(text[:position].encode())
         found.append(size)
-        previous = place
+        previous = position
     return found
 
 
-def _are_unsure(spelling: Spelling, texts: Ragged, rows: np.ndarray, spans: np.ndarray) -> np.ndarray:
-    """For each span, whether it is empty or has a border beside a space that a token's offsets may leave out."""
-    beside_borders = texts.offsets[rows, None] + np.hstack([spans, spans - 1])
-    is_trimmed = spelling.is_trimmed(texts.values.take(beside_borders, mode="clip"))
+def _are_unsure(token_bytes: TokenBytes, texts: Ragged, rows: np.ndarray, spans: np.ndarray) -> np.ndarray:
+    """For each span, whether it is empty or has an edge beside a space that a token's offsets may leave out."""
+    beside_edges = texts.offsets[rows, None] + np.hstack([spans, spans - 1])
+    is_trimmed = token_bytes.is_trimmed(texts.values.take(beside_edges, mode="clip"))
     return is_trimmed.any(axis=1) | (spans[:, 0] >= spans[:, 1])
 
 

@@ -1,6 +1,5 @@
 """One template's work on a chat: its text, the spans that are learnt, and what was left out."""
 
-import copy
 import re
 from dataclasses import dataclass
 
@@ -12,11 +11,17 @@ from wdsprep.sources.render.chat_layouts import (
     function_names,
     standard_messages,
 )
-from wdsprep.tokenizing.chats import probes
-from wdsprep.tokenizing.chats.forms import Forms
+from wdsprep.tokenizing.chats.adapter import MessageAdapter
 from wdsprep.tokenizing.chats.frame import Frame
-from wdsprep.tokenizing.chats.renderers import Renderer
-from wdsprep.tokenizing.chats.template import REASONING, ChatTemplate, with_pinned_reasoning, with_pins, words_of
+from wdsprep.tokenizing.chats.template import (
+    REASONING,
+    ChatTemplate,
+    Probe,
+    Rendering,
+    with_reasoning_sentinel,
+    with_sentinels,
+    without_reasoning,
+)
 from wdsprep.tokenizing.chats.turns import AnswerFinder, Span
 
 _PART_OF_ROLE = {"tool": "a tool's result", "ipython": "a tool's result", "assistant": "the words beside a tool call"}
@@ -48,37 +53,27 @@ class Masker:
     """Building it tries the method on a probe, and raises BadChatError if that fails."""
 
     def __init__(self, template: ChatTemplate, tools: Tools, added_tokens: re.Pattern[str], eos: str | None) -> None:
-        self.template, self.forms = template, Forms(template, tools)
+        self.template, self.adapter = template, MessageAdapter(template, tools)
         self.frame = Frame(template, tools, added_tokens, eos)
         self._stop_after_call = self.frame.next_speaker
-        text = template.render(probes.PLAIN, tools)
-        learnt = [re.findall(r"Probe\dx", text[start:end]) for start, end in self.mask(probes.PLAIN, tools, text).spans]
+        text = template.render(Probe.CHAT, tools)
+        spans = self.mask(Probe.CHAT, tools, text).spans
+        learnt = [Probe.CONTENT.findall(text[start:end]) for start, end in spans]
         if list(filter(None, learnt)) != [["Probe1x"], ["Probe3x"]]:
             raise BadChatError("its turns could not be told apart")
         if self.frame.next_speaker:
             self._stop_after_call = self._token_before_result(tools, added_tokens) or self.frame.next_speaker
 
-    def rendered_by(self, renderer: Renderer) -> "Masker":
-        twin = copy.copy(self)
-        twin.template = ChatTemplate(self.template.source, self.template.named_tokens, renderer)
-        return twin
-
     def mask(self, messages: list[Message], tools: Tools, text: str, until: int | None = None) -> Mask:
         """`text` is the rendered chat, whose mask is needed up to `until`. No message spells out a control token."""
-        pinned, parts = _pin_everything(messages)
-        whole = self.template.render_pinned(pinned, tools)
-        left_out = {part for number, part in parts.items() if number not in whole.pins}
+        marked, parts = _with_all_sentinels(messages)
+        whole = self.template.locate(marked, tools)
+        left_out = {part for number, part in parts.items() if number not in whole.sentinels}
         left_out |= {"the tools" for name in function_names(tools) if name not in text}
-        if whole.text != text:  # The template acts on the words of a message, and a pin got in its way.
-            spoken = [at for at in parts if at != REASONING and _is_question_or_answer(messages[at])]
-            for pinned in (with_pins(messages, spoken), messages):
-                whole = self.template.render_pinned(pinned, tools)
-                if whole.text == text:
-                    break
-            else:
-                raise BadChatError("the chat template gives another text each time that it renders it")
+        if whole.text != text:  # The template acts on a message's content, and a sentinel got in its way.
+            marked, whole = self._fewer_sentinels(messages, tools, text)
 
-        learnt = AnswerFinder(self.template, self.frame, messages, pinned, tools, whole).learnt(until)
+        learnt = AnswerFinder(self.template, self.frame, messages, marked, tools, whole).learnt(until)
         spans = [span for answer in learnt.values() for span in answer]
         ends_with_answer, missing_stop = bool(learnt.get(len(messages) - 1)), ""
         if ends_with_answer and self.frame.next_speaker:
@@ -87,33 +82,43 @@ class Masker:
             spans[-1] = (start, min(end, len(text.rstrip().removesuffix(self.frame.ending))))
         return Mask(spans, sorted(left_out), missing_stop, ends_with_answer)
 
+    def _fewer_sentinels(self, messages: list[Message], tools: Tools, text: str) -> tuple[list[Message], Rendering]:
+        """The chat with sentinels in its questions and answers alone, or else with none; and its rendering."""
+        spoken = [index for index, message in enumerate(messages) if _is_question_or_answer(message)]
+        for marked in (with_sentinels(messages, spoken), messages):
+            whole = self.template.locate(marked, tools)
+            if whole.text == text:
+                return marked, whole
+        raise BadChatError("the chat template gives another text each time that it renders it")
+
     def _token_before_result(self, tools: Tools, added_tokens: re.Pattern[str]) -> str:
-        chat = [probes.QUESTION, probes.calling(probes.ARGUMENTS, {}), probes.RESULT]
-        messages = [self.forms.adapt(message) for message in standard_messages(chat)]
+        chat = [Probe.QUESTION, Probe.call(Probe.ARGUMENTS, {}), Probe.RESULT]
+        messages = [self.adapter.adapt(message) for message in standard_messages(chat)]
         try:
             text = self.template.render(messages, tools)
             end = self.mask(messages, tools, text).spans[-1][1]
         except (BadChatError, IndexError):
             return ""
         found = re.search(rf"\s*(?:{added_tokens.pattern})\Z", text[:end])
-        return found[0] if found and probes.RESULT["content"] in text else ""
+        return found[0] if found and Probe.RESULT["content"] in text else ""
 
 
-def _pin_everything(messages: list[Message]) -> tuple[list[Message], dict[int, str]]:
-    """Also returns, by the number of each pin that holds something, what is lost if the pin is."""
+def _with_all_sentinels(messages: list[Message]) -> tuple[list[Message], dict[int, str]]:
+    """Also returns, by the number of each sentinel that follows some text, what is lost if the sentinel is."""
     parts, blanks = {}, []
-    for at, message in enumerate(messages):
+    for index, message in enumerate(messages):
         role = message["role"]
-        if words_of(message).strip():
-            parts[at] = _PART_OF_ROLE.get(role, f"a {role} message")
+        if without_reasoning(message).strip():
+            parts[index] = _PART_OF_ROLE.get(role, f"a {role} message")
         elif role in ("user", "tool", "ipython"):  # The next answer is found from here.
-            blanks.append(at)
-    pinned = with_pins(messages, [*parts, *blanks])
-    answers = [at for at, message in enumerate(messages) if message["role"] == "assistant"]
-    if answers and (reasoned := with_pinned_reasoning(pinned[answers[-1]])):
-        pinned[answers[-1]], parts[REASONING] = reasoned, "the last answer's reasoning"
-    return pinned, parts
+            blanks.append(index)
+    marked = with_sentinels(messages, [*parts, *blanks])
+    answers = [index for index, message in enumerate(messages) if message["role"] == "assistant"]
+    if answers and (reasoned := with_reasoning_sentinel(marked[answers[-1]])):
+        marked[answers[-1]], parts[REASONING] = reasoned, "the last answer's reasoning"
+    return marked, parts
 
 
 def _is_question_or_answer(message: Message) -> bool:
-    return message["role"] in ("user", "assistant")
+    """One that is not blank."""
+    return message["role"] in ("user", "assistant") and bool(without_reasoning(message).strip())

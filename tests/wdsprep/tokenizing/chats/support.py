@@ -1,4 +1,4 @@
-"""A tokenizer with the tokens of every template in chat_templates/, and ways to encode a chat with no write."""
+"""A tokenizer with the tokens of every template in templates/, and ways to encode a chat with no write."""
 
 import functools
 import itertools

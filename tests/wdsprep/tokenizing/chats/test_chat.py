@@ -5,7 +5,8 @@ from collections import Counter
 import pytest
 
 import wdsprep
-from tests.wdsprep.support import GPT2, SMOL, auto, column, documents_in, samples_of, write
+from tests.wdsprep.support import SMOL, auto, column, documents_in, samples_of, write
+from tests.wdsprep.tokenizing.chats.support import tokenizer_folder
 
 CALLS = "{% for call in m.tool_calls or [] %}[call]{{ call.function | tojson }}{% endfor %}"
 TEMPLATES = {
@@ -55,7 +56,7 @@ ECHO = chat(
 def with_template(folder, template, plain_tokens=()):
     from transformers import AutoTokenizer
 
-    tokenizer = AutoTokenizer.from_pretrained(GPT2)
+    tokenizer = AutoTokenizer.from_pretrained(tokenizer_folder())
     tokenizer.add_special_tokens({"additional_special_tokens": ["<|begin|>", "<|head|>", "<|/head|>", "<|eot|>"]})
     tokenizer.add_tokens(list(plain_tokens))
     tokenizer.chat_template = template

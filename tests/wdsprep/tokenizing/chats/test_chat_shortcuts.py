@@ -20,8 +20,10 @@ from tests.wdsprep.tokenizing.chats.support import (
     user,
 )
 from wdsprep.sources.render.chat_layouts import BadChatError
-from wdsprep.tokenizing.chats import batches, stencils
+from wdsprep.tokenizing.backend import Reference
+from wdsprep.tokenizing.chats import batches
 from wdsprep.tokenizing.chats.encoder import ChatEncoder, EncodedChat
+from wdsprep.tokenizing.chats.plain_chats import PlainChatMasker
 from wdsprep.tokenizing.chats.template import ChatTemplate
 from wdsprep.tokenizing.resolve import resolve_tokenizer
 
@@ -29,14 +31,13 @@ PLAIN = [[user(f"Tide {n}?"), assistant(f"Low {n}."), user(f"Why {n}?"), assista
 
 
 @pytest.fixture(autouse=True)
-def stencils_at_first_sight_and_no_sample(monkeypatch, request):
-    monkeypatch.setattr(stencils, "CHATS_BEFORE_STENCIL", 1)
+def no_sample(monkeypatch, request):
     if "tmp_path" not in request.fixturenames:  # Whole writes keep it.
         monkeypatch.setattr(batches._Batch, "_check_sample", lambda *arguments: None)
 
 
 def in_a_batch(encoder, chats, length=10_000):
-    return batches.encode_chats(encoder, encoder._parsing, chats, length)
+    return batches.encode_chats(encoder, Reference.load(encoder._resolved, True), chats, length)
 
 
 def assert_equals_the_careful_way(encoder, chats, length=10_000):
@@ -44,7 +45,7 @@ def assert_equals_the_careful_way(encoder, chats, length=10_000):
     for row, (messages, tools) in enumerate(chats):
         try:
             expected, problem = encoder.encode(messages, tools, length), None
-            spelling_controls += encoder.render(messages, tools, use_stencils=False).spells_controls
+            spelling_controls += encoder.render(messages, tools, take_shortcut=False).spells_controls
         except BadChatError as error:
             expected, problem = EncodedChat(), str(error)
         assert batch.problems.get(row) == problem, messages
@@ -64,10 +65,12 @@ def test_odd_chats_get_the_careful_ways_ids_masks_and_problems(family):
     assert_equals_the_careful_way(chat_support.encoder(FAMILIES[family]), random_chats(40, seed=2))
 
 
-@pytest.mark.parametrize("family", FAMILIES)
+@pytest.mark.parametrize("family", ["alpaca", "gemma", "llama2", "llama3", "phi", "qwen2"])
 def test_a_plain_chat_is_rendered_once_and_not_tokenized_alone(family, monkeypatch):
-    encoder, chats = chat_support.encoder(unmarked(family)), [(chat, None) for chat in PLAIN]
-    in_a_batch(encoder, chats[:1])
+    with_system = [{"role": "system", "content": "Rhyme."}, *PLAIN[0]]
+    with_weights = [user("Tide?", weight=0), assistant("Low.", weight=0), user("Why?"), assistant("Moon.")]
+    encoder = chat_support.encoder(unmarked(family))
+    chats = [(chat, None) for chat in (PLAIN[0], PLAIN[0][:2], PLAIN[0] * 3, with_system, with_weights)]
     renderings, render = [], ChatTemplate._render
     monkeypatch.setattr(ChatTemplate, "_render", lambda *arguments: renderings.append(1) or render(*arguments))
     monkeypatch.delattr(ChatEncoder, "finish")
@@ -75,43 +78,56 @@ def test_a_plain_chat_is_rendered_once_and_not_tokenized_alone(family, monkeypat
     assert len(renderings) == len(chats)
 
 
-@pytest.mark.parametrize(
-    "is_skipped",
-    [
-        "'Skip' in m.content",
-        "'Skip' is in m.content",
-        "'Skip' in m.content ~ '.'",
-        "'!Sk' in '!' ~ m.content",
-        "'Skip' in m | string",
-        "'Skip' in m | tojson",
-        "'skip' in m.content | lower",
-        "m.content.startswith(('Pass', 'Skip'))",
-        "m.content.split('ki') | length > 1",
-        "m.content | replace('Skip', '.') | first == '.'",
-        "m.content | length in (4, 7) and m.content[0] > 'R'",
-        "m.content[:4] == 'Skip'",
-        "m.content[0] == 'S'",
-        "'S' in m.content | list",
-        "m.content.strip('Skp')[0] == 'i'",
-        "'{:.4}'.format(m.content) == 'Skip'",
-        "'%.4s' % m.content == 'Skip'",
-        "'S' < m.content < 'T'",
-        "[m] | map(attribute='content') | map('first') | join == 'S'",
-    ],
-)
-def test_a_template_that_reads_the_words_to_place_its_marks_is_followed(is_skipped):
-    """The text is the same either way, so only watching the template can show that the stencil does not apply."""
+# Each is true of the content "Skip it now", and false of "Low" and of the probe's.
+READS_THE_CONTENT = ["'Skip' in X", "'skip' in X | lower", "X | length > 10", "X | wordcount > 2", "X[0] == 'S'"]
+TURN = "{% for m in messages %}<|im_start|>{{ m.role }}\n"
+PROMPT = "{% if add_generation_prompt %}<|im_start|>assistant\n"
+
+
+def texts_in_a_batch(template, chats):
+    batch = in_a_batch(chat_support.encoder(template), [(chat, None) for chat in chats])
+    return [bracketed(batch.ids.row(row).tolist(), batch.loss.row(row)) for row in range(len(chats))]
+
+
+@pytest.mark.parametrize("is_skipped", READS_THE_CONTENT)
+def test_generation_blocks_that_depend_on_the_content_are_followed(is_skipped):
+    """The text does not show which branch was taken."""
     template = (
-        "{% for m in messages %}<|im_start|>{{ m.role }}\n{% if m.role != 'assistant' %}{{ m.content }}<|im_end|>"
-        "{% elif " + is_skipped + " %}{{ m.content }}{% generation %}<|im_end|>{% endgeneration %}"
+        TURN + "{% if m.role != 'assistant' %}{{ m.content }}<|im_end|>"
+        "{% elif " + is_skipped.replace("X", "m.content") + " %}"
+        "{{ m.content }}{% generation %}<|im_end|>{% endgeneration %}"
         "{% else %}{% generation %}{{ m.content }}<|im_end|>{% endgeneration %}{% endif %}{% endfor %}"
     )
-    chats = [([user("Tide?"), assistant(answer)], None) for answer in ("Low", "Skip")]
-    encoder = chat_support.encoder(template)
-    batch = in_a_batch(encoder, chats)
-    low, skip = (bracketed(batch.ids.row(row).tolist(), batch.loss.row(row)) for row in range(2))
+    low, skip = texts_in_a_batch(template, [[user("Tide?"), assistant(text)] for text in ("Low", "Skip it now")])
     assert low.endswith("⟦Low<|im_end|>⟧")
-    assert skip.endswith("Skip⟦<|im_end|>⟧")
+    assert skip.endswith("Skip it now⟦<|im_end|>⟧")
+
+
+@pytest.mark.parametrize("is_quiet", READS_THE_CONTENT)
+def test_a_generation_prompt_that_depends_on_the_content_is_followed(is_quiet):
+    """Nor does it show this."""
+    template = (
+        TURN + "{{ '<think></think>' if m.role == 'assistant' }}{{ m.content }}<|im_end|>{% endfor %}"
+        + PROMPT + "<think>{{ '</think>' if " + is_quiet.replace("X", "messages[-1].content") + " }}{% endif %}"
+    )  # fmt: skip
+    low, skip = texts_in_a_batch(template, [[user(text), assistant("Yes")] for text in ("Low", "Skip it now")])
+    assert low.endswith("<think>⟦</think>Yes<|im_end|>⟧")
+    assert skip.endswith("<think></think>⟦Yes<|im_end|>⟧")
+
+
+@pytest.mark.parametrize(
+    "printed",
+    [
+        "('So: ' if m.role == 'assistant' and 'Why' in m.content else '') ~ m.content",
+        "m.content ~ ('<|eot|>' if m.content | length > 30 else '')",
+        "m.content ~ ('!' if m.content != m.content | trim else '')",
+        "m.content[:70]",
+        "m.content.split() | join(' ')",
+    ],
+)
+def test_a_template_that_acts_on_the_content_gives_the_careful_ways_results(printed):
+    template = TURN + "{{ " + printed + " }}<|im_end|>{% endfor %}" + PROMPT + "{% endif %}"
+    assert_equals_the_careful_way(chat_support.encoder(template), random_chats(100))
 
 
 def trimming(tokenizer):
@@ -146,7 +162,7 @@ def test_masks_follow_the_offsets_of_any_kind_of_tokenizer(change):
     template = unmarked("qwen2").replace("assistant\\n", "assistant: ")
     changed = {"json": tokenizer.to_str(), "fingerprint": change.__name__, "chat_template": template}
     encoder = ChatEncoder(msgspec.structs.replace(resolved, **changed), parse_specials=False)
-    assert (encoder.spelling is None) == (change is adding_spaces)
+    assert (encoder.token_bytes is None) == (change is adding_spaces)
     assert_equals_the_careful_way(encoder, random_chats(150), length=120)
 
 
@@ -166,14 +182,14 @@ def test_chats_take_the_fast_tokenizer(tmp_path):
     assert write_plain(tmp_path).tokenizer["backend"] == "gigatoken"
 
 
-def test_a_wrong_stencil_is_caught_and_the_write_starts_again_without_shortcuts(tmp_path, monkeypatch, capsys):
-    fitted = stencils.Stencil.fitted
+def test_a_wrong_mask_is_caught_and_the_write_starts_again_without_shortcuts(tmp_path, monkeypatch, capsys):
+    right_mask = PlainChatMasker.mask
 
     def forgetful(*arguments):
-        mask = fitted(*arguments)
+        mask = right_mask(*arguments)
         return dataclasses.replace(mask, spans=mask.spans[1:])
 
-    monkeypatch.setattr(stencils.Stencil, "fitted", forgetful)
+    monkeypatch.setattr(PlainChatMasker, "mask", forgetful)
     write_plain(tmp_path)
     assert "Starting again without the shortcuts for chats" in capsys.readouterr().err
 

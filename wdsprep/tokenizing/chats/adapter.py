@@ -1,4 +1,4 @@
-"""The forms in which one template expects calls, reasoning and roles. Each is found by rendering a probe.
+"""Giving calls, reasoning and roles the forms that one template expects. Each form is found by rendering a probe.
 
 A message changes only where the template would refuse it, garble it or leave a part of it out.
 """
@@ -18,25 +18,24 @@ from wdsprep.sources.render.chat_layouts import (
     parse_json,
     wrapped_calls,
 )
-from wdsprep.tokenizing.chats import probes
-from wdsprep.tokenizing.chats.template import END_THINK, THINK, ChatTemplate
+from wdsprep.tokenizing.chats.template import END_THINK, THINK, ChatTemplate, Probe
 
 _NO_CONTENT: list[Message] = [{"content": ""}, {}, {"content": None}]  # Of those that work alike, the first is used.
 _ENDING_CHARS = 8  # Enough to tell one end mark from another.
-_ARGUMENTS_TEXT = json.dumps(probes.ARGUMENTS)
+_ARGUMENTS_TEXT = json.dumps(Probe.ARGUMENTS)
 
 
-class Forms:
+class MessageAdapter:
     def __init__(self, template: ChatTemplate, tools: Tools) -> None:
         self._template, self._tools = template, tools
         self._no_content = self._find_no_content()
         self._takes_empty_content = bool(self._best_call({"content": ""}))
         self._arguments_type = self._find_arguments_type()
 
-        old_style = {"function_call": {"name": probes.FUNCTION, "arguments": _ARGUMENTS_TEXT}}
-        self._takes_function_call = probes.FUNCTION in self._try(probes.QUESTION, probes.ANSWER | old_style)
-        developer = {"role": "developer", "content": probes.VALUE}
-        self._takes_developer = probes.VALUE in self._try(developer, probes.QUESTION, probes.ANSWER)
+        old_style = {"function_call": {"name": Probe.FUNCTION, "arguments": _ARGUMENTS_TEXT}}
+        self._takes_function_call = Probe.FUNCTION in self._try(Probe.QUESTION, Probe.ANSWER | old_style)
+        developer = {"role": "developer", "content": Probe.VALUE}
+        self._takes_developer = Probe.VALUE in self._try(developer, Probe.QUESTION, Probe.ANSWER)
         self._move_reasoning = self._find_reasoning_move()
 
     def adapt(self, message: Message) -> Message:
@@ -80,31 +79,31 @@ class Forms:
 
     def _find_reasoning_move(self) -> Callable[[Message], Message] | None:
         """Reasoning is stored either under a key of its own, or in the content between <think> and </think>."""
-        apart = probes.ANSWER | {"reasoning_content": probes.VALUE}
-        from_apart = self._try(probes.QUESTION, apart)
-        from_inline = self._try(probes.QUESTION, _with_reasoning_inline(apart))
-        is_doubled = from_inline.partition(probes.QUESTION["content"])[2].count(END_THINK) > 1
-        if probes.VALUE in from_apart:
-            return _with_reasoning_apart if is_doubled or probes.VALUE not in from_inline else None
+        apart = Probe.ANSWER | {"reasoning_content": Probe.VALUE}
+        from_apart = self._try(Probe.QUESTION, apart)
+        from_inline = self._try(Probe.QUESTION, _with_reasoning_inline(apart))
+        is_doubled = from_inline.partition(Probe.QUESTION["content"])[2].count(END_THINK) > 1
+        if Probe.VALUE in from_apart:
+            return _with_reasoning_apart if is_doubled or Probe.VALUE not in from_inline else None
         knows_tags = THINK in self._template.source
-        return _with_reasoning_inline if knows_tags and probes.VALUE in from_inline and not is_doubled else None
+        return _with_reasoning_inline if knows_tags and Probe.VALUE in from_inline and not is_doubled else None
 
     def _find_arguments_type(self) -> type | None:
         """None where an object and its JSON text give the same."""
-        from_object = self._call(probes.ARGUMENTS, self._no_content)
+        from_object = self._call(Probe.ARGUMENTS, self._no_content)
         from_text = self._call(_ARGUMENTS_TEXT, self._no_content)
         if from_object.replace(" ", "") == from_text.replace(" ", ""):
             return None
         return dict if from_object else str
 
     def _best_call(self, content: Message) -> str:
-        return self._call(probes.ARGUMENTS, content) or self._call(_ARGUMENTS_TEXT, content)
+        return self._call(Probe.ARGUMENTS, content) or self._call(_ARGUMENTS_TEXT, content)
 
     def _call(self, arguments: Any, content: Message) -> str:
         """A rendered call, or "" if its arguments are lost, escaped twice, or written as Python prints a dict."""
-        text = self._try(probes.QUESTION, probes.calling(arguments, content))
-        is_garbled = json.dumps(_ARGUMENTS_TEXT) in text or repr(probes.ARGUMENTS) in text
-        return text if probes.VALUE in text and not is_garbled else ""
+        text = self._try(Probe.QUESTION, Probe.call(arguments, content))
+        is_garbled = json.dumps(_ARGUMENTS_TEXT) in text or repr(Probe.ARGUMENTS) in text
+        return text if Probe.VALUE in text and not is_garbled else ""
 
     def _try(self, *messages: Message) -> str:
         try:
@@ -121,10 +120,10 @@ def _with_reasoning_inline(answer: Message) -> Message:
 
 
 def _with_reasoning_apart(answer: Message) -> Message:
-    thought, end, words = content_of(answer).partition(END_THINK)
+    thought, end, said = content_of(answer).partition(END_THINK)
     if not end or not thought.lstrip().startswith(THINK) or any(answer.get(key) for key in REASONING_KEYS):
         return answer
-    return answer | {"content": words.lstrip(), "reasoning_content": thought.lstrip().removeprefix(THINK).strip()}
+    return answer | {"content": said.lstrip(), "reasoning_content": thought.lstrip().removeprefix(THINK).strip()}
 
 
 def _without(message: Message, *keys: str) -> Message:
