@@ -3,6 +3,7 @@
 import contextlib
 import math
 import os
+import re
 import sys
 import time
 import weakref
@@ -18,7 +19,7 @@ _BUCKET_SCHEMES = (*_S3_SCHEMES, *_AZURE_SCHEMES, "gs://", "gcs://")
 # Each store has its own name for a file's version. The hashes come first, as they are the surest.
 _HASH_KEYS = ("etag", "generation", "md5hash", "checksum", "blob_id", "crc")
 _TIME_KEYS = ("lastmodified", "last_modified", "mtime", "created")
-_HUB = "https://huggingface.co"
+_HUB_FILE = re.compile(r"https?://[^?]+/resolve/[^/?]+/")
 
 _renewed_at: dict[str, float] = {}
 _replaced: weakref.WeakValueDictionary[int, Any] = weakref.WeakValueDictionary()  # By id: equal ones must all stay.
@@ -59,14 +60,13 @@ def is_served_by_http(url: str) -> bool:
 
 
 def is_on_hub(url: str) -> bool:
-    """Also for a file's web address, as in https://huggingface.co/datasets/a/b/resolve/main/c.tar."""
-    hosts = (f"{hub_endpoint()}/", f"{_HUB}/", "https://hf.co/")
-    return is_hub_repository(url) or (url.startswith(hosts) and "/resolve/" in url)
+    """Also for a file's address there or on a mirror, as in https://huggingface.co/datasets/a/b/resolve/main/c.tar."""
+    return is_hub_repository(url) or bool(_HUB_FILE.match(url))
 
 
 def hub_endpoint(options: Mapping[str, Any] | None = None) -> str:
     """huggingface_hub reads the variable on import, which may precede the loading of `.env`."""
-    return ((options or {}).get("endpoint") or os.environ.get("HF_ENDPOINT") or _HUB).rstrip("/")
+    return ((options or {}).get("endpoint") or os.environ.get("HF_ENDPOINT") or "https://huggingface.co").rstrip("/")
 
 
 def store_of(url: str) -> str:

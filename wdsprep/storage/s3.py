@@ -1,7 +1,7 @@
 """Uploads and bulk deletes on S3, as single calls through s3fs, so that `Client` can try each again alone.
 
-s3fs's own `put_file` can wait neither for a set time nor under a lease, sends no checksum that a bucket with Object
-Lock takes from every store, and aborts while parts are on their way. Its `rm` takes names for patterns.
+s3fs's own `put_file` gives up the whole file at one status 500 or after two seconds of 503s, sends no MD5, and aborts
+while parts are on their way. Its `rm` takes names for patterns, so "a [1]/b" would delete "a 1/b".
 """
 
 import base64

@@ -92,7 +92,7 @@ def test_an_object_that_is_replaced_while_it_is_read_gives_no_row_of_the_new_one
             assert documents.texts["text"].unique().to_pylist() == ["old"]
 
 
-@pytest.mark.parametrize("pattern", ["a.txt", "*.txt"])
+@pytest.mark.parametrize("pattern", ["a.txt", "*.txt", ""])
 def test_hf_urls_are_read_from_the_commit_that_was_listed(hub, pattern):
     hub.publish("acme/words", {"a.txt": "one"})
     recipe = recipe_for({"files": f"hf://datasets/acme/words/{pattern}"})

@@ -41,7 +41,7 @@ def is_offline() -> bool:
 
 
 class Repository:
-    """`name` is the source's. Whatever the cache holds whole is not asked for again, but for the revision's commit."""
+    """`name` is the source's. The Hub is asked for the revision's commit, and for what the cache lacks."""
 
     def __init__(self, name: str, source: Source, dataset: str) -> None:
         if not _NAME.fullmatch(dataset):
@@ -210,10 +210,10 @@ def _explain_xet(error: RuntimeError) -> PassingError:
 def _progress_until(cancelled: threading.Event | None) -> type[tqdm]:
     """The library's progress bar, whose updates are the only place to stop a download from."""
 
-    class Progress(tqdm):
+    class StoppableBar(tqdm):
         def update(self, n: float | None = 1) -> bool | None:
             if cancelled and cancelled.is_set():
                 raise CancelledError
             return super().update(n)
 
-    return Progress
+    return StoppableBar

@@ -37,6 +37,9 @@ class HubSource:
     paths: list[str]
     delimiter: str | None
 
+    def lacking_paths(self) -> list[str]:
+        return [path for path in self.paths if not self.repository.cached(path)]
+
     def files(self) -> list[InputFile]:
         """In the cache, or else on the Hub."""
         files = [self.repository.cached(path) or self.repository.remote(path) for path in self.paths]
@@ -58,19 +61,23 @@ def find_hub_sources(recipe: Recipe, datasets: Mapping[str, str], *, download: b
             repositories[key] = Repository(name, recipe.sources[name], dataset)
         found[name] = _hub_source(recipe, name, repositories[key])
 
-    downloads: list[tuple[Repository, str]] = []
     for name, source in found.items():
-        repository = source.repository
-        lacking = [path for path in source.paths if not repository.cached(path)]
-        is_long = sum(repository.remote(path).size for path in lacking) > _LONG_DOWNLOAD_BYTES
-        if lacking and (is_long or not download):
-            repository.check_access(lacking[0])
-        if download and is_long:
-            check_columns_of(recipe, name, source.files()[0])
-        if download:
-            downloads += [(repository, path) for path in lacking]
-    concurrently(_download, downloads, _DOWNLOADS_AT_ONCE, _SECONDS_TO_CLEAN_UP)
+        _check_early(recipe, name, source, download)
+    if download:
+        files = [(source.repository, path) for source in found.values() for path in source.lacking_paths()]
+        concurrently(_download, files, _DOWNLOADS_AT_ONCE, _SECONDS_TO_CLEAN_UP)
     return found
+
+
+def _check_early(recipe: Recipe, name: str, source: HubSource, download: bool) -> None:
+    """For the errors that would otherwise show only after a long download, or while a file is streamed."""
+    lacking = source.lacking_paths()
+    is_short = sum(source.repository.remote(path).size for path in lacking) <= _LONG_DOWNLOAD_BYTES
+    if not lacking or (download and is_short):
+        return
+    source.repository.check_access(lacking[0])
+    if download:
+        check_columns_of(recipe, name, source.files()[0])
 
 
 def _download(file: tuple[Repository, str], cancelled: threading.Event) -> None:
