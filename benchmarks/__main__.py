@@ -84,6 +84,7 @@ PARTS: dict[str, Callable[[Bench, int, Results], None]] = {
     "embed-images": embed_images.embed_images,
     "write-images": write_images.write_images,
     "write-gzip": inputs.one_gzip_file,
+    "write-csv": inputs.one_table,
     "write-small-files": inputs.small_files,
     "write-large": writing.large,
     "near": near.against_datatrove,

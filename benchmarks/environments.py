@@ -1,17 +1,10 @@
-"""The peers' own environments, whose pins conflict with each other's and with ours, and our first release."""
+"""The peers' own environments, whose pins conflict with each other's and with ours."""
 
-import compileall
-import io
 import shutil
 import subprocess
 import sys
-import tarfile
 from pathlib import Path
 
-from benchmarks.corpus import built
-from benchmarks.measure import ROOT
-
-FIRST_RELEASE = "72d2195"
 TORCH = "torch==2.13.0"
 LITDATA = "litdata==0.2.76"
 REQUIREMENTS = {
@@ -38,17 +31,3 @@ def python_of(name: str | None, work: Path) -> str:
         subprocess.run([python, "-m", "pip", "uninstall", "-qq", "-y", "torchvision"], check=True)
         stamp.write_text(wanted)
     return str(python)
-
-
-def first_release(work: Path) -> dict[str, str]:
-    """The environment variables under which our own interpreter imports the first release's two packages."""
-
-    def unpack(folder: Path) -> None:
-        command = ["git", "archive", FIRST_RELEASE, "wdsprep", "train_io"]
-        archive = subprocess.run(command, cwd=ROOT, check=True, stdout=subprocess.PIPE).stdout
-        with tarfile.open(fileobj=io.BytesIO(archive)) as files:
-            files.extractall(folder, filter="data")
-        compileall.compile_dir(folder, quiet=1)
-
-    folder = built(work / f"release-{FIRST_RELEASE}", unpack)
-    return {"PYTHONPATH": f"{folder}:{ROOT}", "PYTHONSAFEPATH": "1", "WDSPREP_CACHE": str(work / "release-cache")}

@@ -140,13 +140,15 @@ def scale(bench: Bench, repeats: int, results: Results) -> None:
 
 
 def huge_files(bench: Bench, repeats: int, results: Results) -> None:
-    """Memory when ten times the corpus is one gzip file, one Parquet row group, or one document."""
+    """Ten times the corpus as one gzip file, one Parquet row group or one document, against many plain files."""
     bench.warm_up()
-    writes = {
-        f"wdsprep, {name}": functools.partial(bench.write, path, PACKED) for name, path in huge_inputs(bench).items()
-    }
+    inputs = {"many plain files": bench.large_text, **huge_inputs(bench)}
+    writes = {f"wdsprep, {name}": functools.partial(bench.write, path, PACKED) for name, path in inputs.items()}
     runs = _compare(writes, repeats)
-    results.table(f"Write {size_of(bench.large_text)} from one file, packed 2,048", runs)
+    seconds = results.table(f"Write {size_of(bench.large_text)} from one file, packed 2,048", runs)
+    many, *single = runs
+    for name in single:
+        results.note(f"{name}, against many plain files: {seconds[many] / seconds[name]:.2f}x")
     for name, each in runs.items():
         results.at_most(f"the largest process of {name}", max(run.process_bytes for run in each) / 1e9, 2, " GB")
 

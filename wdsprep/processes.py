@@ -33,12 +33,6 @@ def has_gpu_driver() -> bool:
     return b"/libcuda.so" in Path("/proc/self/maps").read_bytes()
 
 
-def can_fork_a_map() -> bool:
-    """For a process that has run one. A fork hangs in its first parallel step once torch's threads have run."""
-    torch = sys.modules.get("torch")
-    return not has_gpu_driver() and (torch is None or torch.get_num_threads() == 1)
-
-
 class _ProcessWithoutScript(SpawnProcess):
     """Python would run the user's script again in it, and one without a main guard would start the write again."""
 

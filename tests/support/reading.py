@@ -4,7 +4,7 @@ from collections import Counter
 from dataclasses import dataclass, field
 
 from wdsprep.recipe.schema import Recipe
-from wdsprep.sources import cut_into_parts, find_inputs, read_documents
+from wdsprep.sources import divide_into_parts, find_inputs, read_documents
 
 
 def recipe_for(source, **settings):
@@ -35,7 +35,7 @@ def read(files=None, *, size=1 << 30, download=True, recipe=None, **source):
     recipe = recipe_for(source | ({"files": files} if files else {}), **(recipe or {}))
     result = Result()
     for file in find_inputs(recipe, download=download)["s"].files:
-        for part in cut_into_parts(recipe.sources["s"], file, size):
+        for part in divide_into_parts(recipe.sources["s"], file, size):
             for documents in read_documents(recipe, "s", part):
                 for key, texts in documents.texts.items():
                     assert (str(texts.type), texts.null_count, len(texts)) == ("large_string", 0, documents.count)

@@ -26,10 +26,12 @@ WORDS = ["naïve", "東京", "under,", "and.", "thousand\n", "it's", "12", "Seve
 def shrink(set_attribute):
     """Make a few hundred rows take many units, spills, merge levels and buckets."""
     from wdsprep.execution import exchange
+    from wdsprep.sources import limits
     from wdsprep.stages import units
     from wdsprep.storage import spill
 
     set_attribute(spill, "GRID_BITS", 2)
+    set_attribute(limits, "READ_BYTES", 4000)
     set_attribute(units, "MIN_UNIT_BYTES", 4000)
     set_attribute(exchange, "SPILL_BYTES", 8000)
     set_attribute(exchange, "BUCKET_BYTES", 6000)

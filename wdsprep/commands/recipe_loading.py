@@ -1,6 +1,6 @@
 """A recipe from a file or a dict, with the command line's edits applied and its paths made absolute."""
 
-import codecs
+import json
 import os
 import re
 from collections.abc import Mapping
@@ -85,7 +85,7 @@ def _read(path: Path, place: str) -> str:
     if len(data) > MAX_RECIPE_BYTES:
         raise RecipeError(f"{place} is over the {MAX_RECIPE_BYTES:,} bytes that a recipe may have. Is it a data file?")
     try:
-        return data.decode("utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig")
+        return data.decode(json.detect_encoding(data))
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
         raise RecipeError(f"{place}:{line}: this is not UTF-8 text. Save the recipe as UTF-8.") from error

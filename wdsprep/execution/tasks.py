@@ -1,13 +1,14 @@
 """Run tasks on an engine, and remember the finished ones, so that a rerun repeats only the rest."""
 
+import contextlib
 import functools
 import queue
 import typing
 from collections import deque
 from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import msgspec
 from tqdm import tqdm
@@ -15,7 +16,6 @@ from tqdm import tqdm
 from train_io.format.checksums import file_checksum
 from wdsprep.console import progress
 from wdsprep.execution.engine import Call, Engine, Need
-from wdsprep.execution.forks import offer_cores
 from wdsprep.execution.job import Job
 from wdsprep.execution.side_file_lists import save_noted
 from wdsprep.storage.folder import Folder
@@ -72,8 +72,20 @@ def _decoder(function: Callable[..., Result]) -> Callable[[bytes], Any]:
 
 @dataclass
 class _Pending:
-    task: Task
+    task: Task | None  # None where drawing the next task failed.
     outcome: Any = None  # A result, or an error.
+
+
+@dataclass(frozen=True)
+class Started(Generic[R]):
+    """A task that runs beside those of `Runner.each`."""
+
+    future: Future[bytes] | None  # None if an earlier run finished it.
+    result: Callable[[], R]  # It waits for the task, and raises its error.
+
+    def wait(self, seconds: float) -> bool:
+        """Whether it has ended by then."""
+        return self.future is None or bool(wait([self.future], seconds).done)
 
 
 class Runner:
@@ -112,6 +124,16 @@ class Runner:
         """Whether an earlier run left its result, so that `each` will not run it."""
         return self._earlier(task, _decoder(function)) is not None
 
+    def start(self, function: Callable[..., R], task: Task) -> Started[R]:
+        """For a task whose files are of use before it ends."""
+        decode = _decoder(function)
+        if (earlier := self._earlier(task, decode)) is not None:
+            self.reused += 1
+            return Started(None, lambda: earlier)
+        self.ran += 1
+        future = self._engine.submit(functools.partial(_run, function, task), "cpu")
+        return Started(future, lambda: decode(self._engine.result(future)))
+
     def each(
         self,
         function: Callable[..., R],
@@ -119,13 +141,14 @@ class Runner:
         bar: tqdm | None = None,
         need: Need = "cpu",
         speculative: bool = False,
-        meter: Callable[[], int] | None = None,
         still_valid: Callable[[R], bool] | None = None,
     ) -> Iterator[tuple[T, R]]:
-        """Each task and its result, in order.
+        """Each task and its result, in the order of `tasks`.
 
-        If `speculative`, the caller may stop early: little is run ahead, and an error waits for its task's turn.
-        `meter` tells the work that has been done, that of unfinished tasks included.
+        Say tasks 0 to 3 have two slots, and an earlier run finished task 1. Then 0 and 2 start. If 2 ends first, 3
+        takes its slot, and the results of 1 and 2 wait in `pending` until that of 0 has been yielded.
+
+        If `speculative`, the caller may stop early: little is run ahead, and an error waits for its turn.
         `tasks` may be drawn from another `each`: results and new tasks take turns, so neither holds up the other.
         """
         decode = _decoder(function)
@@ -134,26 +157,47 @@ class Runner:
         running: dict[Future[bytes], _Pending] = {}
         ended: queue.SimpleQueue[Future[bytes]] = queue.SimpleQueue()
 
-        finished = skipped = 0
-
-        def show_progress() -> None:
-            if bar is not None:
-                under_way = finished + sum(entry.task.work() for entry in running.values())
-                done = min(skipped + meter(), under_way) if meter else 0
-                bar.update(max(0, max(done, finished) - bar.n))
-
-        def collect(future: Future[bytes]) -> None:
-            nonlocal finished
-            entry = running.pop(future)
+        @contextlib.contextmanager
+        def failing_in_turn(entry: _Pending) -> Iterator[None]:
             try:
-                entry.outcome = decode(self._engine.result(future))
-                self.ran += 1
+                yield
             except Exception as error:
                 if not speculative:
                     raise
                 entry.outcome = error
-            finished += entry.task.work()
-            show_progress()
+
+        def show_progress(task: Task | None) -> None:
+            if bar is not None:
+                bar.update(0 if task is None else task.work())
+
+        def start_next() -> bool:
+            """False if there is none."""
+            entry = _Pending(None)
+            with failing_in_turn(entry):
+                entry.task = next(tasks, None)
+                if entry.task is None:
+                    return False
+                reuse_or_submit(entry, entry.task)
+            pending.append(entry)
+            return True
+
+        def reuse_or_submit(entry: _Pending, task: Task) -> None:
+            earlier = self._earlier(task, decode)
+            if earlier is not None and (still_valid is None or still_valid(earlier)):
+                self.reused += 1
+                entry.outcome = earlier
+                show_progress(task)
+                return
+            future = self._engine.submit(functools.partial(_run, function, task), need)
+            running[future] = entry
+            future.add_done_callback(ended.put)
+
+        def collect(future: Future[bytes]) -> None:
+            entry = running.pop(future)
+            with failing_in_turn(entry):
+                entry.outcome = decode(self._engine.result(future))
+                self.ran += 1
+            show_progress(entry.task)
 
         def first_is_ready() -> bool:
             return bool(pending) and pending[0].outcome is not None
@@ -168,29 +212,15 @@ class Runner:
                 yield typing.cast(T, entry.task), entry.outcome
             slots = self._engine.slots(need)
             has_room = len(running) < slots and len(pending) < (slots if speculative else _MAX_AHEAD)
-            if has_room and (task := next(tasks, None)) is not None:
-                pending.append(entry := _Pending(task))
-                earlier = self._earlier(task, decode)
-                if earlier is not None and (still_valid is None or still_valid(earlier)):
-                    self.reused += 1
-                    entry.outcome = earlier
-                    finished, skipped = finished + task.work(), skipped + task.work()
-                else:
-                    if need == "cpu":
-                        offer_cores(1)  # The last offer was for other tasks, perhaps those of another write.
-                    future = self._engine.submit(functools.partial(_run, function, task), need)
-                    running[future] = entry
-                    future.add_done_callback(ended.put)
-            elif not first_is_ready():
-                show_progress()
-                if not running:
-                    return
-                if need == "cpu":
-                    offer_cores(max(1, self.cores() // len(running)))
-                try:
-                    future = ended.get(timeout=1)
-                except queue.Empty:
-                    continue
+            if (has_room and start_next()) or first_is_ready():
+                continue
+            if not running:
+                return
+            try:
+                future = ended.get(timeout=1)  # Then it asks again for the slots, which a cluster may have added.
+            except queue.Empty:
+                show_progress(None)
+            else:
                 collect(future)
 
     def _earlier(self, task: Task, decode: Callable[[bytes], Any]) -> Any:

@@ -1,12 +1,11 @@
 """From a recipe's sources to the texts of their documents. docs/sources.md is the manual.
 
-`find_inputs` lists each source's files, `cut_into_parts` divides a file into parts that can be read alone, and
+`find_inputs` lists each source's files, `divide_into_parts` gives the parts of a file that can be read alone, and
 `read_documents`, `read_text` or `read_tokens` reads a part.
 """
 
-from wdsprep.sources.batches import read_documents
-from wdsprep.sources.formats.long_text import read_text
-from wdsprep.sources.formats.parts import cut_into_parts
+from wdsprep.sources.documents import read_documents
+from wdsprep.sources.formats.parts import divide_into_parts, read_text
 from wdsprep.sources.formats.tokens import read_tokens
 from wdsprep.sources.inputs import find_inputs
 from wdsprep.sources.types import Documents, InputFile, Inputs, Part
@@ -16,7 +15,7 @@ __all__ = [
     "InputFile",
     "Inputs",
     "Part",
-    "cut_into_parts",
+    "divide_into_parts",
     "find_inputs",
     "read_documents",
     "read_text",

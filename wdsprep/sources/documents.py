@@ -1,11 +1,16 @@
-"""From a file's rows to documents."""
+"""From parts of files to batches of documents, through the map function and the templates.
+
+Each call of Arrow, NumPy or a tokenizer costs as much as a small file's rows do. So neighbouring rows are joined up to
+the size of a batch, whichever files they are from. The batches follow from the parts alone.
+"""
 
 import functools
 from bisect import bisect_right
-from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
-from itertools import accumulate
+from itertools import accumulate, chain
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
@@ -13,14 +18,51 @@ import pyarrow as pa
 from wdsprep.errors import WdsprepError
 from wdsprep.images.found import FoundImage
 from wdsprep.recipe.schema import Recipe
+from wdsprep.sources import limits
+from wdsprep.sources.formats.parts import read_rows
 from wdsprep.sources.formats.tars import refuse_passed_on, unread_members
-from wdsprep.sources.render.columns import absent_paths, require_columns
+from wdsprep.sources.render.columns import absent_paths, require_columns, true_names
 from wdsprep.sources.render.images import images_of
 from wdsprep.sources.render.mapping import apply_map, load_map
 from wdsprep.sources.render.rendering import render
-from wdsprep.sources.render.templates import chat_columns, optional_paths, own_templates, parse_templates, used_paths
+from wdsprep.sources.render.templates import (
+    chat_columns,
+    marked_paths,
+    optional_paths,
+    own_templates,
+    parse_templates,
+    used_paths,
+)
 from wdsprep.sources.rows import RowBatch
-from wdsprep.sources.types import Documents, InputFile
+from wdsprep.sources.types import Documents, InputFile, Part
+from wdsprep.storage.folder import Folder
+
+
+def read_documents(
+    recipe: Recipe,
+    name: str,
+    *parts: Part,
+    scratch: Folder | None = None,
+    trial: bool = False,
+    any_text: bool = False,
+) -> Iterator[Documents]:
+    """The documents of some parts of the source `name`, a batch at a time. A `trial`'s batches start small.
+
+    `scratch` holds the parts that were cut from their file. `any_text` is as for `Converter`.
+    Under `on_error: fail`, the rows before a bad one still arrive, so a reader that stops there never meets the error.
+    """
+    batcher = _Batcher(recipe, name, scratch, trial, any_text)
+    try:
+        for part in parts:
+            yield from batcher.add(part)
+    except WdsprepError:
+        yield from batcher.finish_batch()
+        raise
+    yield from batcher.finish_batch()
+
+
+class FatalRowError(WdsprepError):
+    """A bad row under `on_error: fail`. Unlike a fault of the store, it comes at the same place in every run."""
 
 
 class Converter:
@@ -67,19 +109,13 @@ class Converter:
             require_columns(self._recipe, self._name, file, self._true_names)
         return True
 
-    def rendered(self, mapped: RowBatch) -> Documents | None:
-        """None if a bad row must end the run."""
-        rows = replace(mapped, faults=dict(mapped.faults))
-        documents = self._render(rows)
-        return None if rows.faults and self._source.on_error == "fail" else documents
-
     def up_to_bad_row(self, mapped: RowBatch) -> Iterator[Documents]:
         """The documents, or under `on_error: fail` those before the first bad row, and then its error."""
         documents = self._render(mapped)
         if mapped.faults and self._source.on_error == "fail":
             if first_bad := min(mapped.faults):
                 yield self._render(mapped.slice(0, first_bad))
-            raise WdsprepError(
+            raise FatalRowError(
                 f"{mapped.locate(first_bad)}: {mapped.faults[first_bad]}.\n"
                 f"To drop and count such rows, add on_error: skip to sources.{self._name}."
             )
@@ -98,32 +134,93 @@ class Converter:
         return {key: found[template.text] for key, template in self._images.items()}
 
 
-def joined(pieces: list[Documents]) -> Documents:
-    if len(pieces) == 1:
-        return pieces[0]
-    starts = list(accumulate((piece.count for piece in pieces), initial=0))
-    return Documents(
-        starts[-1],
-        {key: pa.concat_arrays([piece.texts[key] for piece in pieces]) for key in pieces[0].texts},
-        joined_locator([piece.locate for piece in pieces], starts),
-        {key: [chat for piece in pieces for chat in piece.chats[key]] for key in pieces[0].chats},
-        sum((piece.dropped for piece in pieces), Counter()),
-        [line for piece in pieces for line in piece.bad_rows],
-        sum((piece.blanks for piece in pieces), Counter()),
-        Counter({path: sum(piece.filled[path] for piece in pieces) for path in pieces[0].filled}),
-        sum((piece.findings for piece in pieces), Counter()),
-        batch_ends=[start + end for start, piece in zip(starts, pieces, strict=False) for end in piece.batch_ends],
-        images={key: [image for piece in pieces for image in piece.images[key]] for key in pieces[0].images},
-        empty_rows=sum(piece.empty_rows for piece in pieces),
-        names_files=any(piece.names_files for piece in pieces),
-    )
+class _Batcher:
+    """Holds mapped rows until they fill a batch, or the next ones have other columns."""
+
+    def __init__(self, recipe: Recipe, name: str, scratch: Folder | None, trial: bool, any_text: bool) -> None:
+        self._recipe, self._name, self._source, self._scratch = recipe, name, recipe.sources[name], scratch
+        self._new_converter = functools.lru_cache(1)(functools.partial(Converter, recipe, name, any_text=any_text))
+        self._has_marks = bool(marked_paths(recipe, name))
+        # A trial may run before the workers fork, when Arrow must start no thread. A chat's other columns matter too.
+        self._may_use_arrow = not trial and not self._source.messages
+        # A map can make rows of any size, and a short line can name a large image.
+        self._most_bytes = limits.MAP_BATCH_BYTES if self._source.map else limits.BATCH_BYTES
+        self._full_rows = limits.IMAGE_BATCH_ROWS if recipe.image_templates else limits.BATCH_ROWS
+        self._most_rows = min(limits.FIRST_TRIAL_ROWS, self._full_rows) if trial else self._full_rows
+        self._held: list[RowBatch] = []
+        self._held_rows = self._held_bytes = 0
+        self._held_kind: tuple[Converter, object]  # Their converter and their columns.
+
+    def add(self, part: Part) -> Iterator[Documents]:
+        """Yields the batches that the part's rows complete."""
+        converter = self._converter_for(part)
+        # The first part vouches for its file's columns, so that the verdict does not depend on the cuts.
+        has_columns = not part.starts_file
+        for rows in read_rows(self._source, part, converter.needed_paths, self._scratch, self._may_use_arrow):
+            start = 0
+            while start < rows.count:
+                mapped = converter.mapped(rows.slice(start, start + self._most_rows - self._held_rows))
+                start += mapped.count
+                has_columns = has_columns or converter.check_columns(mapped, part.file)
+                yield from self._hold(converter, mapped)
+
+    def _converter_for(self, part: Part) -> Converter:
+        named = part.true_names
+        if named is None:
+            named = tuple(true_names(self._recipe, self._name, part.file)) if self._has_marks else ()
+        return self._new_converter(named, part.file if self._recipe.image_templates else None)
+
+    def _hold(self, converter: Converter, rows: RowBatch) -> Iterator[Documents]:
+        kind = converter, _columns_of(rows)
+        if self._held and kind != self._held_kind:
+            yield from self.finish_batch()
+        self._held_kind = kind
+        self._held.append(rows)
+        self._held_rows += rows.count
+        self._held_bytes += rows.nbytes
+        if self._held_rows >= self._most_rows or self._held_bytes >= self._most_bytes:
+            yield from self.finish_batch()
+
+    def finish_batch(self) -> Iterator[Documents]:
+        if not self._held:
+            return
+        held, (converter, _) = self._held, self._held_kind
+        self._held, self._held_rows, self._held_bytes = [], 0, 0
+        self._most_rows = min(2 * self._most_rows, self._full_rows)
+        with suppress(pa.ArrowException):  # As when the files' dictionaries are too many for one index type.
+            held = [_joined(held)]
+        for rows in held:
+            yield from converter.up_to_bad_row(rows)
 
 
-def joined_locator(locators: Sequence[Callable[[int], str]], starts: Sequence[int]) -> Callable[[int], str]:
-    """For the rows of several pieces, which start at `starts`."""
+def _columns_of(rows: RowBatch) -> tuple[bool, list[tuple[str, pa.DataType]]] | None:
+    if isinstance(rows.data, list):
+        return None
+    return rows.has_unread_columns, [(name, column.type) for name, column in rows.data.items()]
 
-    def locate(row: int) -> str:
-        index = bisect_right(starts, row) - 1
-        return locators[index](row - starts[index])
 
-    return locate
+def _joined(batches: list[RowBatch]) -> RowBatch:
+    """They must have the same columns."""
+    first = batches[0]
+    if len(batches) == 1:
+        return first
+    starts = list(accumulate((rows.count for rows in batches), initial=0))
+    all_data: list[Any] = [rows.data for rows in batches]
+    if isinstance(first.data, dict):
+        data: Any = {name: pa.concat_arrays([columns[name] for columns in all_data]) for name in first.data}
+    else:
+        data = list(chain.from_iterable(all_data))
+    locate = functools.partial(_locate_among, [rows.locate for rows in batches], starts)
+    joined = RowBatch(data, starts[-1], locate, has_unread_columns=first.has_unread_columns)
+    joined.empty_before_map = None if first.empty_before_map is None else set()
+    for start, rows in zip(starts, batches, strict=False):
+        joined.faults.update((start + row, fault) for row, fault in rows.faults.items())
+        joined.drop_reasons.update((start + row, reason) for row, reason in rows.drop_reasons.items())
+        if joined.empty_before_map is not None:
+            joined.empty_before_map.update(start + row for row in rows.empty_before_map or ())
+    return joined
+
+
+def _locate_among(locators: Sequence[Callable[[int], str]], starts: Sequence[int], row: int) -> str:
+    index = bisect_right(starts, row) - 1
+    return locators[index](row - starts[index])

@@ -66,53 +66,52 @@ class RowBatch:
         )
 
 
-class RawLines(NamedTuple):
-    text: bytes
-    locate: Callable[[int], str]  # From a line's number, counted from their first and on through later blocks.
+@dataclass(frozen=True)
+class Locator:
+    """From a row's index in its batch to its place in the file.
+
+    >>> Locator("a.parquet", range(11, 21), "row ")(2)
+    'a.parquet:row 13'
+    """
+
+    file_name: str
+    places: Sequence[Any]  # Each row's line or number, or a text such as "sample 7".
+    label: str = ""
+    count_earlier: Callable[[], int] = int  # Lines or rows before the part. Slow, so it waits until a message needs it.
+
+    def __call__(self, row: int) -> str:
+        place = self.places[row]
+        return f"{self.file_name}:{self.label}{self.count_earlier() + place if isinstance(place, int) else place}"
 
 
-class Unparsed(NamedTuple):
-    """Whole rows that have been cut from a file. They pickle, so that another process can parse them."""
+class Lines(NamedTuple):
+    """Consecutive lines of a file that are not parsed yet."""
 
-    parse: Callable[[], RowBatch]
-    lines: int  # There are at most so many rows.
-    nbytes: int
-    raw: RawLines | None = None  # In a format with a row a line.
+    text: bytes | None  # UTF-8, where each ends in "\n". None for one line that is over the limit.
+    locate: Locator
 
-
-Block = RowBatch | Unparsed
-
-
-def parsed(block: Block) -> RowBatch:
-    return block.parse() if isinstance(block, Unparsed) else block
-
-
-def locator(file_name: str, places: Sequence[int | str]) -> Callable[[int], str]:
-    """For rows with these places in the file. It pickles."""
-    return functools.partial(_place, file_name, places)
+    @property
+    def nbytes(self) -> int:
+        return limits.ROW_BYTES if self.text is None else len(self.text)
 
 
 def _place_after(start: int, locate: Callable[[int], str], row: int) -> str:
     return locate(start + row)
 
 
-def _place(file_name: str, places: Sequence[int | str], row: int) -> str:
-    return f"{file_name}:{places[row]}"
-
-
-def in_batches(found: Iterable[FoundRow], file_name: str, block_bytes: int | None = None) -> Iterator[RowBatch]:
+def in_batches(found: Iterable[FoundRow], file_name: str, batch_bytes: int | None = None) -> Iterator[RowBatch]:
     """For a reader that finds one row at a time. The rows before an error still arrive: a trial may need no more."""
 
     def batch(held: list[FoundRow], nbytes: int) -> RowBatch:
         places = [place for _, place, _ in held]
-        return RowBatch.from_rows([row for row, _, _ in held], locator(file_name, places), nbytes)
+        return RowBatch.from_rows([row for row, _, _ in held], Locator(file_name, places), nbytes)
 
     held, nbytes = [], 0
     try:
         for row in found:
             held.append(row)
             nbytes += row[2]
-            if nbytes >= (block_bytes or limits.BLOCK_BYTES):
+            if nbytes >= (batch_bytes or limits.READ_BYTES):
                 yield batch(held, nbytes)
                 held, nbytes = [], 0
     except WdsprepError:

@@ -5,7 +5,6 @@ from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from wdsprep.counts import Finding
@@ -34,6 +33,17 @@ class Part:
     # Its file is a single document too long to hold, which `read_text` or `read_tokens` streams.
     long: bool = False
     true_names: tuple[str, ...] | None = None  # Those of its file, where they were found once for all its parts.
+    # Where a cut task has copied its rows out of that stretch: its file in scratch, and how many it cut before.
+    stored_as: str | None = None
+    number: int = 0
+
+    @property
+    def is_whole(self) -> bool:
+        return (self.start, self.end) == (0, self.file.size)
+
+    @property
+    def starts_file(self) -> bool:
+        return self.start == self.number == 0
 
     @classmethod
     def whole(cls, file: InputFile, *, long: bool = False) -> "Part":
@@ -51,7 +61,7 @@ class Inputs:
 
 @dataclass
 class Documents:
-    """Consecutive rows of a part, after `map`, `clean`, the templates and `max_chars`."""
+    """A batch of rows, after `map`, `clean`, the templates and `max_chars`."""
 
     count: int  # Rows kept. Rows read are these and the dropped.
     texts: dict[str, pa.LargeStringArray]  # By the keys of `Recipe.templates_of`: valid UTF-8, and no nulls.
@@ -63,8 +73,6 @@ class Documents:
     blanks: Counter[str] = field(default_factory=Counter)  # By column path: the rows that its blanks dropped.
     filled: Counter[str] = field(default_factory=Counter)  # By a path that may be blank: the rows that have a value.
     findings: Counter[Finding] = field(default_factory=Counter)
-    kept_rows: np.ndarray | None = None  # Their numbers among the rows that were rendered together.
-    batch_ends: list[int] = field(default_factory=list)  # After so many of them a batch ends. See batches.py.
     images: dict[str, list[FoundImage]] = field(default_factory=dict)  # By the keys of `Recipe.image_templates`.
     empty_rows: int = 0  # As `Tally` counts them.
     names_files: bool = False  # Some row, kept or not, gives the path of an image.

@@ -30,9 +30,8 @@ from wdsprep.records import KeyedRecords, TokenColumns
 from wdsprep.sources import Part, read_text, read_tokens
 from wdsprep.stages.intake import RecordSpill
 from wdsprep.stages.places import ROW_BITS
-from wdsprep.stages.read_parts import Batches
 from wdsprep.stages.read_task import ReadResult, ReadTask
-from wdsprep.tokenizing.backend import Backend
+from wdsprep.storage.folder import Folder
 from wdsprep.tokenizing.seams import UnbrokenTextError, encode_pieces, up_to_seam
 
 _TOKENS_A_PIECE = 1 << 20
@@ -92,11 +91,11 @@ def _measured_without_ids(job: Job, task: MeasureTask) -> Measures:
             hasher.update(np.ascontiguousarray(read_tokens(source, part)).data)
         return Measures(hasher.digest())
     seen = stripped = 0  # Characters since the first that is no space, and up to the last such.
-    for chunk in text_of(source, task.unit.parts):
-        hasher.update(chunk.encode())
-        chunk = chunk if seen else chunk.lstrip()
-        stripped = seen + len(chunk.rstrip()) if chunk.strip() else stripped
-        seen += len(chunk)
+    for text in text_of(source, task.unit.parts):
+        hasher.update(text.encode())
+        text = text if seen else text.lstrip()
+        stripped = seen + len(text.rstrip()) if text.strip() else stripped
+        seen += len(text)
         if not recipe.needs_digests and stripped >= max(1, recipe.filter.min_chars):
             return Measures()
     if stripped < max(1, recipe.filter.min_chars):
@@ -126,17 +125,18 @@ class _LongDocumentTask(ReadTask, frozen=True, kw_only=True):
     def starts_document(self) -> bool:
         return self.number == self.first_unit
 
-    def batches(self, spec: RowSpec, backend: Backend | None, result: ReadResult) -> Generator[Batches, None, None]:
+    def records(
+        self, shaper: Shaper, scratch: Folder | None, result: ReadResult
+    ) -> Generator[KeyedRecords, None, None]:
         result.tally.read = 1 if self.starts_document else 0
         result.drop_reason = self.measures.drop_reason
         if result.drop_reason:
             return
         try:
-            for records in self._records(Shaper(spec, backend, self.source, result.tally), result):
-                yield Batches(records, [len(records)])
+            yield from self._records(shaper, result)
         except UnbrokenTextError as error:
             problem = printable(redact(f"{self.parts[0].file.url}: {error}"))
-            if spec.recipe.sources[self.source].on_error == "fail":
+            if shaper.source.on_error == "fail":
                 raise bad_row_error(problem) from None
             result.tally.list_bad_rows([problem])
             result.drop_reason = "bad_row"
@@ -169,14 +169,14 @@ class _LongDocumentTask(ReadTask, frozen=True, kw_only=True):
 
         previous_units_end = "" if self.starts_document else text_up_to_seam(first.start)
         own_end = "" if self.ends_document else text_up_to_seam(self.parts[-1].end)
-        chunks = _without_start(len(previous_units_end), chain(text_of(source, self.parts), [own_end]))
+        texts = _without_start(len(previous_units_end), chain(text_of(source, self.parts), [own_end]))
         checks = TextChecks(backend, shaper.tally)
 
         def encode(pieces: Ragged) -> Ragged:
             checks.check_plain(pieces)
             return backend.encode(pieces)
 
-        yield from encode_pieces(encode, backend.probe, chunks, previous_units_end)
+        yield from encode_pieces(encode, backend.probe, texts, previous_units_end)
 
 
 class ReadTruncatedTask(_LongDocumentTask, frozen=True):
@@ -256,17 +256,17 @@ def _without_own_specials(pieces: Iterable[np.ndarray], prefix: list[int], suffi
 
 def text_of(source: Source, parts: list[Part]) -> Iterator[str]:
     room = source.max_chars
-    for chunk in chain.from_iterable(read_text(source, part) for part in parts):
-        yield chunk[:room]
+    for text in chain.from_iterable(read_text(source, part) for part in parts):
+        yield text[:room]
         if room is not None:
-            room -= len(chunk)
+            room -= len(text)
             if room <= 0:
                 return
 
 
-def _without_start(count: int, chunks: Iterable[str]) -> Iterator[str]:
-    for chunk in chunks:
-        yield chunk[count:]
-        count = max(0, count - len(chunk))
+def _without_start(count: int, texts: Iterable[str]) -> Iterator[str]:
+    for text in texts:
+        yield text[count:]
+        count = max(0, count - len(text))
     if count:  # The next unit starts before this one does, so both would hold the text between.
         raise UnbrokenTextError("the text has too few breaks between words to be cut")

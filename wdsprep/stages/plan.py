@@ -14,16 +14,18 @@ from wdsprep.fields.number import NumberField
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.schema import Recipe
-from wdsprep.sources import Inputs, Part, find_inputs, read_documents
-from wdsprep.sources.class_names import class_names
+from wdsprep.sources import InputFile, Inputs, Part, find_inputs, read_documents
+from wdsprep.sources.inputs import class_names
 from wdsprep.sources.render.mapping import apart_if_mapped
 from wdsprep.stages.compare.earlier import find_earlier
+from wdsprep.stages.units import input_bytes, is_worth_cutting
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.output import read_ledger
 from wdsprep.storage.spill import GRID_BITS
 
 _WORTH_CACHING_BYTES = 2 * 10**9
 _COMPRESSED = (".gz", ".zst", ".bz2", ".xz", ".parquet")
+_UNDIVIDED = (".gz", ".zst", ".bz2", ".xz", ".csv", ".tsv", ".tar")
 _TABLES = (".parquet", ".arrow")
 _TEXT_BYTES_A_TOKEN = 3.3
 
@@ -131,11 +133,29 @@ def fingerprint(spec: RowSpec, inputs: Mapping[str, Inputs]) -> str:
 
 def scratch_bytes(spec: RowSpec, inputs: Mapping[str, Inputs]) -> float:
     """About how much room the scratch files of a write without a limit take."""
+    return max(_record_bytes(spec, inputs), _largest_cut_bytes(spec.recipe, inputs))
+
+
+def _largest_cut_bytes(recipe: Recipe, inputs: Mapping[str, Inputs]) -> int:
+    """With one worker, all its parts are stored before the first is read."""
+    all_bytes, sizes = input_bytes(inputs), [0]
+    for name, found in inputs.items():
+        for file in found.files:
+            if file.url.lower().endswith(_UNDIVIDED) and is_worth_cutting(recipe.sources[name], file.size, all_bytes):
+                sizes.append(_unpacked_bytes(file))
+    return max(sizes)
+
+
+def _unpacked_bytes(file: InputFile) -> int:
+    return file.size * (3 if file.url.lower().endswith(_COMPRESSED) else 1)
+
+
+def _record_bytes(spec: RowSpec, inputs: Mapping[str, Inputs]) -> float:
     if spec.recipe.image_templates:  # Most of the input is pixels, and only those in a table are sure to be stored.
         return sum(file.size for found in inputs.values() for file in found.files if file.url.endswith(_TABLES))
     tokens = 0.0
     for name, found in inputs.items():
-        unpacked = sum(file.size * (3 if file.url.lower().endswith(_COMPRESSED) else 1) for file in found.files)
+        unpacked = sum(map(_unpacked_bytes, found.files))
         tokens += unpacked / (2 if spec.recipe.sources[name].tokens else _TEXT_BYTES_A_TOKEN)
     spilled = tokens * spec.tokens.column_dtype.itemsize
     needs_merging = spilled > exchange.MAX_BUCKET_BYTES << GRID_BITS

@@ -8,10 +8,10 @@ from tqdm import tqdm
 
 from wdsprep.console import progress
 from wdsprep.counts import Tally
+from wdsprep.errors import WdsprepError
 from wdsprep.execution.tasks import Runner
 from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.sources import Inputs
-from wdsprep.sources.meter import bytes_read
 from wdsprep.stages.intake import Intake, LongDocument
 from wdsprep.stages.read_task import ReadResult, ReadTask, read
 from wdsprep.stages.stops import problems_of
@@ -40,12 +40,15 @@ class _ReadStage:
         self._unsettled: list[ReadResult] = []  # Of a long document, which a later unit may yet drop.
 
     def read_everything(self, bar: tqdm) -> None:
-        start, current = bytes_read(), next(iter(self.intake.tallies))
-        for task, result in self._runner.each(read, self._all_tasks(), bar, meter=lambda: bytes_read() - start):
+        current = next(iter(self.intake.tallies))
+        for task, result in self._runner.each(read, self._all_tasks(), bar):
             if task.source != current:
                 self.check(current)
                 current = task.source
             self._add(task, result)
+            # Not under a limit, where a higher quota may need the same parts again.
+            self._runner.release([part.stored_as for part in task.parts if part.stored_as])
+        bar.update(input_bytes(self.intake.inputs) - bar.n)  # The sizes of cut parts are only estimates.
         self.check(current)
 
     def check(self, name: str) -> None:
@@ -80,6 +83,8 @@ class _ReadStage:
                 self._settle(task)
                 self._units.go_on_after(task)
                 return True
+            if result.error:
+                raise WdsprepError(result.error)
         self.intake.whole_sources[name] = self._units.end_source(name)
         return False
 

@@ -3,13 +3,12 @@
 from collections import defaultdict
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
 
-from train_io.ragged import Ragged
 from wdsprep.arrays import seeded_hash
 from wdsprep.counts import Tally
 from wdsprep.execution import exchange
@@ -18,14 +17,16 @@ from wdsprep.execution.side_file_lists import save_noted
 from wdsprep.execution.tasks import Result, Task
 from wdsprep.fields.own_text import OWN_PROMPTS, OWN_WORDS
 from wdsprep.fields.row_spec import RowSpec
+from wdsprep.fields.shaper import Shaper
 from wdsprep.recipe.schema import Recipe
 from wdsprep.recipe.values import TRAIN, VALIDATION
 from wdsprep.records import KeyedRecords, concat_columns
-from wdsprep.sources import Part
+from wdsprep.sources import Part, read_documents
+from wdsprep.sources.documents import FatalRowError
 from wdsprep.stages.compare import dedup
 from wdsprep.stages.intake import RecordSpill
 from wdsprep.stages.places import ROW_BITS, keys_of
-from wdsprep.stages.read_parts import Batches, read_parts
+from wdsprep.storage.folder import Folder
 from wdsprep.storage.spill import write_sorted
 from wdsprep.tokenizing.backend import Backend
 
@@ -35,6 +36,7 @@ class ReadResult(Result):
     tally: Tally = msgspec.field(default_factory=Tally)
     placed_documents: int = 0  # Of all splits, and before dedup.
     stopped_early: bool = False
+    error: str | None = None  # Of a bad row that ended it. That fails the write unless the rows before meet the quota.
     drop_reason: str | None = None  # Of the long document that the unit is a part of.
 
 
@@ -52,14 +54,18 @@ class ReadTask(Task, frozen=True, kw_only=True):
 
     def identity(self) -> Any:
         # Without URLs, which differ between runs if they are signed.
-        return self.source, self.number, self.file_number, [(part.start, part.end) for part in self.parts], self.quota
+        spans = [(part.start, part.end, part.stored_as) for part in self.parts]
+        return self.source, self.number, self.file_number, spans, self.quota
 
     def work(self) -> int:
         return sum(part.size for part in self.parts)
 
-    def batches(self, spec: RowSpec, backend: Backend | None, result: ReadResult) -> Generator[Batches, None, None]:
-        """Counts go to `result`."""
-        return read_parts(spec, backend, self.source, self.parts, result.tally, trial=bool(self.quota))
+    def records(
+        self, shaper: Shaper, scratch: Folder | None, result: ReadResult
+    ) -> Generator[KeyedRecords, None, None]:
+        """A batch at a time, and not yet with their places."""
+        batches = read_documents(shaper.recipe, self.source, *self.parts, scratch=scratch, trial=bool(self.quota))
+        yield from map(shaper.shape, batches)
 
     def document_starts(self, places: np.ndarray) -> np.ndarray:
         """For each record, the place at which its document starts."""
@@ -74,71 +80,39 @@ def read(job: Job, task: ReadTask) -> ReadResult:
     result = ReadResult()
     held: dict[str, list[KeyedRecords]] = defaultdict(list)
     held_bytes = 0
-    for batches in _placed_batches(job.spec, job.backend, task, result):
-        # The task spills after the very batch that fills it, so batches are taken apart only when one of them does.
-        fit_together = held_bytes + sum(map(batches.bytes_of, batches.by_split.values())) < exchange.SPILL_BYTES
-        for some in [batches] if fit_together else batches.one_by_one():
-            for split, records in some.by_split.items():
-                held[split].append(records)
-                held_bytes += some.bytes_of(records)
-                if held_bytes >= exchange.SPILL_BYTES:
-                    _spill(job, task, held, result)
-                    held_bytes = 0
+    try:
+        for split, records in records_by_split(job.spec, job.backend, task, result, job.scratch):
+            held[split].append(records)
+            held_bytes += sum(column.nbytes for name, column in records.to_columns().items() if name != "key")
+            if held_bytes >= exchange.SPILL_BYTES:
+                _spill(job, task, held, result)
+                held_bytes = 0
+    except FatalRowError as error:
+        if not task.quota:
+            raise
+        result.error = str(error)
     _spill(job, task, held, result)
     return result
 
 
 def records_by_split(
-    spec: RowSpec, backend: Backend | None, task: ReadTask, result: ReadResult
+    spec: RowSpec, backend: Backend | None, task: ReadTask, result: ReadResult, scratch: Folder | None = None
 ) -> Iterator[tuple[str, KeyedRecords]]:
     """The unit's records, some at a time and with their split, until the quota is met. Counts go to `result`."""
-    for batches in _placed_batches(spec, backend, task, result):
-        yield from batches.by_split.items()
-
-
-@dataclass
-class _PlacedBatches:
-    """Whole batches, whose records have their places and keys."""
-
-    by_split: dict[str, KeyedRecords]  # None is empty.
-    end_places: np.ndarray  # For each batch, the place after its last.
-
-    def bytes_of(self, records: KeyedRecords) -> int:
-        """What one split's records take as separate batches, in which each Ragged has one offset more than rows."""
-        columns = [column for name, column in records.to_columns().items() if name != "key"]
-        batch_count = np.count_nonzero(np.diff(np.searchsorted(records.place, self.end_places), prepend=0))
-        offset_bytes = sum(column.offsets.itemsize for column in columns if isinstance(column, Ragged))
-        return sum(column.nbytes for column in columns) + (int(batch_count) - 1) * offset_bytes
-
-    def one_by_one(self) -> Iterator["_PlacedBatches"]:
-        edges = {split: [0, *np.searchsorted(each.place, self.end_places)] for split, each in self.by_split.items()}
-        for batch in range(len(self.end_places)):
-            rows = {split: slice(*edges[split][batch : batch + 2]) for split in edges}
-            by_split = {split: records.select(rows[split]) for split, records in self.by_split.items()}
-            yield _PlacedBatches(_without_empty(by_split), self.end_places[batch : batch + 1])
-
-
-def _placed_batches(
-    spec: RowSpec, backend: Backend | None, task: ReadTask, result: ReadResult
-) -> Iterator[_PlacedBatches]:
     recipe, next_place, missing = spec.recipe, task.number << ROW_BITS, dict(task.quota or {})
-    with closing(task.batches(spec, backend, result)) as all_batches:
-        for unplaced, ends in all_batches:
+    shaper = Shaper(spec, backend, task.source, result.tally)
+    with closing(task.records(shaper, scratch, result)) as batches:
+        for unplaced in batches:
             placed = replace(unplaced, place=np.arange(next_place, next_place + len(unplaced), dtype=np.uint64))
-            result.placed_documents += int(placed.starts_document.sum())
-            by_split = _without_empty(_divide_into_splits(recipe, recipe.sources[task.source].into, placed))
-            for split, records in by_split.items():
-                by_split[split] = replace(records, key=keys_of(recipe, split, task.document_starts(records.place)))
-                missing[split] = missing.get(split, 0) - int(spec.mode.weights(records).sum())
-            yield _PlacedBatches(by_split, np.array(ends, np.uint64) + np.uint64(next_place))
             next_place += len(placed)
+            result.placed_documents += int(placed.starts_document.sum())
+            for split, records in _divide_into_splits(recipe, shaper.source.into, placed).items():
+                if len(records):
+                    missing[split] = missing.get(split, 0) - int(spec.mode.weights(records).sum())
+                    yield split, replace(records, key=keys_of(recipe, split, task.document_starts(records.place)))
             if task.quota and max(missing.values()) <= 0:
                 result.stopped_early = True
                 return
-
-
-def _without_empty(by_split: dict[str, KeyedRecords]) -> dict[str, KeyedRecords]:
-    return {split: records for split, records in by_split.items() if len(records)}
 
 
 def _divide_into_splits(recipe: Recipe, into: str, records: KeyedRecords) -> dict[str, KeyedRecords]:

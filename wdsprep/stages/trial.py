@@ -16,10 +16,10 @@ from wdsprep.errors import WdsprepError
 from wdsprep.execution.job import Job
 from wdsprep.execution.tasks import Result, Runner, Task
 from wdsprep.fields.row_spec import RowSpec
+from wdsprep.fields.shaper import Shaper
 from wdsprep.recipe.allow import Problem, stop_unless_allowed
 from wdsprep.recipe.schema import Recipe
-from wdsprep.sources import InputFile, Inputs, Part
-from wdsprep.stages.read_parts import read_parts
+from wdsprep.sources import InputFile, Inputs, Part, read_documents
 from wdsprep.stages.stops import is_certain, problems_of
 from wdsprep.stages.units import MAX_FILES_A_UNIT, input_bytes, parts_by_file
 from wdsprep.tokenizing.backend import Backend
@@ -89,12 +89,13 @@ def run_trial(job: Job, task: TrialTask) -> TrialResult:
 
 def trial_tally(spec: RowSpec, backend: Backend | None, task: TrialTask) -> Tally:
     """That of the first batch without a problem, or else of all that were read."""
-    recipe, counting, total = spec.recipe, Tally(), Tally()
+    recipe, shaper, total = spec.recipe, Shaper(spec, backend, task.source, Tally()), Tally()
     is_slow = recipe.sources[task.source].map or recipe.image_templates
-    batches = read_parts(spec, backend, task.source, task.parts, counting, trial=True)
-    with contextlib.suppress(WdsprepError), contextlib.closing(batches):  # The read stage meets errors in their order.
-        for _ in islice(batches, _SLOW_BATCHES if is_slow else _BATCHES):
-            tally = counting.take()
+    batches = read_documents(recipe, task.source, *task.parts, trial=True)
+    with contextlib.suppress(WdsprepError):  # The read stage meets errors in their order.
+        for documents in islice(batches, _SLOW_BATCHES if is_slow else _BATCHES):
+            shaper.shape(documents)
+            tally = shaper.tally.take()
             if tally.read > 1 and not problems_of(recipe, task.source, tally, is_sample=True):
                 return tally
             total.add(tally)

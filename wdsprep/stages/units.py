@@ -1,21 +1,25 @@
 """Units: the stretches of input that tasks read. They follow from the inputs, and never from the number of workers."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 from train_io.store.filesystems import is_local
 from wdsprep.errors import WdsprepError
 from wdsprep.execution.tasks import Runner
-from wdsprep.recipe.schema import Recipe
-from wdsprep.sources import InputFile, Inputs, Part, cut_into_parts
+from wdsprep.recipe.schema import Recipe, Source
+from wdsprep.sources import InputFile, Inputs, Part, divide_into_parts
 from wdsprep.sources.formats.sniffing import document_of
 from wdsprep.sources.render.columns import true_names
+from wdsprep.stages.cut import CutTask, Cutting
 from wdsprep.stages.long_documents import long_document_tasks, measured
 from wdsprep.stages.read_task import ReadTask
 
 MIN_UNIT_BYTES = 4 << 20
 MAX_UNIT_BYTES = 128 << 20
+MIN_SLOW_UNIT_BYTES = 256 << 10  # Where each row costs a call of a map function, or the reading of an image file.
+MAX_UNCUT_BYTES = 1 << 30
 MAX_FILES_A_UNIT = 256
 _REMOTE_FILES_AT_ONCE = 16
 
@@ -24,24 +28,60 @@ def input_bytes(inputs: Mapping[str, Inputs]) -> int:
     return sum(file.size for found in inputs.values() for file in found.files)
 
 
+def unit_bytes(source: Source, all_bytes: int) -> int:
+    """Small enough to keep many cores busy, and for large inputs large enough to keep the tasks few."""
+    is_slow = source.map or (source.image_templates and not source.shards)
+    least = min(MIN_UNIT_BYTES, MIN_SLOW_UNIT_BYTES) if is_slow else MIN_UNIT_BYTES
+    return min(max(all_bytes // 256, least), MAX_UNIT_BYTES)
+
+
+def is_worth_cutting(source: Source, size: int, all_bytes: int) -> bool:
+    """For a part that cannot be divided. Cutting costs a copy, and many such parts keep the workers busy."""
+    return size > min(max(all_bytes // 32, 2 * unit_bytes(source, all_bytes)), MAX_UNCUT_BYTES)
+
+
 class Units:
     """Numbers the units of all sources in turn. Records' keys follow from these numbers."""
 
     def __init__(self, runner: Runner, inputs: Mapping[str, Inputs]) -> None:
         self._runner, self._inputs = runner, inputs
         self._first_number = self._next_number = 0  # Of the units of the source that is being read.
-        # Small enough to keep many cores busy, and for large inputs large enough to keep the tasks few.
-        self._unit_bytes = min(max(input_bytes(inputs) // 256, MIN_UNIT_BYTES), MAX_UNIT_BYTES)
+        self._all_bytes = input_bytes(inputs)
 
     def tasks(self, name: str, quota: dict[str, int] | None) -> Iterator[ReadTask]:
-        job, self._first_number = self._runner.job, self._next_number
-        files = parts_by_file(job.recipe, name, self._inputs[name].files, self._unit_bytes)
-        # Under a quota each part is a unit, so that no file is opened that is not needed.
-        for file_number, parts in _grouped(files, least_bytes=0 if quota else self._unit_bytes // 2):
+        self._first_number = self._next_number
+        for file_number, parts in self._parts_by_unit(name, has_quota=bool(quota)):
             unit = ReadTask(source=name, number=self._next_number, file_number=file_number, parts=parts, quota=quota)
-            tasks = long_document_tasks(job.spec, unit, measured(self._runner, unit)) if parts[0].long else [unit]
+            tasks = [unit]
+            if parts[0].long:
+                tasks = long_document_tasks(self._runner.job.spec, unit, measured(self._runner, unit))
             self._next_number += len(tasks)
             yield from tasks
+
+    def _parts_by_unit(self, name: str, has_quota: bool) -> Iterator[tuple[int, list[Part]]]:
+        """Each with the number of its first file. Under a quota, nothing is opened or cut long before it is needed."""
+        recipe = self._runner.job.recipe
+        source = recipe.sources[name]
+        size = unit_bytes(source, self._all_bytes)
+
+        def needs_cut(part: Part) -> bool:
+            return not part.long and is_worth_cutting(source, part.size, self._all_bytes)
+
+        def begin(file_number: int, parts: list[Part]) -> Iterator[tuple[int, list[Part]]]:
+            if not needs_cut(parts[0]):
+                return iter([(file_number, parts)])
+            (whole,) = _with_true_names(recipe, name, parts)
+            cutting = Cutting(self._runner, CutTask(name, file_number, whole, size, end=1 if has_quota else None))
+            return ((file_number, [part]) for part in cutting.parts())
+
+        files = parts_by_file(recipe, name, self._inputs[name].files, size)
+        begun: deque[Iterator[tuple[int, list[Part]]]] = deque()  # So that several files are cut at once.
+        for file_number, parts in _grouped(files, 0 if has_quota else size // 2, needs_cut):
+            begun.append(begin(file_number, parts))
+            if has_quota or len(begun) >= self._runner.cores():
+                yield from begun.popleft()
+        for units in begun:
+            yield from units
 
     def end_source(self, name: str) -> range:
         """The units of the source whose tasks have just ended. The numbers after them are kept for its repeats."""
@@ -54,8 +94,10 @@ class Units:
         self._next_number = task.number + 1
 
 
-def _grouped(files: Iterable[list[Part]], least_bytes: int) -> Iterator[tuple[int, list[Part]]]:
-    """Neighbouring parts, each group with the number of its first file. A long document is a group alone."""
+def _grouped(
+    files: Iterable[list[Part]], least_bytes: int, needs_cut: Callable[[Part], bool]
+) -> Iterator[tuple[int, list[Part]]]:
+    """Neighbouring parts, each group with its first file's number. What is long, or needs a cut, is a group alone."""
     group: list[Part] = []
     first_file = group_bytes = 0
     for file_number, parts in enumerate(files):
@@ -66,6 +108,9 @@ def _grouped(files: Iterable[list[Part]], least_bytes: int) -> Iterator[tuple[in
             yield file_number, parts
             continue
         for part in parts:
+            if group and needs_cut(part):
+                yield first_file, group
+                group = []
             if not group:
                 first_file, group_bytes = file_number, 0
             group.append(part)
@@ -81,25 +126,26 @@ def parts_by_file(recipe: Recipe, name: str, files: list[InputFile], size: int) 
     """Files are opened only as they are needed, so that a trial of a huge source is quick."""
     source = recipe.sources[name]
 
-    def cut(file: InputFile) -> list[Part]:
+    def divide(file: InputFile) -> list[Part]:
         needs_one_row = (recipe.embed or recipe.keep) and document_of(source, file.url) == "file"
-        return _with_true_names(recipe, name, cut_into_parts(source, file, 1 << 62 if needs_one_row else size))
+        parts = divide_into_parts(source, file, 1 << 62 if needs_one_row else size)
+        return _with_true_names(recipe, name, parts) if len(parts) > 1 else parts
 
     if is_local(files[0].url if files else ""):
-        yield from map(cut, files)
+        yield from map(divide, files)
         return
     start = 0
     while start < len(files):
-        batch = files[start : start + min(start + 1, _REMOTE_FILES_AT_ONCE)]
-        with ThreadPoolExecutor(len(batch)) as threads:
-            parts = list(threads.map(cut, batch))
+        some = files[start : start + min(start + 1, _REMOTE_FILES_AT_ONCE)]
+        with ThreadPoolExecutor(len(some)) as threads:
+            parts = list(threads.map(divide, some))
         yield from parts
-        start += len(batch)
+        start += len(some)
 
 
 def _with_true_names(recipe: Recipe, name: str, parts: list[Part]) -> list[Part]:
     """Or each part would read its file's start to find them, as it does after a map, which the driver never runs."""
-    if len(parts) == 1 or parts[0].long or recipe.sources[name].map:
+    if parts[0].long or recipe.sources[name].map:
         return parts
     try:
         names = tuple(true_names(recipe, name, parts[0].file))

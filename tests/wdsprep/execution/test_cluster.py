@@ -1,5 +1,7 @@
 """A real Ray cluster of two nodes. `make test-cluster` runs this in a network namespace that has only loopback."""
 
+import gzip
+import json
 import os
 import threading
 import time
@@ -105,6 +107,28 @@ def test_comparing_documents_on_ray_gives_the_local_engines_bytes(cluster, tmp_p
     assert files_of(f"{bucket}/out") == files_of(tmp_path / "local")
 
 
+def test_the_parts_of_one_gzip_file_are_tasks_on_both_nodes(cluster, tmp_path, bucket, monkeypatch):
+    (tmp_path / "m.py").write_text(MAP)
+    recipe = recipe_for(tmp_path, [], "fit", shuffle=True)
+    lines = [json.dumps({"text": text}) for text in sentences(30_000)]  # Ray's workers do not see patched sizes.
+    (tmp_path / "a.jsonl.gz").write_bytes(gzip.compress("\n".join(lines).encode(), compresslevel=1))
+    noting = {"fn": f"{tmp_path}/m.py:note_node", "args": {"folder": str(tmp_path)}}
+    recipe["sources"]["a"] = {"files": str(tmp_path / "a.jsonl.gz"), "map": noting}
+    (tmp_path / "hold").touch()
+    with ThreadPoolExecutor(1) as thread:
+        writing = thread.submit(wdsprep.write, recipe, f"{bucket}/out", engine="ray", scratch=f"{bucket}/scratch")
+        try:
+            wait_until(lambda: len(list(tmp_path.glob("at-*"))) == 2, "a task on each node")
+        finally:
+            (tmp_path / "hold").unlink()
+    assert writing.result().sources["a"].documents == len(lines)
+    assert len(list(tmp_path.glob("task-*"))) > 4
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    wdsprep.write(recipe, tmp_path / "local")
+    assert files_of(f"{bucket}/out") == files_of(tmp_path / "local")
+    assert not files_of(f"{bucket}/scratch")
+
+
 def test_a_node_that_joins_during_a_stage_gets_as_many_tasks_as_it_has_cores(cluster, tmp_path, bucket, small_units):
     (tmp_path / "m.py").write_text(MAP)
     recipe = recipe_for(tmp_path, sentences(600), source={"map": {"fn": f"{tmp_path}/m.py:note_node"}})
@@ -157,6 +181,7 @@ def test_two_nodes_give_the_local_engines_bytes(cluster, tmp_path, bucket, small
     # Ray's workers do not see patched sizes, so only those that the driver alone uses are small.
     monkeypatch.setattr("wdsprep.execution.exchange.SPILL_BYTES", 64 << 20)
     monkeypatch.setattr("wdsprep.storage.spill.GRID_BITS", 6)
+    monkeypatch.setattr("wdsprep.sources.limits.READ_BYTES", 1 << 19)
     (tmp_path / "m.py").write_text(MAP)
     recipe = recipe_with_every_phase(tmp_path)
     recipe["sources"]["a"]["map"] = {"fn": f"{tmp_path}/m.py:note_node", "args": {"folder": str(tmp_path)}}

@@ -74,6 +74,7 @@ def test_columns_name_a_table_without_a_header_and_keep_its_first_row(save, name
 
 def test_one_named_column_keeps_its_commas_and_a_bad_row_has_its_line(save):
     assert read(save("a.csv", "a, b\nc\n"), columns=["text"]).texts == ["a, b", "c"]
+    assert read(save("a.csv", "word\ntext\n"), columns=["text"]).texts == ["word", "text"]
     with pytest.raises(WdsprepError, match=r"b\.csv:2: "):
         read(save("b.csv", "1,a\n2\n3,c\n"), columns=["id", "text"])
 

@@ -1,4 +1,4 @@
-"""Random data, written by Python's csv and json, comes back the same wherever parts and blocks begin."""
+"""Random data, written by Python's csv and json, comes back the same wherever parts and reads begin."""
 
 import csv
 import io
@@ -10,8 +10,8 @@ from dataclasses import replace
 import pytest
 
 from tests.support.reading import read, recipe_for
-from wdsprep.sources import cut_into_parts, find_inputs, limits, read_text
-from wdsprep.sources.formats import delimited
+from wdsprep.sources import divide_into_parts, find_inputs, limits, read_text
+from wdsprep.sources.formats import tables
 
 PIECES = [*"ab ,;|\t\"'\\{}é語🙂\u2028\x0b\x85\ufeff", "NA", "null", "007", "2024-01-02", '""', "word"]
 LINE_ENDS = ["\n", "\r\n", "\r"]
@@ -21,7 +21,7 @@ SEEDS = range(40)
 @pytest.fixture(params=SEEDS)
 def rng(request, monkeypatch):
     rng = random.Random(request.param)
-    monkeypatch.setattr(limits, "BLOCK_BYTES", rng.choice([1, 7, 50, 300, 1 << 18]))
+    monkeypatch.setattr(limits, "READ_BYTES", rng.choice([3, 7, 50, 300, 1 << 18]))
     return rng
 
 
@@ -44,8 +44,8 @@ def test_tables_give_back_their_cells_and_lines(rng, save, monkeypatch):
         lines.append(line.getvalue().removesuffix("\r\n") + end)
     path = save("a.tsv" if delimiter == "\t" else "a.csv", stored(rng, "".join(lines)))
     kept = [(index, row) for index, row in enumerate(rows, 1) if row[names.index("text")].strip()]
-    if rng.random() < 0.7:  # Or else the whole file is the first block.
-        monkeypatch.setattr(delimited, "_HEAD_BYTES", 300)
+    if rng.random() < 0.7:  # Or else the whole file is the first read.
+        monkeypatch.setattr(tables, "_HEAD_CHARS", 300)
 
     result = read(path, size=20, recipe={"keep": {name: f"{{{name}}}" for name in names}})
 
@@ -55,16 +55,15 @@ def test_tables_give_back_their_cells_and_lines(rng, save, monkeypatch):
     assert result.dropped == ({"blank": 40 - len(kept)} if len(kept) < 40 else {})
 
 
-def test_arrow_and_python_agree_on_malformed_tables(rng, save, monkeypatch):
+def test_a_malformed_table_reads_the_same_wherever_reads_end(rng, save, monkeypatch):
     def cell():
         return rng.choice(["x", "", '"q"', '"a,\nb"', '"d""e"'] * 5 + [text(rng)])
 
     path = save("a.csv", "text,b\n" + "".join(f"{cell()},{cell()}{rng.choice(LINE_ENDS)}" for _ in range(80)))
-    monkeypatch.setattr(delimited, "_HEAD_BYTES", 3)
-    both = read(path, on_error="skip")
-    monkeypatch.setattr(delimited._Parser, "with_arrow", lambda *_: None)
-    monkeypatch.setattr(limits, "BLOCK_BYTES", 1 << 18)
-    assert both == read(path, on_error="skip")
+    monkeypatch.setattr(tables, "_HEAD_CHARS", 3)
+    in_small_reads = read(path, on_error="skip")
+    monkeypatch.setattr(limits, "READ_BYTES", 1 << 18)
+    assert in_small_reads == read(path, on_error="skip")
 
 
 def value(rng):
@@ -128,7 +127,7 @@ def test_the_parts_of_a_long_text_join_to_the_whole(rng, save):
     data = prose(rng)
     recipe = recipe_for({"files": save("a.txt", stored(rng, data)), "document": "file"})
     source, [file] = recipe.sources["s"], find_inputs(recipe)["s"].files
-    parts = cut_into_parts(source, file, rng.choice([1, 2, 3, 40]))
+    parts = divide_into_parts(source, file, rng.choice([1, 2, 3, 40]))
     texts = ["".join(read_text(source, part)) for part in parts]
     assert all(part.long for part in parts)
     assert "".join(texts) == io.StringIO(data, newline=None).read()

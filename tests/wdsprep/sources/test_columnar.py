@@ -9,7 +9,7 @@ from pyarrow import feather, parquet
 
 from tests.support.reading import read, recipe_for
 from wdsprep.errors import RecipeError, WdsprepError
-from wdsprep.sources import cut_into_parts, find_inputs, read_documents
+from wdsprep.sources import divide_into_parts, find_inputs, read_documents
 
 
 @pytest.fixture(params=["parquet", "arrow stream", "arrow file"])
@@ -96,7 +96,7 @@ def test_one_huge_row_group_arrives_in_small_batches(tmp_path):
     repeated = pa.DictionaryArray.from_arrays([0] * 2000, ["x" * 50_000])
     parquet.write_table(pa.table({"text": repeated}), tmp_path / "a.parquet", store_schema=False)
     recipe = recipe_for({"files": tmp_path / "a.parquet"})
-    [part] = cut_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 1 << 20)
+    [part] = divide_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 1 << 20)
     before = pa.total_allocated_bytes()
     held = [(batch.count, pa.total_allocated_bytes() - before) for batch in read_documents(recipe, "s", part)]
     assert sum(count for count, _ in held) == 2000

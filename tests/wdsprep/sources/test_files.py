@@ -13,7 +13,7 @@ import pytest
 
 from tests.support.reading import read, recipe_for
 from wdsprep.errors import WdsprepError
-from wdsprep.sources import cut_into_parts, find_inputs, limits, read_documents, read_text
+from wdsprep.sources import divide_into_parts, find_inputs, limits, read_documents, read_text
 
 COMPRESSORS = {
     "gz": gzip.compress,
@@ -51,6 +51,14 @@ def test_wide_encodings_need_no_setting(save, name, data, encoding):
     assert read(save(name, data.encode(encoding)), size=4).texts == ["é a", "語 b"]
 
 
+def test_unmarked_utf_16_in_another_script_asks_for_its_encoding_and_a_mark_outranks_that(save):
+    text = "Прилив и отлив идут за луной"
+    path = save("a.txt", text.encode("utf-16-le"))
+    with pytest.raises(WdsprepError, match="an encoding, such as utf-16-le"):
+        read(path)
+    assert read([path, save("b.txt", text.encode("utf-8-sig"))], encoding="utf-16-le").texts == [text, text]
+
+
 @pytest.mark.parametrize(
     ("name", "data"),
     [
@@ -70,14 +78,14 @@ def test_a_legacy_encoding_is_never_guessed(save, name, data):
 def test_a_long_text_names_the_line_of_a_bad_byte(save):
     recipe = recipe_for({"files": save("a.txt", b"line\r\n" * 50 + b"caf\xe9 x\n"), "document": "file"})
     with pytest.raises(WdsprepError, match=r"a\.txt:51: the byte 0xe9"):
-        for part in cut_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 40):
+        for part in divide_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 40):
             list(read_text(recipe.sources["s"], part))
 
 
 def test_only_a_large_plain_document_is_long(save):
     def is_long(path, **source):
         recipe = recipe_for({"files": path, "document": "file", **source})
-        return [part.long for part in cut_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 100)]
+        return [part.long for part in divide_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 100)]
 
     assert is_long(save("small.txt", "a" * 100)) == [False]
     assert is_long(save("large.txt", "a" * 101)) == [True, True]
@@ -165,7 +173,7 @@ def test_a_small_source_is_known_by_its_content_and_a_large_one_by_its_times(sav
 
 def test_a_file_that_changes_during_the_run_is_an_error(save):
     recipe = recipe_for({"files": save("a.txt", "one")})
-    [part] = pickle.loads(pickle.dumps(cut_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 100)))
+    [part] = pickle.loads(pickle.dumps(divide_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 100)))
     save("a.txt", "one more")
     with pytest.raises(WdsprepError, match="has changed"):
         list(read_documents(recipe, "s", part))

@@ -42,6 +42,7 @@ def test_a_key_that_a_later_file_never_has_is_an_error(save):
 
 def test_the_search_for_a_key_ends(save, monkeypatch):
     monkeypatch.setattr(limits, "COLUMN_SEARCH_BYTES", 1000)
+    monkeypatch.setattr(limits, "READ_BYTES", 1000)
     with pytest.raises(RecipeError, match=r"the first [\d,]+ rows of"):
         read(save("a.jsonl", '{"id": 1}\n' * 40_000 + '{"text": "late"}\n'))
 
@@ -106,7 +107,7 @@ def test_one_object_of_columns_is_not_read_as_one_row(save, table):
 @pytest.mark.parametrize("size", [50, 1 << 30])
 def test_a_row_over_the_size_limit_is_a_bad_row(save, monkeypatch, name, row, settings, size):
     monkeypatch.setattr(limits, "ROW_BYTES", 200)
-    monkeypatch.setattr(limits, "BLOCK_BYTES", 32)
+    monkeypatch.setattr(limits, "READ_BYTES", 32)
     data = "text\n" * name.endswith("csv") + "".join(map(row.format, ["a", "x" * 1000, "b"]))
     result = read(save(name, data), size=size, on_error="skip", **settings)
     lines = data.splitlines()
@@ -118,6 +119,6 @@ def test_a_row_over_the_size_limit_is_a_bad_row(save, monkeypatch, name, row, se
 
 def test_a_row_of_an_array_has_the_same_limit(save, monkeypatch):
     monkeypatch.setattr(limits, "ROW_BYTES", 200)
-    monkeypatch.setattr(limits, "BLOCK_BYTES", 32)
+    monkeypatch.setattr(limits, "READ_BYTES", 32)
     with pytest.raises(WdsprepError, match=r"a\.json:3: the row is longer"):
         read(save("a.json", json.dumps(["a", "x" * 1000], indent=0)))

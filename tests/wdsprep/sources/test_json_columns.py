@@ -1,16 +1,14 @@
-"""Arrow's shortcut for JSON lines gives what Python's json does, in the same batches."""
+"""Arrow's shortcut for JSON lines gives what Python's json does."""
 
 import json
 import random
-from dataclasses import replace
 
 import pytest
 
-from wdsprep.commands.recipe_loading import load_recipe
+from tests.support.reading import read
 from wdsprep.errors import WdsprepError
-from wdsprep.sources import Part, find_inputs, limits, read_documents
-from wdsprep.sources.formats.json_columns import JsonColumns
-from wdsprep.sources.formats.registry import FORMATS
+from wdsprep.sources import limits
+from wdsprep.sources.formats import json_lines
 
 GOOD = b'{"text": "fine", "n": 1, "meta": {"tags": ["a"], "ok": true}}'
 ODD_LINES = [
@@ -41,44 +39,32 @@ ODD_LINES = [
 ]
 
 
-@pytest.fixture(autouse=True)
-def small_batches(monkeypatch):
-    for name, value in {"BLOCK_BYTES": 1000, "BATCH_BYTES": 8000, "BATCH_ROWS": 300}.items():
-        monkeypatch.setattr(limits, name, value)
-
-
 @pytest.fixture
 def answers(monkeypatch):
     """For each time that Arrow is asked, whether its answer counts."""
-    taken, columns = [], JsonColumns.columns
+    taken, parse_columns = [], json_lines.parse_columns
 
-    def noting(parser, lines):
-        found = columns(parser, lines)
-        taken.append(found is not None)
-        return found
+    def noting(*arguments):
+        rows = parse_columns(*arguments)
+        taken.append(rows is not None)
+        return rows
 
-    monkeypatch.setattr(JsonColumns, "columns", noting)
+    monkeypatch.setattr(limits, "READ_BYTES", 4000)
+    monkeypatch.setattr(json_lines, "_WORTH_ARROW_BYTES", 0)
+    monkeypatch.setattr(json_lines, "parse_columns", noting)
     return taken
 
 
 def outcome(path, **source):
-    """Each text with its place, the bad rows, the ends of the batches, and any error."""
-    sources = {"a": {"files": str(path), "format": "jsonl", **source}}
-    recipe = load_recipe({"tokenizer": "unused", "sources": sources, "sequence": {"mode": "pack", "length": 8}})
-    texts, bad_rows, ends = [], [], []
     try:
-        for documents in read_documents(recipe, "a", Part.whole(find_inputs(recipe)["a"].files[0])):
-            ends += [len(texts) + end for end in documents.batch_ends]
-            texts += [(text, documents.locate(row)) for row, text in enumerate(documents.texts["text"].to_pylist())]
-            bad_rows += documents.bad_rows
+        return read(path, **source)
     except WdsprepError as error:
-        return texts, bad_rows, ends, str(error)
-    return texts, bad_rows, ends, None
+        return str(error)
 
 
 def outcome_without_arrow(monkeypatch, path, **source):
     with monkeypatch.context() as patch:
-        patch.setitem(FORMATS, "jsonl", replace(FORMATS["jsonl"], column_parser=None))
+        patch.setattr(json_lines, "parse_columns", lambda *_: None)
         return outcome(path, **source)
 
 
@@ -93,19 +79,12 @@ def test_an_odd_line_among_plain_ones_is_read_as_without_arrow(tmp_path, monkeyp
             assert answers[0]
 
 
-@pytest.mark.parametrize("template", ["{text}", "{text} and {text}", "a long start that the file lacks: {text}"])
-@pytest.mark.parametrize("most_words", [0, 2, 20, 300])
-def test_batches_end_where_they_do_without_arrow(tmp_path, monkeypatch, answers, template, most_words):
-    draw, path = random.Random(most_words), tmp_path / "a.jsonl"
+def test_arrow_gives_back_the_texts_and_their_lines(tmp_path, answers):
+    draw, path = random.Random(0), tmp_path / "a.jsonl"
     words = ["é", "東京", "🙂", "a", '"b"', "c\n", " "]
-    texts = [
-        "".join(draw.choices(words, k=draw.randint(0, most_words + 1))) for _ in range(30_000 // (most_words + 10))
-    ]
-    rows = (json.dumps({"text": text}, ensure_ascii=draw.random() < 0.2, separators=(",", ":")) for text in texts)
-    path.write_text("".join(f"{row}\n" for row in rows))
-    found = outcome(path, text=template)
+    texts = ["".join(draw.choices(words, k=draw.randint(0, 20))) for _ in range(1000)]
+    path.write_text("".join(json.dumps({"text": text}, ensure_ascii=draw.random() < 0.2) + "\n" for text in texts))
+    result = read(path)
     assert len(answers) > 3
     assert all(answers)
-    assert found == outcome_without_arrow(monkeypatch, path, text=template)
-    filled = [(template.format(text=text), f"{path}:{line}") for line, text in enumerate(texts, 1) if text.strip()]
-    assert found[0] == filled
+    assert list(zip(result.lines, result.texts, strict=True)) == [(n, s) for n, s in enumerate(texts, 1) if s.strip()]

@@ -192,8 +192,6 @@ def f(row):
 SCRIPT_WITHOUT_MAIN_GUARD = """
 import json, sys
 import wdsprep, m
-from wdsprep.execution import forks
-forks.SECONDS_ALONE = 0
 m.f({})  # The user's own process has started torch's threads, or the GPU.
 wdsprep.preview(json.loads(sys.argv[1]))
 wdsprep.write(json.loads(sys.argv[1]), "out", workers=2)

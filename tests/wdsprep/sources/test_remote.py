@@ -14,7 +14,7 @@ from tests.support.images import image_recipe, photo, save_tar
 from tests.support.reading import read, recipe_for
 from tests.wdsprep.sources.test_tokens import npy, tokens
 from wdsprep.errors import WdsprepError
-from wdsprep.sources import cut_into_parts, find_inputs, read_documents
+from wdsprep.sources import divide_into_parts, find_inputs, read_documents
 
 TEXTS = [f"row {number} " + "é" * 100 for number in range(3000)]
 JSONL = "".join(json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in TEXTS).encode()
@@ -54,7 +54,7 @@ def test_a_replaced_object_changes_the_fingerprint_and_stops_a_run(s3, bucket):
     s3.pipe(f"{bucket}/a.txt", b"two")
     assert find_inputs(recipe)["s"].fingerprint != inputs.fingerprint
     with pytest.raises(WdsprepError, match="has changed"):
-        list(read_documents(recipe, "s", cut_into_parts(recipe.sources["s"], inputs.files[0], 100)[0]))
+        list(read_documents(recipe, "s", divide_into_parts(recipe.sources["s"], inputs.files[0], 100)[0]))
 
 
 def test_other_fsspec_urls_work(tmp_path):
@@ -74,7 +74,7 @@ def test_web_files_are_read_from_any_kind_of_server(hub, ranges, etags):
 def test_a_web_file_that_changes_stops_a_run(hub):
     hub.files["a.txt"] = b"one"
     recipe = recipe_for({"files": f"{hub.url}/files/a.txt"})
-    [part] = cut_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 100)
+    [part] = divide_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 100)
     hub.files["a.txt"] = b"two"
     with pytest.raises(WdsprepError, match="has changed"):
         list(read_documents(recipe, "s", part))
@@ -83,7 +83,7 @@ def test_a_web_file_that_changes_stops_a_run(hub):
 def test_an_object_that_is_replaced_while_it_is_read_gives_no_row_of_the_new_one(s3, bucket):
     s3.pipe(f"{bucket}/a.txt", b"old\n" * 2_000_000)
     recipe = recipe_for({"files": f"{bucket}/a.txt"})
-    [part] = cut_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 1 << 30)
+    [part] = divide_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 1 << 30)
     batches = read_documents(recipe, "s", part)
     next(batches)
     s3.pipe(f"{bucket}/a.txt", b"new\n" * 2_000_000)
@@ -96,7 +96,7 @@ def test_an_object_that_is_replaced_while_it_is_read_gives_no_row_of_the_new_one
 def test_hf_urls_are_read_from_the_commit_that_was_listed(hub, pattern):
     hub.publish("acme/words", {"a.txt": "one"})
     recipe = recipe_for({"files": f"hf://datasets/acme/words/{pattern}"})
-    [part] = cut_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 100)
+    [part] = divide_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 100)
     hub.publish("acme/words", {"a.txt": "two"})
     assert [each.texts["text"].to_pylist() for each in read_documents(recipe, "s", part)] == [["one"]]
     assert read(f"hf://datasets/acme/words/{pattern}").texts == ["two"]

@@ -36,6 +36,18 @@ def test_the_header_is_also_found_when_a_map_hides_the_names(save, spelling):
     assert read(save("a.csv", SPELLINGS[spelling]), map=save("m.py", code) + ":f").texts == ["a, b", "café"]
 
 
+@pytest.mark.parametrize("spelling", ["title", "padded title", "notes set apart"])
+def test_columns_find_the_header_below_notes_for_a_map(save, spelling):
+    same = save("m.py", "def same(row):\n    return row") + ":same"
+    assert read(save("a.csv", SPELLINGS[spelling]), map=same, columns=["id", "text"]).texts == ["a, b", "café"]
+
+
+def test_a_last_row_with_a_comma_is_no_header_for_a_map(save):
+    same = save("m.py", "def same(row):\n    return row") + ":same"
+    with pytest.raises(RecipeError, match="after map are My title"):
+        read(save("a.csv", "My title\ntext\nplain\na, b\n"), map=same)
+
+
 def test_cells_stay_as_typed(save):
     cells = ["NA", "null", "007", "1.50", "2024-01-02", "TRUE", " x ", "nan"]
     assert read(save("a.csv", "text,b\n" + "".join(f"{cell},1\n" for cell in cells))).texts == cells
@@ -83,7 +95,7 @@ def test_a_malformed_row_is_named_and_spares_the_rest(save, row, cause):
 
 def test_a_quote_that_is_never_closed_costs_only_its_own_row(save, monkeypatch):
     monkeypatch.setattr(limits, "ROW_BYTES", 100_000)
-    monkeypatch.setattr(limits, "BLOCK_BYTES", 5000)
+    monkeypatch.setattr(limits, "READ_BYTES", 5000)
     result = read(save("a.csv", 'id,text\n1,"open\n' + "2,some words\n" * 30_000), on_error="skip")
     assert result.lines == list(range(3, 30_003))
     assert result.dropped == {"bad_row": 1}

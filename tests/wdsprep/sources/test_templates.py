@@ -6,7 +6,7 @@ import wdsprep
 from tests.support.reading import read, recipe_for
 from tests.wdsprep.support import GPT2, column, ids_of
 from wdsprep.errors import RecipeError, WdsprepError
-from wdsprep.sources import cut_into_parts, find_inputs, read_documents
+from wdsprep.sources import divide_into_parts, find_inputs, read_documents
 
 
 @pytest.fixture
@@ -16,7 +16,7 @@ def jsonl(save):
 
 def batches(path, trial=False, **source):
     recipe = recipe_for({"files": path, **source})
-    [part] = cut_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 1 << 30)
+    [part] = divide_into_parts(recipe.sources["s"], find_inputs(recipe)["s"].files[0], 1 << 30)
     return read_documents(recipe, "s", part, trial=trial)
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from tests.support.reading import recipe_for
 from wdsprep.errors import WdsprepError
-from wdsprep.sources import cut_into_parts, find_inputs, read_tokens
+from wdsprep.sources import divide_into_parts, find_inputs, read_tokens
 
 
 def npy(array):
@@ -17,7 +17,7 @@ def npy(array):
 def tokens(path, size=50, **source):
     recipe = recipe_for({"tokens": path, **source})
     source = recipe.sources["s"]
-    parts = [part for file in find_inputs(recipe)["s"].files for part in cut_into_parts(source, file, size)]
+    parts = [part for file in find_inputs(recipe)["s"].files for part in divide_into_parts(source, file, size)]
     pieces = [read_tokens(source, part) for part in parts]
     assert all(part.long for part in parts)
     assert all(piece.dtype == np.uint32 for piece in pieces)

@@ -12,10 +12,10 @@ from train_io.store.filesystems import Stamp, is_hub_repository, is_local, is_on
 from wdsprep.errors import WdsprepError
 from wdsprep.images.found import Location
 from wdsprep.recipe.schema import Source
-from wdsprep.sources.meter import MeteredFile, count_read
 from wdsprep.sources.types import BY_CONTENT, InputFile
 
 _IMAGE_BUFFER_BYTES = 1 << 18  # Several samples of a tar. Where its images are skipped, most of that would be in vain.
+_bytes_read = 0
 
 
 def local_file(path: str, status: os.stat_result) -> InputFile:
@@ -49,7 +49,7 @@ def open_stored(source: Source, file: InputFile, until: int | None = None) -> It
     """
     try:
         _check_unchanged(file)
-        raw = MeteredFile(file.url) if is_local(file.url) else _MeteredRemoteFile(source, file, until)
+        raw = _MeteredFile(file.url) if is_local(file.url) else _MeteredRemoteFile(source, file, until)
         reads_images = is_local(file.url) and source.shards and source.image_templates
         with io.BufferedReader(raw, _IMAGE_BUFFER_BYTES if reads_images else io.DEFAULT_BUFFER_SIZE) as stream:
             yield stream
@@ -73,7 +73,7 @@ def read_small(source: Source, file: InputFile) -> bytes:
         raise _unreadable(file, error) from error
     if _local_stamp(status) != file.stamp:
         raise WdsprepError(str(ChangedError.of(file.url)))
-    count_read(len(data))
+    _count_read(len(data))
     return data
 
 
@@ -96,6 +96,22 @@ def _check_unchanged(file: InputFile) -> None:
         raise WdsprepError(str(ChangedError.of(file.url)))
 
 
+def bytes_read() -> int:
+    """By this process, of all input files. It tells how far a reader has got into a compressed one."""
+    return _bytes_read
+
+
+def _count_read(size: int) -> int:
+    global _bytes_read
+    _bytes_read += size
+    return size
+
+
+class _MeteredFile(io.FileIO):
+    def readinto(self, buffer: Any) -> int:
+        return _count_read(super().readinto(buffer) or 0)
+
+
 class _MeteredRemoteFile(RemoteFile):
     def __init__(self, source: Source, file: InputFile, until: int | None) -> None:
         client = source.client(file.url)
@@ -107,4 +123,4 @@ class _MeteredRemoteFile(RemoteFile):
 
     @explaining_stores()
     def readinto(self, buffer: Any) -> int:
-        return count_read(super().readinto(buffer))
+        return _count_read(super().readinto(buffer))

@@ -15,10 +15,10 @@ from wdsprep.sources import limits
 from wdsprep.sources.column_paths import match_column
 from wdsprep.sources.find.access import open_stored
 from wdsprep.sources.formats.sniffed import SniffedFile
-from wdsprep.sources.rows import BadRow, Block, RowBatch, Unparsed
+from wdsprep.sources.rows import BadRow, Locator, RowBatch
 from wdsprep.sources.types import Part
 
-RowCount = int | Callable[[], int]  # A function, where counting is slow.
+_Numbered = tuple[pa.RecordBatch, int, Callable[[], int]]  # With the rows before it: those known, and a count of more.
 ARROW_MAGIC = (b"ARROW1\0\0", b"\xff\xff\xff\xff")  # A file with a footer, and a stream.
 # A dictionary page can stand for any amount of text, so batches start small and grow by what they turn out to hold.
 _FIRST_PARQUET_ROWS, _MAX_PARQUET_ROWS = 16, 1024
@@ -92,7 +92,7 @@ def arrow_starts(sniffed: SniffedFile, part_bytes: int) -> list[int]:
     return sniffed.even_starts(part_bytes) if is_local(sniffed.file.url) else []
 
 
-def read_parquet(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Iterator[Block]:
+def read_parquet(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Iterator[RowBatch]:
     with _open(sniffed) as stream:
         file = _parquet(stream)
         yield _header(file.schema_arrow)
@@ -103,7 +103,7 @@ def read_parquet(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) 
             if part.start <= position < part.end:
                 count = 1 if sniffed.source.image_templates else _FIRST_PARQUET_ROWS
                 for batch in file.iter_batches(count, [group], columns, use_threads=False):
-                    yield from _rows(sniffed, batch, columns, len(file.schema_arrow), first_row)
+                    yield from _rows(sniffed, batch, columns, len(file.schema_arrow), first_row, int)
                     first_row += len(batch)
                     fitting = len(batch) * limits.BATCH_BYTES // 2 // max(batch.nbytes, 1)
                     count = max(min(4 * count, fitting, _MAX_PARQUET_ROWS), 1)
@@ -113,21 +113,21 @@ def read_parquet(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) 
             first_row = end_row
 
 
-def read_arrow(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Iterator[Block]:
+def read_arrow(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Iterator[RowBatch]:
     with _open(sniffed) as stream:
         reader = _arrow(stream)
         has_footer = isinstance(reader, pa.ipc.RecordBatchFileReader)
         yield _header(reader.schema)
         columns = needed_columns(sniffed.source, reader.schema.names, paths)
         batches = _listed_batches(sniffed, reader, part) if has_footer else _streamed_batches(reader, stream, part)
-        for batch, first_row in batches:
+        for batch, first_row, count_earlier in batches:
             batch = batch.select([batch.schema.names.index(name) for name in columns])
             for column in batch.columns:  # Arrow's reader trusts the offsets.
                 column.validate(full=True)
-            yield from _rows(sniffed, batch, columns, len(reader.schema), first_row)
+            yield from _rows(sniffed, batch, columns, len(reader.schema), first_row, count_earlier)
 
 
-def _listed_batches(sniffed: SniffedFile, reader: Any, part: Part) -> Iterator[tuple[pa.RecordBatch, RowCount]]:
+def _listed_batches(sniffed: SniffedFile, reader: Any, part: Part) -> Iterator[_Numbered]:
     """Batches may be compressed, so those of earlier parts are read only to number a row for a message."""
     count = reader.num_record_batches
     own = [index for index in range(count) if part.start <= index * sniffed.file.size // count < part.end]
@@ -139,17 +139,17 @@ def _listed_batches(sniffed: SniffedFile, reader: Any, part: Part) -> Iterator[t
 
     own_rows = 0
     for batch in map(reader.get_batch, own):
-        yield batch, functools.partial(lambda rows: earlier_rows() + rows, own_rows)
+        yield batch, own_rows, earlier_rows if own[0] else int
         own_rows += len(batch)
 
 
-def _streamed_batches(reader: Any, stream: Any, part: Part) -> Iterator[tuple[pa.RecordBatch, int]]:
+def _streamed_batches(reader: Any, stream: Any, part: Part) -> Iterator[_Numbered]:
     first_row, position = 0, stream.tell()
     for batch in reader:
         if position >= part.end:
             return
         if position >= part.start:
-            yield batch, first_row
+            yield batch, first_row, int
         first_row, position = first_row + len(batch), stream.tell()
     if position == part.file.size:
         raise pa.ArrowInvalid("it has no end mark")
@@ -160,21 +160,26 @@ def _header(schema: pa.Schema) -> RowBatch:
 
 
 def _rows(
-    sniffed: SniffedFile, batch: pa.RecordBatch, columns: list[str], file_columns: int, first_row: RowCount
-) -> Iterator[Block]:
-    """The batch, which has `first_row` rows before it in the file, in slices of a bounded size."""
+    sniffed: SniffedFile,
+    batch: pa.RecordBatch,
+    columns: list[str],
+    file_columns: int,
+    first_row: int,
+    count_earlier: Callable[[], int],
+) -> Iterator[RowBatch]:
+    """The batch in slices of a bounded size. The file has `first_row + count_earlier()` rows before it."""
     data = {name: batch.column(batch.schema.names.index(name)) for name in columns}
-    rows = RowBatch(data, len(batch), functools.partial(_place, sniffed.name, first_row), batch.nbytes)
-    rows.has_unread_columns = len(columns) < file_columns
     size = sum(map(_decoded_size, data.values()))
     step = max(len(batch) * limits.BATCH_BYTES // max(size, 1), 1)
     for start in range(0, len(batch), step):
-        count = min(step, len(batch) - start)
-        yield Unparsed(functools.partial(rows.slice, start, start + count), count, size * count // len(batch))
-
-
-def _place(file_name: str, first_row: RowCount, row: int) -> str:
-    return f"{file_name}:row {(first_row() if callable(first_row) else first_row) + row + 1}"
+        end = min(start + step, len(batch))
+        yield RowBatch(
+            {name: column[start:end] for name, column in data.items()},
+            end - start,
+            Locator(sniffed.name, range(first_row + start + 1, first_row + end + 1), "row ", count_earlier),
+            size * (end - start) // len(batch),
+            has_unread_columns=len(columns) < file_columns,
+        )
 
 
 def _decoded_size(column: pa.Array) -> int:

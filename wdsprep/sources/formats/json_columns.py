@@ -11,47 +11,35 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
-from wdsprep.arrays import from_arrow, to_strings
+from wdsprep.sources.rows import Locator, RowBatch
 
-_MOST_REFUSALS = 3  # In a row. Refused lines are parsed twice, so a file of unlike rows soon goes without.
 _MOST_LEVELS, _MOST_KEYS = 8, 100  # Of the first row. Arrow fills a column for each key, in every row.
 _first_row = msgspec.json.Decoder(dict).decode
 
 
-class JsonColumns:
-    """For the chunks of one part, of which the columns `names` are needed."""
+def parse_columns(lines: bytes, names: Sequence[str], locate: Locator) -> RowBatch | None:
+    """None unless each line is an object like the first, and has a string under each of those very names."""
+    try:
+        return _parse(lines, names, locate)
+    except (ValueError, RecursionError, msgspec.DecodeError, pa.ArrowException):
+        return None
 
-    def __init__(self, names: Sequence[str]) -> None:
-        self._names, self._refusals = names, 0
 
-    def columns(self, lines: bytes) -> tuple[dict[str, pa.Array], bool] | None:
-        """None unless each line is an object like the first, and has a string under each of those very names."""
-        if self._refusals >= _MOST_REFUSALS:
-            return None
-        try:
-            columns = self._parse(lines)
-        except (ValueError, RecursionError, msgspec.DecodeError, pa.ArrowException):
-            self._refusals += 1
-            return None
-        self._refusals = 0
-        return columns
+def _parse(lines: bytes, names: Sequence[str], locate: Locator) -> RowBatch:
+    import pyarrow.json
 
-    def _parse(self, lines: bytes) -> tuple[dict[str, pa.Array], bool]:
-        import pyarrow.json
-
-        line_ends = _ends_of_object_lines(lines)
-        first = _first_row(lines[: line_ends[0]])
-        _require(all(isinstance(first.get(name), str) for name in self._names))
-        table = pyarrow.json.read_json(
-            pa.BufferReader(lines),
-            pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1),
-            pyarrow.json.ParseOptions(pa.schema(_type_of(first, _MOST_LEVELS)), unexpected_field_behavior="error"),
-        )
-        _require(len(table) == len(line_ends))
-        columns = {name: table[name].chunk(0) for name in self._names}
-        _require(all(len(column) == len(table) and not column.null_count for column in columns.values()))
-        # Without a bitmap of nulls, which would count in the size of a batch.
-        return {name: to_strings(from_arrow(column)) for name, column in columns.items()}, len(first) > len(columns)
+    line_ends = _ends_of_object_lines(lines)
+    first = _first_row(lines[: line_ends[0]])
+    _require(all(isinstance(first.get(name), str) for name in names))
+    table = pyarrow.json.read_json(
+        pa.BufferReader(lines),
+        pyarrow.json.ReadOptions(use_threads=False, block_size=len(lines) + 1),
+        pyarrow.json.ParseOptions(pa.schema(_type_of(first, _MOST_LEVELS)), unexpected_field_behavior="error"),
+    )
+    _require(len(table) == len(line_ends))
+    columns = {name: table[name].chunk(0) for name in names}
+    _require(all(len(column) == len(table) and not column.null_count for column in columns.values()))
+    return RowBatch(columns, len(table), locate, len(lines), has_unread_columns=len(first) > len(columns))
 
 
 def _require(is_plain: bool) -> None:

@@ -5,41 +5,51 @@ import io
 import json
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
 import msgspec
 
 from wdsprep.sources import limits
-from wdsprep.sources.formats.encodings import encoding_fault
-from wdsprep.sources.formats.lines import LineNumbers, PartText
-from wdsprep.sources.formats.sniffed import SniffedFile
-from wdsprep.sources.rows import BadRow, Block, Row, RowBatch, excerpt
+from wdsprep.sources.formats.json_columns import parse_columns
+from wdsprep.sources.formats.lines import read_lines
+from wdsprep.sources.formats.sniffed import SniffedFile, encoding_fault
+from wdsprep.sources.rows import BadRow, Lines, Locator, Row, RowBatch, excerpt
 from wdsprep.sources.types import Part
 
 _OBJECTS = msgspec.json.Decoder(dict)
 _REFUSED = (ValueError, RecursionError, msgspec.DecodeError)
+_WORTH_ARROW_BYTES = 1 << 15
+_MOST_REFUSALS = 3  # In a row. Lines that Arrow refuses are parsed twice, so a file of unlike rows soon goes without.
 
 
-def read(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Iterator[Block]:
-    return PartText(sniffed, part).unparsed(_parse, limits.TOO_LONG)
+def read(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Iterator[Lines]:
+    return read_lines(sniffed, part)
 
 
-def _parse(block: bytes, line_count: int, numbers: LineNumbers) -> RowBatch:
-    if objects := _objects(block):
-        return RowBatch(objects, line_count, numbers.locator(range(line_count)), len(block))
+def parse(sniffed: SniffedFile, batches: Iterator[Lines], paths: Sequence[str] | None) -> Iterator[RowBatch]:
+    """With `paths`, Arrow parses the lines that are plain enough."""
+    refusals = 0
+    for text, locate in batches:
+        if text is None:
+            yield RowBatch.too_long(locate)
+            continue
+        rows = None
+        if paths and len(text) >= _WORTH_ARROW_BYTES and refusals < _MOST_REFUSALS:
+            rows = parse_columns(text, paths, locate)
+            refusals = 0 if rows else refusals + 1
+        yield rows or _parse_rows(text, locate, sniffed.encoding)
+
+
+def _parse_rows(text: bytes, locate: Locator, encoding: str) -> RowBatch:
+    lines = io.BytesIO(text).readlines()  # Several times as fast as `split`.
+    with suppress(*_REFUSED):  # Unless each line is exactly one object.
+        return RowBatch(list(map(_OBJECTS.decode, lines)), len(lines), locate, len(text))
     # Marks are left where files were joined, and old Windows tools end a file with Ctrl-Z.
-    lines = [line.removeprefix(codecs.BOM_UTF8) for line in block.removesuffix(b"\n").split(b"\n")]
-    filled = [number for number, line in enumerate(lines) if line.strip(b" \t\x1a")]
-    rows = [_decode(lines[number], numbers.sniffed.encoding) for number in filled]
-    return RowBatch.from_rows(rows, numbers.locator(filled), len(block))
-
-
-def _objects(block: bytes) -> list[Row] | None:
-    """None unless each line is exactly one object. `readlines` finds their ends several times as fast as `split`."""
-    try:
-        return list(map(_OBJECTS.decode, io.BytesIO(block).readlines()))
-    except _REFUSED:
-        return None
+    lines = [line.removeprefix(codecs.BOM_UTF8).removesuffix(b"\n") for line in lines]
+    filled = [index for index, line in enumerate(lines) if line.strip(b" \t\x1a")]
+    rows = [_decode(lines[index], encoding) for index in filled]
+    return RowBatch.from_rows(rows, replace(locate, places=[locate.places[index] for index in filled]), len(text))
 
 
 def _decode(line: bytes, encoding: str) -> Row | BadRow:
@@ -51,7 +61,7 @@ def _decode(line: bytes, encoding: str) -> Row | BadRow:
     try:
         return as_row(parse_json(line.decode()))
     except BadRow as fault:
-        return BadRow(str(fault))  # Without its traceback, which would keep the whole block in memory.
+        return BadRow(str(fault))  # Without its traceback, which would keep all the lines in memory.
 
 
 def parse_json(text: str) -> Any:

@@ -14,10 +14,9 @@ from wdsprep.errors import WdsprepError
 from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.sources import limits
 from wdsprep.sources.column_paths import match_column
-from wdsprep.sources.formats.encodings import encoding_fault
 from wdsprep.sources.formats.json_lines import as_row, syntax_fault
 from wdsprep.sources.formats.lines import unix_line_ends
-from wdsprep.sources.formats.sniffed import SniffedFile
+from wdsprep.sources.formats.sniffed import SniffedFile, encoding_fault
 from wdsprep.sources.rows import BadRow, FoundRow, Row, RowBatch, in_batches
 from wdsprep.sources.types import Part
 
@@ -62,7 +61,7 @@ class _Scanner:
 
     def __init__(self, sniffed: SniffedFile) -> None:
         self._name, self._encoding = sniffed.name, sniffed.encoding
-        self._chunks = codecs.iterdecode(unix_line_ends(sniffed.chunks()), "utf-8", "surrogateescape")
+        self._reads = codecs.iterdecode(unix_line_ends(sniffed.utf8()), "utf-8", "surrogateescape")
         self._decode = json.JSONDecoder().raw_decode
         self._text, self._position, self._line = "", 0, 1
 
@@ -172,9 +171,9 @@ class _Scanner:
         held, more, length = len(self._text) - self._position, [], 0
         if held > limits.ROW_BYTES + _LONGEST_TOKEN:
             raise self._too_long()
-        for chunk in self._chunks:
-            more.append(chunk)
-            length += len(chunk)
+        for text in self._reads:
+            more.append(text)
+            length += len(text)
             if length >= min(held, limits.ROW_BYTES - held):
                 break
         if more:

@@ -1,10 +1,9 @@
-"""Reading a part of a text file as blocks of whole lines, and numbering those lines."""
+"""Reading a part of a text file as whole lines, and numbering those lines."""
 
+import codecs
 import functools
 import re
-import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Iterator
 from typing import BinaryIO
 
 import numpy as np
@@ -12,167 +11,132 @@ import numpy as np
 from wdsprep.sources import limits
 from wdsprep.sources.find.access import open_stored
 from wdsprep.sources.formats.sniffed import SniffedFile
-from wdsprep.sources.rows import Block, RawLines, RowBatch, Unparsed
+from wdsprep.sources.rows import Lines, Locator
 from wdsprep.sources.types import InputFile, Part
 
-# A cut moves forwards to the end of the first match. Both neighbours find the same one, so no row is lost or doubled.
 LINE_END = re.compile(rb"[\r\n](?!(?<=\r)\n)")
-PARAGRAPH_END = re.compile(LINE_END.pattern + rb"[ \t]{0,200}\r?" + LINE_END.pattern)
-_SEARCH_BYTES, _LONGEST_MATCH = 1 << 16, 256
-FEW_BYTES = 1 << 12  # Below this, calling NumPy takes longer than it saves.
+_SEARCH_BYTES, _LONGEST_BOUNDARY = 1 << 16, 256
+_WORTH_NUMPY_BYTES = 1 << 12
 
 
 def part_starts(sniffed: SniffedFile, part_bytes: int) -> list[int]:
     return sniffed.even_starts(part_bytes) if sniffed.seekable else []
 
 
-@dataclass(frozen=True)
-class LineNumbers:
-    """Numbers the lines of a block."""
-
-    sniffed: SniffedFile
-    offset: int  # In the file, of the text that the block is from.
-    first: int  # How many lines of that text precede the block.
-
-    def locator(self, lines: Sequence[int]) -> Callable[[int], str]:
-        """For rows that lie on these lines of the block, which count from 0."""
-        return functools.partial(self._place, lines)
-
-    def _place(self, lines: Sequence[int], row: int) -> str:
-        return f"{self.sniffed.name}:{lines_before(self.sniffed, self.offset) + self.first + lines[row] + 1}"
+def read_lines(sniffed: SniffedFile, part: Part, boundary: re.Pattern[bytes] = LINE_END) -> Iterator[Lines]:
+    """The part's lines, some at a time. Each ends in "\\n", whatever it ends with in the file."""
+    count_earlier = functools.partial(lines_before, sniffed, part, boundary)
+    first = 1
+    for text in whole_lines(unix_line_ends(part_text(sniffed, part, boundary))):
+        if text is not None and not text.endswith(b"\n"):
+            text += b"\n"
+        end = first + (1 if text is None else _count_line_feeds(text))
+        yield Lines(text, Locator(sniffed.name, range(first, end), count_earlier=count_earlier))
+        first = end
 
 
-class PartText:
-    """The text of a part, from the first `boundary` after its start to the first after its end."""
+def part_text(sniffed: SniffedFile, part: Part, boundary: re.Pattern[bytes]) -> Iterator[bytes]:
+    """The UTF-8 from the first `boundary` after the part's start to the first after its end.
 
-    def __init__(self, sniffed: SniffedFile, part: Part, boundary: re.Pattern[bytes] = LINE_END) -> None:
-        self._sniffed, self._part, self._boundary = sniffed, part, boundary
-        self._start = 0  # The offset of its text in the file, once that has been found.
-
-    def blocks(self) -> Iterator[bytes | None]:
-        """Blocks of whole lines that end in "\\n", and None in place of a line over the limit."""
-        return line_blocks(unix_line_ends(self._chunks()))
-
-    def unparsed(self, parse: Callable[[bytes, int, LineNumbers], RowBatch], too_long: str) -> Iterator[Block]:
-        """For a format with a row a line. `parse` gets a block, how many lines it has, and their numbers."""
-        first_line = 0
-        for block in self.blocks():
-            numbers = LineNumbers(self._sniffed, self._start, first_line)
-            if block is None:
-                yield RowBatch.too_long(numbers.locator([0]), too_long)
-                first_line += 1
-            else:
-                lines = count_line_feeds(block) + (0 if block.endswith(b"\n") else 1)
-                raw = RawLines(block, numbers.locator(range(sys.maxsize)))
-                yield Unparsed(functools.partial(parse, block, lines, numbers), lines, len(block), raw)
-                first_line += lines
-
-    def _chunks(self) -> Iterator[bytes]:
-        sniffed, part = self._sniffed, self._part
-        if not sniffed.seekable or (part.start, part.end) == (0, part.file.size):
-            yield from sniffed.chunks()
-            return
-        with open_stored(sniffed.source, sniffed.file, part.end) as stream:
-            start = sniffed.mark_bytes
-            if part.start:
-                start = part.start
-                for chunk in self._until_boundary(stream, part.start):
-                    start += len(chunk)
-                    if start > part.end + _LONGEST_MATCH:  # One row covers this part, and an earlier part reads it.
-                        return
-            self._start = start
-            yield from read_range(stream, start, part.end)
-            position = part.end
-            for chunk in self._until_boundary(stream, part.end):
-                yield chunk[max(start - position, 0) :]
-                position += len(chunk)
-
-    def _until_boundary(self, stream: BinaryIO, position: int) -> Iterator[bytes]:
-        while True:
-            stream.seek(position)
-            data = stream.read(_SEARCH_BYTES + _LONGEST_MATCH)
-            found = self._boundary.search(data)
-            if found and found.start() < _SEARCH_BYTES:
-                yield data[: found.end()]
-                return
-            if not data:
-                return
-            yield data[:_SEARCH_BYTES]
-            position += _SEARCH_BYTES
-
-    def locator(self, first: int, lines: Sequence[int]) -> Callable[[int], str]:
-        """For rows that lie `lines` past the line `first` of this text. Both count from 0."""
-        return LineNumbers(self._sniffed, self._start, first).locator(lines)
+    Neighbouring parts find the same boundary between them, so nothing is lost or doubled.
+    """
+    if not sniffed.seekable or part.is_whole:
+        yield from sniffed.utf8()
+        return
+    with open_stored(sniffed.source, sniffed.file, part.end) as stream:
+        start = _text_start(stream, part, boundary)
+        if start is not None:
+            yield from _read_range(stream, start, part.end)
+            end = _after_boundary(stream, boundary, part.end, part.file.size) or part.file.size
+            yield from _read_range(stream, max(start, part.end), end)
 
 
-def count_line_feeds(data: bytes) -> int:
-    if len(data) < FEW_BYTES:
-        return data.count(b"\n")
-    return int(np.count_nonzero(np.frombuffer(data, np.uint8) == ord("\n")))
+def _text_start(stream: BinaryIO, part: Part, boundary: re.Pattern[bytes]) -> int | None:
+    """None if one row covers the part, so that an earlier part reads it."""
+    if part.start == 0:
+        return len(codecs.BOM_UTF8) if stream.read(len(codecs.BOM_UTF8)) == codecs.BOM_UTF8 else 0
+    return _after_boundary(stream, boundary, part.start, part.end)
 
 
-def line_end(data: bytes, position: int) -> int:
-    """Where the next line starts."""
-    return found.end() if (found := LINE_END.search(data, position)) else len(data)
+def _after_boundary(stream: BinaryIO, boundary: re.Pattern[bytes], start: int, end: int) -> int | None:
+    """Where the first boundary ends that begins from `start` up to `end`."""
+    for position in range(start, end, _SEARCH_BYTES):
+        stream.seek(position)
+        found = boundary.search(stream.read(_SEARCH_BYTES + _LONGEST_BOUNDARY))
+        if found and found.start() < min(_SEARCH_BYTES, end - position):
+            return position + found.end()
+    return None
 
 
-def read_range(stream: BinaryIO, start: int, end: int, size: int | None = None) -> Iterator[bytes]:
-    size = size or limits.BLOCK_BYTES
+def _read_range(stream: BinaryIO, start: int, end: int) -> Iterator[bytes]:
     stream.seek(start)
-    for position in range(start, end, size):
-        yield stream.read(min(size, end - position))
+    for position in range(start, end, limits.READ_BYTES):
+        yield stream.read(min(limits.READ_BYTES, end - position))
 
 
-def lines_before(sniffed: SniffedFile, offset: int) -> int:
-    """Counted only when a message needs it, and from the nearest offset that this process has counted up to."""
-    known = _counted(sniffed.file)
-    if offset not in known:
-        start = max(position for position in known if position < offset)
-        with open_stored(sniffed.source, sniffed.file, offset) as stream:
-            chunks = unix_line_ends(read_range(stream, start, offset))
-            known[offset] = known[start] + sum(map(count_line_feeds, chunks))
-    return known[offset]
+def lines_before(sniffed: SniffedFile, part: Part, boundary: re.Pattern[bytes]) -> int:
+    """Those before `part_text`. They are counted from the nearest part that this process has counted up to."""
+    counted = _counted(sniffed.file, boundary)
+    if part.start not in counted:
+        offset, count = counted[max(start for start in counted if start < part.start)]
+        with open_stored(sniffed.source, sniffed.file, part.start) as stream:
+            end = _text_start(stream, part, boundary) or offset
+            count += sum(map(_count_line_feeds, unix_line_ends(_read_range(stream, offset, end))))
+        counted[part.start] = end, count
+    return counted[part.start][1]
 
 
 @functools.lru_cache(maxsize=64)
-def _counted(file: InputFile) -> dict[int, int]:
-    return {0: 0}
+def _counted(file: InputFile, boundary: re.Pattern[bytes]) -> dict[int, tuple[int, int]]:
+    """By a part's start: the offset of its text, and the lines before that."""
+    return {0: (0, 0)}
 
 
-def whole_line_ends(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    """The same bytes, with no CRLF split between chunks."""
+def _count_line_feeds(text: bytes) -> int:
+    if len(text) < _WORTH_NUMPY_BYTES:
+        return text.count(b"\n")
+    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord("\n")))
+
+
+def with_whole_line_ends(reads: Iterable[bytes]) -> Iterator[bytes]:
+    """The same bytes, with no CRLF split between two reads."""
     held = b""
-    for chunk in chunks:
-        chunk, held = held + chunk, b""
-        if chunk.endswith(b"\r"):
-            chunk, held = chunk[:-1], b"\r"
-        yield chunk
-    yield held
+    for text in reads:
+        text, held = held + text, b""
+        if text.endswith(b"\r"):
+            text, held = text[:-1], b"\r"
+        yield text
+    if held:
+        yield held
 
 
-def unix_line_ends(chunks: Iterable[bytes]) -> Iterator[bytes]:
-    for chunk in whole_line_ends(chunks):
-        yield chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in chunk else chunk
+def unix_line_ends(reads: Iterable[bytes]) -> Iterator[bytes]:
+    for text in with_whole_line_ends(reads):
+        yield text.replace(b"\r\n", b"\n").replace(b"\r", b"\n") if b"\r" in text else text
 
 
-def line_blocks(chunks: Iterable[bytes]) -> Iterator[bytes | None]:
-    """Blocks of whole lines, and None in place of a line over the limit. No chunk may end inside a CRLF."""
-    held: list[bytes] = []
-    line_bytes, skipping = 0, False  # Of the unfinished line.
-    for chunk in chunks:
-        first_end = LINE_END.search(chunk) if b"\n" in chunk or b"\r" in chunk else None
-        line_bytes += len(chunk[: first_end.end()].rstrip(b"\r\n")) if first_end else len(chunk)
-        if line_bytes > limits.ROW_BYTES and not skipping:
-            held, skipping = [], True
+def whole_lines(reads: Iterable[bytes]) -> Iterator[bytes | None]:
+    """The same bytes, divided only after line ends, and None in place of a line over the limit.
+
+    No read may end inside a CRLF.
+    """
+    held: list[bytes] = []  # The start of a line.
+    line_bytes, is_skipping = 0, False
+    for text in reads:
+        first_end = LINE_END.search(text) if b"\n" in text or b"\r" in text else None
+        line_bytes += len(text[: first_end.end()].rstrip(b"\r\n")) if first_end else len(text)
+        if line_bytes > limits.ROW_BYTES and not is_skipping:
+            held, is_skipping = [], True
             yield None
         if not first_end:
-            if not skipping:
-                held.append(chunk)
+            if not is_skipping:
+                held.append(text)
             continue
-        after_last_lf = chunk.rfind(b"\n") + 1
-        last_end = chunk.rfind(b"\r", after_last_lf) + 1 or after_last_lf
-        if block := b"".join([*held, memoryview(chunk)[first_end.end() if skipping else 0 : last_end]]):
-            yield block
-        held, line_bytes, skipping = [chunk[last_end:]], len(chunk) - last_end, False
-    if block := b"".join(held):
-        yield block
+        start = first_end.end() if is_skipping else 0
+        after_last_feed = text.rfind(b"\n") + 1
+        end = text.rfind(b"\r", after_last_feed) + 1 or after_last_feed
+        if lines := b"".join([*held, memoryview(text)[start:end]]):
+            yield lines
+        held, line_bytes, is_skipping = [text[end:]], len(text) - end, False
+    if last_line := b"".join(held):
+        yield last_line

@@ -1,7 +1,8 @@
-"""Cutting a file into parts that can be read alone, and reading the rows of one."""
+"""Dividing a file into parts that can be read alone, and reading the rows of one."""
 
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
+from typing import Any
 
 from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits
@@ -10,12 +11,15 @@ from wdsprep.sources.formats.compression import compression_of
 from wdsprep.sources.formats.registry import FORMATS
 from wdsprep.sources.formats.sniffed import SniffedFile
 from wdsprep.sources.formats.sniffing import document_of, sniff
+from wdsprep.sources.formats.stored_parts import read_part
+from wdsprep.sources.formats.text import read_long
 from wdsprep.sources.formats.tokens import token_layout
-from wdsprep.sources.rows import RowBatch, parsed
+from wdsprep.sources.rows import Lines, RowBatch
 from wdsprep.sources.types import InputFile, Part
+from wdsprep.storage.folder import Folder
 
 
-def cut_into_parts(source: Source, file: InputFile, size: int) -> list[Part]:
+def divide_into_parts(source: Source, file: InputFile, size: int) -> list[Part]:
     """Parts of about `size` stored bytes, which together hold each row of the file once, in order."""
     if source.tokens:
         layout = token_layout(source, file)
@@ -32,10 +36,39 @@ def cut_into_parts(source: Source, file: InputFile, size: int) -> list[Part]:
     return _parts(file, part_starts(sniffed, size) if part_starts and file.ranges else [])
 
 
-def read_rows(source: Source, part: Part, paths: Sequence[str] | None) -> Iterator[RowBatch]:
-    """The rows of a part, with at least the columns that `paths` need, or with all for None."""
+def read_rows(
+    source: Source,
+    part: Part,
+    paths: Sequence[str] | None,
+    scratch: Folder | None = None,
+    may_use_arrow: bool = False,
+) -> Iterator[RowBatch]:
+    """The rows of a part, with at least the columns that `paths` need, or with all for None.
+
+    `scratch` holds the parts that were cut from their file. Arrow's JSON parser starts a thread, which spoils a fork.
+    """
+    if not (sniffed := sniff(source, part.file)):
+        return
+    format = FORMATS[sniffed.format]
+    batches: Any
+    if part.stored_as:
+        assert scratch is not None
+        batches = read_part(scratch, part.stored_as, sniffed.name)
+    else:
+        batches = format.read(sniffed, part, paths)
+    yield from format.parse(sniffed, batches, paths if may_use_arrow else None) if format.parse else batches
+
+
+def read_unparsed(source: Source, part: Part, paths: Sequence[str] | None) -> Iterator[RowBatch | Lines]:
+    """The first half of `read_rows`, which only a task that reads the part through can do."""
     if sniffed := sniff(source, part.file):
-        yield from map(parsed, FORMATS[sniffed.format].read(sniffed, part, paths))
+        yield from FORMATS[sniffed.format].read(sniffed, part, paths)
+
+
+def read_text(source: Source, part: Part) -> Iterator[str]:
+    """The text of a long part, some at a time, with "\\n" for line ends. Neighbouring parts join to the whole text."""
+    if part.start < part.end and (sniffed := sniff(source, part.file)):
+        yield from read_long(sniffed, part)
 
 
 def _may_be_compressed(source: Source, file: InputFile) -> bool:
@@ -45,7 +78,7 @@ def _may_be_compressed(source: Source, file: InputFile) -> bool:
 def _is_longer(sniffed: SniffedFile, size: int) -> bool:
     if not sniffed.compression:
         return sniffed.file.size > size
-    return any(total > size for total in accumulate(map(len, sniffed.chunks())))
+    return any(total > size for total in accumulate(map(len, sniffed.utf8())))
 
 
 def _parts(file: InputFile, starts: Iterable[int], *, long: bool = False) -> list[Part]:

@@ -9,9 +9,8 @@ from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits
 from wdsprep.sources.find.access import read_small
 from wdsprep.sources.formats.compression import SUFFIXES, compression_of, decompressed
-from wdsprep.sources.formats.encodings import encoding_of, to_utf8
 from wdsprep.sources.formats.registry import FORMAT_OF_SUFFIX, FORMATS, MARKDOWN_SUFFIXES
-from wdsprep.sources.formats.sniffed import SniffedFile, open_unless_held
+from wdsprep.sources.formats.sniffed import SniffedFile, as_utf8, encoding_of, open_unless_held
 from wdsprep.sources.types import InputFile
 
 _HEAD_BYTES = 1 << 16
@@ -77,11 +76,14 @@ def sniff(source: Source, file: InputFile) -> SniffedFile | None:
             raise WdsprepError(f"{file.url} is {problem}. Unpack it")
         return SniffedFile(source, file, format, None)
 
-    encoding, mark_bytes = encoding_of(head, source.encoding)
-    text = next(to_utf8([head[mark_bytes:]], encoding, file.url))
+    encoding = encoding_of(head, source)
+    text = b"".join(as_utf8([head], encoding, file.url))
     refuse_strangers(text, file.url, pages=source.format != "text")
-    if len(text) > 100 and text.count(0) * 4 > len(text):
-        raise WdsprepError(f"{file.url} holds binary data, not text. Remove it, or set the source's encoding")
+    # Also UTF-16 with neither a mark nor a Latin letter at its start, which could pass for UTF-8.
+    if not source.encoding and text.count(0) > max(1, len(text) // 50):
+        raise WdsprepError(
+            f"{file.url} holds binary data, not text. Remove it, or give the source an encoding, such as utf-16-le"
+        )
     if format in ("json", "jsonl") or (format is None and text.lstrip().startswith((b'{"', b"[{"))):
         may_wrap_rows = (source.format == "json" or suffix_of(file.url) == ".json") and _LONE_LINE_WITH_ROWS.match(text)
         format = "jsonl" if _is_one_value_a_line(text.decode(errors="replace")) and not may_wrap_rows else "json"
@@ -89,7 +91,7 @@ def sniff(source: Source, file: InputFile) -> SniffedFile | None:
         names = ", ".join(dict.fromkeys(FORMAT_OF_SUFFIX.values()))
         raise RecipeError(f"cannot tell the format of {file.url} from its name. Add format: to its source: {names}")
     document = document_of(source, file.url)
-    return SniffedFile(source, file, format, compression, encoding, mark_bytes, whole, document)
+    return SniffedFile(source, file, format, compression, encoding, whole, document)
 
 
 def _is_shard(source: Source, file: InputFile, head: bytes) -> bool:

@@ -16,9 +16,8 @@ from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.sources import limits
 from wdsprep.sources.column_paths import folded, look_up, match_column, row_dicts
 from wdsprep.sources.find.access import location_in
-from wdsprep.sources.formats.encodings import encoding_fault, encoding_of, to_utf8
 from wdsprep.sources.formats.json_lines import parse_json
-from wdsprep.sources.formats.sniffed import SniffedFile
+from wdsprep.sources.formats.sniffed import SniffedFile, as_utf8, encoding_fault, encoding_of
 from wdsprep.sources.rows import BadRow, FoundRow, Row, RowBatch, in_batches
 from wdsprep.sources.types import Part
 
@@ -35,8 +34,8 @@ class _Wanted(NamedTuple):
 
 
 def read(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Iterator[RowBatch]:
-    block_bytes = limits.BATCH_BYTES if sniffed.source.image_templates else None  # Or a block would have few rows.
-    return in_batches(_samples(sniffed, paths), sniffed.name, block_bytes)
+    batch_bytes = limits.BATCH_BYTES if sniffed.source.image_templates else None  # Or a batch would have few rows.
+    return in_batches(_samples(sniffed, paths), sniffed.name, batch_bytes)
 
 
 def _samples(sniffed: SniffedFile, paths: Sequence[str] | None) -> Iterator[FoundRow]:
@@ -189,10 +188,8 @@ def _unzipped(data: bytes) -> bytes:
 def _text(sniffed: SniffedFile, data: bytes) -> str:
     if len(data) > limits.ROW_BYTES:
         raise BadRow(limits.TOO_LONG)
-    if not sniffed.source.encoding and data.isascii() and 0 not in data:  # So it has no mark, and is no UTF-16.
-        return data.decode()
-    encoding, mark_bytes = encoding_of(data, sniffed.source.encoding)
-    data = b"".join(to_utf8([data[mark_bytes:]], encoding, sniffed.name))
+    encoding = encoding_of(data, sniffed.source)
+    data = b"".join(as_utf8([data], encoding, sniffed.file.url))
     if fault := encoding_fault(data, encoding):
         raise BadRow(fault)
     return data.decode()

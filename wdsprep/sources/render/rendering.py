@@ -94,7 +94,6 @@ def render(
         blanks,
         filled,
         findings,
-        kept,
         images=images,
         empty_rows=_count_empty(rows, np.flatnonzero(blank & ~lost)),
         names_files=rows.names_files,

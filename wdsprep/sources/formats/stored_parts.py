@@ -1,0 +1,108 @@
+"""Parts in the scratch folder: what a format's reader has yielded, stored for another task to go on with.
+
+They hold plain data and no pickle, since others may be able to write to a shared folder.
+"""
+
+import marshal
+import struct
+from collections.abc import Iterator
+from typing import Any
+
+import msgspec
+import pyarrow as pa
+
+from train_io.errors import NotFoundError
+from train_io.format.checksums import block_checksum
+from wdsprep.images.found import LocatedBytes, Location
+from wdsprep.sources.column_paths import unwrapped
+from wdsprep.sources.rows import Lines, Locator, Row, RowBatch
+from wdsprep.storage.folder import Folder
+from wdsprep.storage.slices import DamagedScratchError
+
+_HEADER = struct.Struct("<QQ")  # The bytes of the input file that the part covers, and the checksum of the rest.
+_MARSHAL_VERSION = 4  # Unlike MessagePack, marshal holds all that JSON can: lone surrogates, and integers of any size.
+
+
+def write_part(scratch: Folder, name: str, encoded: list[bytes], input_bytes: int) -> int:
+    """Store what `encode` has given. Returns the size of the file."""
+    body = msgspec.msgpack.encode(encoded)
+    scratch.write(name, _HEADER.pack(input_bytes, block_checksum(body)), body)
+    return _HEADER.size + len(body)
+
+
+def covered_bytes(scratch: Folder, name: str) -> int | None:
+    """Of the input file, or None if the part is not there."""
+    try:
+        return int(_HEADER.unpack(scratch.read(name, 0, _HEADER.size))[0])
+    except NotFoundError:
+        return None
+
+
+def read_part(scratch: Folder, name: str, file_name: str) -> Iterator[RowBatch | Lines]:
+    """Its rows keep their places in the input file, which messages call `file_name`."""
+    try:
+        data = scratch.read(name)
+    except NotFoundError as error:
+        raise DamagedScratchError(f"the scratch file {scratch.url_of(name)} is missing") from error
+    body = memoryview(data)[_HEADER.size :]
+    if not body or block_checksum(body) != _HEADER.unpack_from(data)[1]:
+        raise DamagedScratchError(f"the scratch file {scratch.url_of(name)} is damaged")
+    for encoded in msgspec.msgpack.decode(body, type=list[memoryview]):
+        yield _decode(encoded, file_name)
+
+
+def encode(batch: RowBatch | Lines) -> bytes:
+    locate = batch.locate
+    assert isinstance(locate, Locator)
+    places: Any = locate.places
+    if isinstance(places, range):
+        places = (places.start, places.stop)
+    where = places, locate.label, locate.count_earlier()
+    if isinstance(batch, Lines):
+        return marshal.dumps((where, batch.text, None), _MARSHAL_VERSION)
+    data = list(map(_plain_row, batch.data)) if isinstance(batch.data, list) else _encode_columns(batch.data)
+    details = batch.count, batch.nbytes, batch.faults, batch.has_unread_columns
+    return marshal.dumps((where, data, details), _MARSHAL_VERSION)
+
+
+def _decode(encoded: memoryview, file_name: str) -> RowBatch | Lines:
+    (places, label, earlier), data, details = marshal.loads(encoded)
+    locate = Locator(file_name, range(*places) if isinstance(places, tuple) else places, label, lambda: earlier)
+    if details is None:
+        return Lines(data, locate)
+    count, nbytes, faults, has_unread_columns = details
+    data = list(map(_located_row, data)) if isinstance(data, list) else _decode_columns(data)
+    return RowBatch(data, count, locate, nbytes, faults, has_unread_columns=has_unread_columns)
+
+
+def _plain_row(row: Row) -> Row:
+    """An image from a tar becomes a tuple with its location, as no reader gives tuples otherwise."""
+    if LocatedBytes not in map(type, row.values()):
+        return row
+    return {
+        name: (value, value.location and tuple(value.location)) if isinstance(value, LocatedBytes) else value
+        for name, value in row.items()
+    }
+
+
+def _located_row(row: Row) -> Row:
+    for name, value in row.items():
+        if isinstance(value, tuple):
+            data, location = value
+            row[name] = LocatedBytes(data)
+            row[name].location = location and Location(*location)
+    return row
+
+
+def _encode_columns(columns: dict[str, pa.Array]) -> pa.Buffer:
+    # Without dictionaries, which every batch would bring along whole.
+    batch = pa.RecordBatch.from_arrays(list(map(unwrapped, columns.values())), list(columns))
+    sink = pa.BufferOutputStream()
+    with pa.ipc.new_stream(sink, batch.schema) as writer:
+        writer.write_batch(batch)
+    return sink.getvalue()
+
+
+def _decode_columns(data: bytes) -> dict[str, pa.Array]:
+    batch = pa.ipc.open_stream(data, options=pa.ipc.IpcReadOptions(use_threads=False)).read_next_batch()
+    return dict(zip(batch.schema.names, batch.columns, strict=True))
