@@ -68,6 +68,30 @@ def save_siglip(folder, *, inputs=("input_ids",)):
     return str(folder)
 
 
+def save_sentence_transformer(folder, *modules, t5=False, **options):
+    """A random transformer whose tokenizer keeps case, and the modules after it, as the library saves them."""
+    import torch
+    import transformers
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer.modules import Transformer
+
+    letters = "abcdefghijklmnopqrstuvwxyzACHINTΟΔΣοδσςό:,.!"
+    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *letters, *(f"##{letter}" for letter in letters)]
+    vocab = {token: number for number, token in enumerate(tokens)}
+    transformers.BertTokenizer(vocab, do_lower_case=False).save_pretrained(folder)
+    torch.manual_seed(0)
+    if t5:
+        config = transformers.T5Config(vocab_size=len(vocab), d_model=32, d_ff=64, num_layers=1, num_heads=2)
+        transformers.T5EncoderModel(config).save_pretrained(folder)
+    else:
+        config = transformers.BertConfig(vocab_size=len(vocab), **TINY)
+        transformers.BertModel(config).save_pretrained(folder)
+    transformer = Transformer(str(folder), max_seq_length=40)
+    model = SentenceTransformer(modules=[transformer, *modules], device="cpu", **options)
+    model.save(str(folder), create_model_card=False)
+    return folder
+
+
 def edit_json(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import safetensors.torch
 
-from tests.support.encoders import save_clip, save_siglip
+from tests.support.encoders import TINY, save_clip, save_sentence_transformer, save_siglip
 from tests.support.images import with_image_processor
 from tests.workflows.support import GPT2, save_rows, tokenizer_of
 from train_io.ragged import Ragged
@@ -32,6 +32,14 @@ def clip(tmp_path_factory):
 @pytest.fixture(scope="session")
 def siglip(tmp_path_factory):
     return with_image_processor(save_siglip(tmp_path_factory.mktemp("siglip")))
+
+
+@pytest.fixture(scope="session")
+def bert(tmp_path_factory):
+    from sentence_transformers.sentence_transformer.modules import Normalize, Pooling
+
+    pooling = Pooling(TINY["hidden_size"], Pooling.POOLING_MODES)
+    return str(save_sentence_transformer(tmp_path_factory.mktemp("bert"), pooling, Normalize()))
 
 
 def recipe(folder, rows, **keys):

@@ -5,7 +5,7 @@ import pytest
 import torch
 
 from tests.support.encoders import reference_vectors
-from tests.wdsprep.embedding.conftest import MINILM, TEXTS, described, embed, flat_ids
+from tests.wdsprep.embedding.conftest import TEXTS, described, embed, flat_ids
 from train_io.ragged import Ragged
 from wdsprep.embedding.devices import Device, devices
 from wdsprep.embedding.embedders import BATCHING, TextEmbedder
@@ -139,10 +139,10 @@ def test_a_gpu_is_not_allowed_to_round_float32_to_tf32(monkeypatch):
     assert not torch.backends.cuda.matmul.allow_tf32
 
 
-@pytest.mark.parametrize(("kind", "reads"), [("clip", 0), ("siglip", 0), ("minilm", 1)])
+@pytest.mark.parametrize(("kind", "reads"), [("clip", 0), ("siglip", 0), ("bert", 1)])
 def test_the_host_reads_no_value_of_a_batch_but_whether_it_has_padding(request, kind, reads):
     """Each read makes the host wait for a GPU. transformers makes one for a model that gets a mask."""
-    embedder = TextEmbedder(described(MINILM if kind == "minilm" else request.getfixturevalue(kind)), "cpu")
+    embedder = TextEmbedder(described(request.getfixturevalue(kind)), "cpu")
     with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CPU]) as profile:
         embedder.embed(flat_ids(embedder.model, ["one batch"]))
     names = [event.name for event in profile.events()]

@@ -9,7 +9,7 @@ import torch
 import wdsprep
 from tests.support.encoders import reference_vectors, save_clip, sentence_vectors
 from tests.support.gpu import needs_gpu
-from tests.wdsprep.embedding.conftest import MINILM, TEXTS, described, embed, flat_ids
+from tests.wdsprep.embedding.conftest import TEXTS, described, embed, flat_ids
 from tests.wdsprep.embedding.test_images import CAPTIONS, PHOTOS, check_vectors, recipe_with
 from tests.wdsprep.embedding.test_precision import lowest_cosine
 from tests.wdsprep.support import samples_of
@@ -20,10 +20,10 @@ GPU = "cuda:0"
 MANY_TEXTS = [f"{'word ' * (number % 60)}{number}" for number in range(3000)]
 
 
-@pytest.mark.parametrize("kind", ["clip", "siglip", "minilm"])
+@pytest.mark.parametrize("kind", ["clip", "siglip", "bert"])
 def test_both_precisions_give_the_models_own_vectors(request, kind):
-    model = MINILM if kind == "minilm" else request.getfixturevalue(kind)
-    expected = sentence_vectors(model, TEXTS) if kind == "minilm" else reference_vectors(model, TEXTS)
+    model = request.getfixturevalue(kind)
+    expected = sentence_vectors(model, TEXTS) if kind == "bert" else reference_vectors(model, TEXTS)
     np.testing.assert_allclose(embed(model, device=GPU), expected, atol=2e-5)
     assert lowest_cosine(embed(model, precision="half", device=GPU), expected) >= 0.9999
 

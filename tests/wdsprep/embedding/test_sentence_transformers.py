@@ -7,11 +7,10 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-import transformers
-from sentence_transformers import SentenceTransformer
-from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm, Normalize, Pooling, Transformer
+from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm, Normalize, Pooling
+from torch.nn import GELU
 
-from tests.support.encoders import TINY, edit_json, sentence_vectors
+from tests.support.encoders import TINY, edit_json, save_sentence_transformer, sentence_vectors
 from tests.support.images import cosines
 from tests.wdsprep.embedding.conftest import MINILM, TEXTS, described, embed, recipe
 from tests.workflows.support import Written
@@ -21,31 +20,12 @@ pytestmark = pytest.mark.usefixtures("devices_in_threads")
 
 OVERALL, SETTINGS = "config_sentence_transformers.json", "sentence_bert_config.json"
 CASED_TEXTS = [*TEXTS, "ΟΔΟΣ AND Οδός", "  spaces around  "]
-LETTERS = "abcdefghijklmnopqrstuvwxyzACHINTΟΔΣοδσςό:,.!"
 WIDTH = TINY["hidden_size"]
-
-
-def save_model(folder, *modules, t5=False, **options):
-    """A random transformer whose tokenizer keeps case, and the modules after it, as the library saves them."""
-    tokens = ["[PAD]", "[UNK]", "[CLS]", "[SEP]", "[MASK]", *LETTERS, *(f"##{letter}" for letter in LETTERS)]
-    vocab = {token: number for number, token in enumerate(tokens)}
-    transformers.BertTokenizer(vocab, do_lower_case=False).save_pretrained(folder)
-    torch.manual_seed(0)
-    if t5:
-        config = transformers.T5Config(vocab_size=len(vocab), d_model=WIDTH, d_ff=64, num_layers=1, num_heads=2)
-        transformers.T5EncoderModel(config).save_pretrained(folder)
-    else:
-        config = transformers.BertConfig(vocab_size=len(vocab), **TINY)
-        transformers.BertModel(config).save_pretrained(folder)
-    transformer = Transformer(str(folder), max_seq_length=40)
-    model = SentenceTransformer(modules=[transformer, *modules], device="cpu", **options)
-    model.save(str(folder), create_model_card=False)
-    return folder
 
 
 def in_the_first_layout(folder):
     """As the library's early releases saved a model, and as most models on the Hub are."""
-    model = save_model(folder / "0_Transformer", Pooling(WIDTH))
+    model = save_sentence_transformer(folder / "0_Transformer", Pooling(WIDTH))
     (model / SETTINGS).write_text('{"max_seq_length": 20, "do_lower_case": true}')
     flags = {"pooling_mode_cls_token": True, "pooling_mode_mean_tokens": False, "pooling_mode_max_tokens": True}
     (folder / "1_Pooling").mkdir()
@@ -59,16 +39,21 @@ def in_the_first_layout(folder):
 
 
 ASKING = {"prompts": {"query": "ask: "}, "default_prompt_name": "query"}
+
+
+def saver(*modules, **options):
+    return lambda folder: save_sentence_transformer(folder, *modules, **options)
+
+
+torch.manual_seed(0)
 FOLDERS = {
-    "every_pooling": lambda folder: save_model(folder, Pooling(WIDTH, Pooling.POOLING_MODES)),
-    "dense_after_t5": lambda folder: save_model(folder, Pooling(WIDTH), Dense(WIDTH, 5), Normalize(), t5=True),
-    "two_dense": lambda folder: save_model(
-        folder, Pooling(WIDTH), Dense(WIDTH, 9, False, torch.nn.GELU()), Normalize(), Dense(9, 7, use_residual=True)
-    ),
-    "unused_prompt": lambda folder: save_model(folder, Pooling(WIDTH), prompts=ASKING["prompts"]),
-    "default_prompt": lambda folder: save_model(folder, Pooling(WIDTH), **ASKING),
-    "unpooled_prompt": lambda folder: save_model(folder, Pooling(WIDTH, include_prompt=False), **ASKING),
-    "truncated": lambda folder: save_model(folder, Pooling(WIDTH), Normalize(), truncate_dim=6),
+    "every_pooling": saver(Pooling(WIDTH, Pooling.POOLING_MODES)),
+    "dense_after_t5": saver(Pooling(WIDTH), Dense(WIDTH, 5), Normalize(), t5=True),
+    "two_dense": saver(Pooling(WIDTH), Dense(WIDTH, 9, False, GELU()), Normalize(), Dense(9, 7, use_residual=True)),
+    "unused_prompt": saver(Pooling(WIDTH), prompts=ASKING["prompts"]),
+    "default_prompt": saver(Pooling(WIDTH), **ASKING),
+    "unpooled_prompt": saver(Pooling(WIDTH, include_prompt=False), **ASKING),
+    "truncated": saver(Pooling(WIDTH), Normalize(), truncate_dim=6),
     "first_layout": in_the_first_layout,
 }
 
@@ -153,7 +138,7 @@ def test_a_dense_module_without_its_weights_is_a_clear_error(copy):
 
 def test_a_module_of_another_kind_is_refused(tmp_path):
     with pytest.raises(RecipeError, match="Transformer, Pooling, LayerNorm"):
-        described(save_model(tmp_path, Pooling(WIDTH), LayerNorm(WIDTH)))
+        described(save_sentence_transformer(tmp_path, Pooling(WIDTH), LayerNorm(WIDTH)))
 
 
 @pytest.mark.parametrize(
