@@ -37,7 +37,8 @@ def unit_bytes(source: Source, all_bytes: int) -> int:
 
 def is_worth_cutting(source: Source, size: int, all_bytes: int) -> bool:
     """For a part that cannot be divided. Cutting costs a copy, and many such parts keep the workers busy."""
-    return size > min(max(all_bytes // 32, 2 * unit_bytes(source, all_bytes)), MAX_UNCUT_BYTES)
+    enough_parts = 16 if source.image_templates else 32  # Copying images adds a tenth to the time; text, next to none.
+    return size > min(max(all_bytes // enough_parts, 2 * unit_bytes(source, all_bytes)), MAX_UNCUT_BYTES)
 
 
 class Units:

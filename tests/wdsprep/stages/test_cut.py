@@ -2,6 +2,7 @@
 
 import csv
 import gzip
+import io
 import json
 import os
 import random
@@ -10,11 +11,12 @@ import re
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
+from PIL import Image
 
 import wdsprep
 from tests.wdsprep.killing import kill, kill_and_rerun, watch
 from tests.wdsprep.sources.test_shards import tar
-from tests.wdsprep.support import GPT2, column, files_of, ids_of, sentences
+from tests.wdsprep.support import GPT2, column, files_of, ids_of, samples_of, sentences
 
 TEXTS = sentences(700)
 LINES = [json.dumps({"text": text}) for text in TEXTS]
@@ -72,6 +74,22 @@ def test_each_part_is_a_task_and_is_deleted_once_read_and_the_order_stays(tmp_pa
     assert len(changes("write", r"read-\S+done")) == len(parts) > 2
     assert changes("remove", r"part-\S+") == parts
     assert column(tmp_path / "out") == ids_of(TEXTS)
+
+
+def test_images_from_a_cut_tar_keep_their_bytes(tmp_path, changes, monkeypatch):
+    monkeypatch.setattr("wdsprep.sources.limits.BATCH_BYTES", 4000)
+    images = []
+    for number in range(20):
+        Image.effect_noise((40, 40), 10 + number).save(jpeg := io.BytesIO(), "JPEG")
+        images.append(jpeg.getvalue())
+    members = [
+        (f"{n}.{suffix}", data) for n, jpg in enumerate(images) for suffix, data in (("jpg", jpg), ("txt", b"a"))
+    ]
+    (tmp_path / "a.tar").write_bytes(tar(members))
+    recipe = recipe_of({"shards": str(tmp_path / "a.tar")}, shuffle=False, keep={"photo": {"image": "{image}"}})
+    wdsprep.write(recipe, tmp_path / "out", workers=2)
+    assert len(changes("write", r"part-\S+")) > 1
+    assert [sample["photo"] for sample in samples_of(tmp_path / "out")] == images
 
 
 def test_one_of_many_files_is_not_cut(tmp_path, changes):
@@ -186,6 +204,6 @@ def test_a_damaged_part_is_never_read(tmp_path):
     kill(recipe, tmp_path, tmp_path / "out", None, "after write cut.*done", 1)
     last = max(tmp_path.glob("out/.wdsprep/scratch/*/part-*"), key=lambda path: int(path.name.rpartition("-")[2]))
     last.write_bytes(last.read_bytes()[:-9] + b"different")
-    with pytest.raises(wdsprep.WdsprepError, match=r"is damaged\. Run the same command again"):
+    with pytest.raises(wdsprep.WdsprepError, match=r"or damaged\. Run the same command again"):
         wdsprep.write(recipe, tmp_path / "out", workers=2)
     assert wdsprep.write(recipe, tmp_path / "out", workers=2).splits["train"].samples == len(TEXTS)

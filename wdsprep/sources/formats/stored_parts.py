@@ -8,7 +8,6 @@ import struct
 from collections.abc import Iterator
 from typing import Any
 
-import msgspec
 import pyarrow as pa
 
 from train_io.errors import NotFoundError
@@ -19,15 +18,18 @@ from wdsprep.sources.rows import Lines, Locator, Row, RowBatch
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.slices import DamagedScratchError
 
-_HEADER = struct.Struct("<QQ")  # The bytes of the input file that the part covers, and the checksum of the rest.
+_HEADER = struct.Struct("<QQ")  # The bytes of the input file that the part covers, and how many batches follow.
+_BATCH_HEADER = struct.Struct("<QQ")  # Its size and its checksum.
 _MARSHAL_VERSION = 4  # Unlike MessagePack, marshal holds all that JSON can: lone surrogates, and integers of any size.
 
 
 def write_part(scratch: Folder, name: str, encoded: list[bytes], input_bytes: int) -> int:
     """Store what `encode` has given. Returns the size of the file."""
-    body = msgspec.msgpack.encode(encoded)
-    scratch.write(name, _HEADER.pack(input_bytes, block_checksum(body)), body)
-    return _HEADER.size + len(body)
+    contents = [_HEADER.pack(input_bytes, len(encoded))]
+    for batch in encoded:
+        contents += [_BATCH_HEADER.pack(len(batch), block_checksum(batch)), batch]
+    scratch.write(name, *contents)
+    return sum(map(len, contents))
 
 
 def covered_bytes(scratch: Folder, name: str) -> int | None:
@@ -41,14 +43,26 @@ def covered_bytes(scratch: Folder, name: str) -> int | None:
 def read_part(scratch: Folder, name: str, file_name: str) -> Iterator[RowBatch | Lines]:
     """Its rows keep their places in the input file, which messages call `file_name`."""
     try:
-        data = scratch.read(name)
-    except NotFoundError as error:
-        raise DamagedScratchError(f"the scratch file {scratch.url_of(name)} is missing") from error
-    body = memoryview(data)[_HEADER.size :]
-    if not body or block_checksum(body) != _HEADER.unpack_from(data)[1]:
-        raise DamagedScratchError(f"the scratch file {scratch.url_of(name)} is damaged")
-    for encoded in msgspec.msgpack.decode(body, type=list[memoryview]):
+        batches = _checked_batches(memoryview(scratch.read(name)))
+    except (NotFoundError, ValueError, struct.error) as error:
+        raise DamagedScratchError(f"the scratch file {scratch.url_of(name)} is missing or damaged") from error
+    for encoded in batches:
         yield _decode(encoded, file_name)
+
+
+def _checked_batches(data: memoryview) -> list[memoryview]:
+    _, count = _HEADER.unpack_from(data)
+    batches, position = [], _HEADER.size
+    while position < len(data):
+        size, checksum = _BATCH_HEADER.unpack_from(data, position)
+        start = position + _BATCH_HEADER.size
+        position = start + size
+        batches.append(data[start:position])
+        if block_checksum(batches[-1]) != checksum:
+            raise ValueError("a checksum differs")
+    if len(batches) != count:
+        raise ValueError("it is cut short")
+    return batches
 
 
 def encode(batch: RowBatch | Lines) -> bytes:
@@ -86,11 +100,14 @@ def _plain_row(row: Row) -> Row:
 
 
 def _located_row(row: Row) -> Row:
+    images: dict[int, LocatedBytes] = {}  # One image can be in two columns, and is copied only once.
     for name, value in row.items():
         if isinstance(value, tuple):
             data, location = value
-            row[name] = LocatedBytes(data)
-            row[name].location = location and Location(*location)
+            if id(data) not in images:
+                images[id(data)] = LocatedBytes(data)
+                images[id(data)].location = location and Location(*location)
+            row[name] = images[id(data)]
     return row
 
 
