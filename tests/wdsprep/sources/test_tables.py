@@ -42,6 +42,14 @@ def test_columns_find_the_header_below_notes_for_a_map(save, spelling):
     assert read(save("a.csv", SPELLINGS[spelling]), map=same, columns=["id", "text"]).texts == ["a, b", "café"]
 
 
+def test_a_header_of_two_rows_asks_for_columns_under_a_map(save):
+    same = save("m.py", "def same(row):\n    return row") + ":same"
+    path = save("a.csv", "Keys,Values,\nid,kind,text\n1,a,b\n")
+    with pytest.raises(WdsprepError, match=r"a\.csv:2: .*list its names in the source's columns"):
+        read(path, map=same)
+    assert read(path, map=same, columns=["id", "kind", "text"]).texts == read(path).texts == ["b"]
+
+
 def test_a_last_row_with_a_comma_is_no_header_for_a_map(save):
     same = save("m.py", "def same(row):\n    return row") + ":same"
     with pytest.raises(RecipeError, match="after map are My title"):

@@ -169,7 +169,8 @@ def _fitted(cells: Cells, layout: Layout) -> Cells | BadRow:
         return cells
     if not "".join(cells).strip():
         return []
-    return BadRow(
-        f"the header has {named} columns and this row has {len(cells)}: {excerpt(layout.delimiter.join(cells))}. "
-        f'A cell that holds {layout.delimiter!r} or a line break needs " around it'
-    )
+    fix = f'A cell that holds {layout.delimiter!r} or a line break needs " around it'
+    if len(cells) == layout.width:
+        fix = "Give each column a name; or, if the real header lies lower, list its names in the source's columns"
+    row = excerpt(layout.delimiter.join(cells))
+    return BadRow(f"the header has {named} columns and this row has {len(cells)}: {row}. {fix}")
