@@ -1,5 +1,13 @@
-# Wikipedia, dictionaries, news, reviews and slang as one shuffled corpus. See docs/workflows/corpus_mix.md.
-tokenizer: {name: Qwen/Qwen3-8B, pad_token: "<|im_end|>"}  # Its eos_token.
+# Wikipedia, dictionaries, news, reviews and slang as one shuffled corpus of 128-token rows.
+#
+#   wdsprep write configs/corpus_mix.yaml --limit 100 -o out/trial   # The first rows, so only WikiText.
+#   wdsprep write configs/corpus_mix.yaml
+#   wdsprep report out/corpus_mix -o report.html
+#
+# Rows hold input_ids (in 32 bits, as Qwen 3's vocabulary needs), attention_mask and source. A row with a null or blank
+# value in its template is dropped. HF_TOKEN may come from the environment or from a .env file.
+
+tokenizer: {name: Qwen/Qwen3-8B, pad_token: "<|im_end|>"}  # Its eos_token. Replace both with --set tokenizer=NAME.
 sources:
   wikitext103: {hf: Salesforce/wikitext, config: wikitext-103-raw-v1, split: train}
   wikitext103_held_out: {hf: Salesforce/wikitext, config: wikitext-103-raw-v1, split: [validation, test], into: validation}
@@ -16,5 +24,6 @@ sources:
   slang: {hf: LM-Lexicon/Slang, split: train, text: "{term}: {definition}. Example: {context}"}
   genz_slang: {hf: MLBtrio/genz-slang-dataset, split: train, text: "{Slang}: {Description}. Example: {Example}"}
 dedup: true  # The two WikiTexts overlap, and no validation text may stay in training.
-sequence: {mode: pad, length: 128, overflow: truncate}  # Only the start of an article or a review is wanted.
+# Only the start of an article is wanted, and the summary says how much is cut. --set sequence.mode=pack keeps it all.
+sequence: {mode: pad, length: 128, overflow: truncate}
 output: ../out/corpus_mix

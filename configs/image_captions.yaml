@@ -1,14 +1,34 @@
-# Web images with the captions that match them, for contrastive training. See docs/workflows/image_captions.md.
+# Web images with the captions that match them, for contrastive training.
+#
+#   img2dataset --url_list urls.parquet --input_format parquet --url_col url --caption_col caption \
+#       --output_format webdataset --output_folder data/photos --image_size 256 --resize_mode keep_ratio
+#   wdsprep preview configs/image_captions.yaml   # The spread of the scores, to choose filter.similarity.min by.
+#   wdsprep write configs/image_captions.yaml
+#   torchrun --standalone --nproc-per-node 2 examples/train_contrastive.py out/image_captions out/towers.pt
+#
+# Embedding is the costly part, and only the filter needs it. For captions that you trust, add
+# --set embed=null --set filter=null. For tars elsewhere, add --set 'sources.web.shards=/data/cc3m/*.tar'.
+
 tokenizer: openai/clip-vit-base-patch32
 sources:
-  web: {shards: "../data/photos/*.tar", text: "{txt}", on_error: skip}  # As img2dataset writes them.
+  web: {shards: "../data/photos/*.tar", text: "{txt}", on_error: skip}  # Broken images are dropped.
 sequence: {mode: pad, length: 77}
 keep:
-  photo: {image: "{jpg}", max_side: 512}
+  photo: {image: "{jpg}", max_side: 512}  # Its own bytes, unless a side is longer.
 embed:
   clip_embedding: {model: openai/clip-vit-base-patch32, precision: half}
   image_embedding: {model: openai/clip-vit-base-patch32, image: "{jpg}", precision: half}
-filter: {similarity: {of: [clip_embedding, image_embedding], min: 0.28}}  # Choose it with `wdsprep preview`.
+filter: {similarity: {of: [clip_embedding, image_embedding], min: 0.28}}
 dedup: true
-holdout: 0.01
+holdout: 0.01  # The example needs a validation split, so raise it for a few hundred images.
 output: ../out/image_captions
+
+# For a folder of images with a metadata.jsonl of file_name and caption, replace these keys:
+#
+#   sources:
+#     photos: {files: ../data/photos/metadata.jsonl, text: "{caption}", on_error: skip}
+#   keep:
+#     photo: {image: "{file_name}", max_side: 512}
+#   embed:
+#     clip_embedding: {model: openai/clip-vit-base-patch32, precision: half}
+#     image_embedding: {model: openai/clip-vit-base-patch32, image: "{file_name}", precision: half}

@@ -1,4 +1,13 @@
-"""The `map` function of rocstories.yaml: it finds a story's sentences, in whichever columns they are."""
+"""The `map` function of rocstories.yaml: it finds a story's sentences, in whichever columns they are.
+
+It takes the first of these layouts that has enough sentences. Letter case does not matter, and an empty cell is no
+sentence. Other rows are dropped, as `short_story` or, where no layout fits, `no_story`.
+
+1. sentence1 to sentence5.
+2. InputSentence1 to 4, and the RandomFifthSentenceQuiz1 or 2 that AnswerRightEnding names, or else the first.
+3. prompt and continuation, joined and split by pysbd, so that "Mr." ends no sentence.
+4. story, text or full_text, split in the same way.
+"""
 
 import itertools
 from collections.abc import Iterator

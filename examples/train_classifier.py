@@ -1,6 +1,8 @@
 """Fine-tune a classifier with Trainer, on the shards of configs/sentence_pairs.yaml. It runs under torchrun too.
 
 python examples/train_classifier.py out/sentence_pairs out/bert
+
+It prints the validation accuracy after each epoch, and saves a model that has the classes' names.
 """
 
 import argparse

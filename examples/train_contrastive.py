@@ -1,6 +1,10 @@
 """Train small image and text towers with CLIP's loss, on the shards of configs/image_captions.yaml.
 
 torchrun --standalone --nproc-per-node 2 examples/train_contrastive.py out/image_captions out/towers.pt
+
+Put your own model in place of `Towers`. Each rank scores its rows against those of all ranks, and gradients flow back
+through the gather, so the loss and the gradients are those of one process with the whole batch. Filler is never a
+negative. It saves the weights after each epoch, and does not resume: train_ddp.py shows how.
 """
 
 import argparse

@@ -1,6 +1,9 @@
 """Tune a model by DPO with Accelerate, on the shards of configs/preferences.yaml. It runs under torchrun too.
 
 python examples/train_dpo.py out/preferences out/dpo
+
+The reference is a frozen copy of --model. After each epoch it prints the share of validation pairs in which the model
+has moved towards the chosen answer. It does not resume: train_accelerate.py shows how.
 """
 
 import argparse

@@ -1,6 +1,8 @@
 """Fine-tune T5 with Seq2SeqTrainer, on the shards of configs/translation.yaml. It runs under torchrun too.
 
 python examples/train_translation.py out/translation out/t5
+
+It prints the validation loss after each epoch, and three translations at the end.
 """
 
 import argparse

@@ -72,24 +72,15 @@ def follow(page, folder):
 
 
 @pytest.mark.slow
-def test_the_tutorial_writes_trains_and_resumes(tmp_path):
-    steps = re.findall(r"step (\d+): loss ([\d.]+), (\d+) rows seen", follow("docs/tutorial.md", tmp_path))
+def test_the_tutorial_writes_trains_resumes_and_goes_on_with_more_data(tmp_path):
+    printed = follow("docs/tutorial.md", tmp_path)
+    steps = re.findall(r"step (\d+): loss ([\d.]+), (\d+) rows seen", printed)
     assert [(int(step), int(rows)) for step, _, rows in steps] == [(5, 40), (10, 80), (15, 120), (20, 160)]
     assert float(steps[-1][1]) < float(steps[0][1])
-
-
-@pytest.mark.slow
-def test_a_crawl_grows_and_its_run_resumes_on_other_data(tmp_path):
-    printed = follow("docs/growing.md", tmp_path)
-    october, november = (wdsprep.verify(tmp_path / name).sources for name in ("october", "november"))
-    assert october["crawl"].dropped["near_duplicate"] == november["crawl"].dropped["near_duplicate"] == 10
-    assert october["crawl"].dropped["contaminated"] > 0 < november["crawl"].dropped["contaminated"]
-    assert november["crawl"].dropped["against"] == 5
-    manual = october["manual"]
-    assert manual.documents / (manual.documents - manual.repeats) == pytest.approx(2.5, abs=0.15)
-    assert (october["quiz"].documents, november["quiz"].documents) == (4, 0)
-    assert re.findall(r"step (\d+): .* changed (\d) times", printed) == [("5", "0"), ("10", "1"), ("15", "2")]
-    assert re.findall(r"position (\d+)", printed) == [str(position) for position in range(120, 128)]
+    dropped = wdsprep.verify(tmp_path / "crawl").sources["crawl"].dropped
+    assert dropped["near_duplicate"] + dropped["against"] == 13 and dropped["contaminated"] > 0
+    assert re.findall(r"(\d+) rows seen, .* changed (\d) times", printed) == [("200", "1"), ("240", "2")]
+    assert re.findall(r"position (\d+)", printed) == [str(position) for position in range(240, 248)]
 
 
 def test_the_recipes_in_the_manual_are_valid():

@@ -26,13 +26,11 @@ def corpora(tmp_path_factory):
 
 
 @pytest.mark.usefixtures("forked_workers")
-@pytest.mark.parametrize("page", ["loader.md", "trainers.md", "from-webdataset.md"])
+@pytest.mark.parametrize("page", ["loader.md", "trainers.md"])
 def test_the_python_examples_run(page, corpora, s3, bucket, monkeypatch):
     from transformers import LlamaConfig, LlamaForCausalLM
 
     s3.put(f"{corpora}/out/", bucket, recursive=True)
-    if page == "loader.md":  # from-webdataset.md does this itself.
-        wdsprep.index(f"{bucket}/photos/*.tar", f"{bucket}/photos")
     monkeypatch.chdir(corpora)
     config = LlamaConfig(vocab_size=50, hidden_size=8, intermediate_size=8, num_hidden_layers=1, num_attention_heads=1)
     names = {"model": LlamaForCausalLM(config), "checkpoint": None, "__name__": "__main__"}

@@ -1,20 +1,21 @@
-"""For the workflows whose example trains: a page's recipe for local files, and the example as real processes."""
+"""For the workflows whose example trains: their recipe for local files, and the example as real processes."""
 
 import json
+import re
 import subprocess
 import sys
 
 import yaml
 
-from tests.test_manual import blocks
 from tests.train_io.helpers import torchrun
 from tests.workflows.support import CONFIGS, ROOT, parquet
 
 
 def recipe_for_own_files(name, folder, block=0):
-    """Saves the workflow's recipe, with the keys that its page gives for local files. Those go in folder/data."""
-    recipe = yaml.safe_load((CONFIGS / f"{name}.yaml").read_text())
-    recipe |= yaml.safe_load(blocks(f"docs/workflows/{name}.md", "yaml")[block])
+    """Saves the workflow's recipe, with the keys that its comments give for local files. Those go in folder/data."""
+    text = (CONFIGS / f"{name}.yaml").read_text()
+    commented = re.findall(r"^#   sources:\n(?:#   .*\n)+", text, re.MULTILINE)[block]
+    recipe = yaml.safe_load(text) | yaml.safe_load(re.sub(r"(?m)^#", "", commented))
     path = folder / "configs" / f"{name}.yaml"
     path.parent.mkdir()
     path.write_text(yaml.safe_dump(recipe, sort_keys=False))

@@ -51,8 +51,8 @@ def _require_allowed_change(state: State, schedule: Schedule, allow_new_data: bo
     if state.phase is UNKNOWN_PHASE:
         raise DatasetError(
             f"the state does not list its datasets, and was not saved on any one of {schedule.corpus}, so it cannot "
-            "tell which of their rows have come. Load it on its own data, as Loader(Mix(...)) or as Loader([url]), and "
-            "pass that loader's state_dict(), which lists them."
+            "tell which of their rows have come. Load it into a Loader of its own data, and pass that loader's "
+            "state_dict(), which lists them."
         )
 
 

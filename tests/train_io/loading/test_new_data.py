@@ -149,7 +149,7 @@ def test_an_older_state_of_a_mix_is_refused_until_it_is_saved_again_on_its_own_d
     first = Loader(old, 10)
     head, state = take(first, 9), older_state(first, 1)
     for other in (new, three[0]):
-        with pytest.raises(DatasetError, match="Load it on its own data"):
+        with pytest.raises(DatasetError, match="Load it into a Loader of its own data"):
             Loader(other, 10).load_state_dict(state, allow_new_data=True)
     job = Job(new, 5, 2, state=Job(old, 10, state=state).state(), allow_new_data=True)
     assert sorted(itertools.chain(head, *job.steps())) == [*range(3000), *range(20_000, 20_400)]
