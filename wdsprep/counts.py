@@ -1,4 +1,4 @@
-"""Counting what became of a source's rows."""
+"""Counting what became of a source's rows, and histograms of its values."""
 
 import copy
 from collections.abc import Mapping
@@ -8,13 +8,15 @@ import msgspec
 import numpy as np
 
 from train_io.arithmetic import ceil_div
-from train_io.format.manifest import DroppedExample, SourceCounts
+from train_io.format.manifest import DroppedExample, Histogram, SourceCounts
 from wdsprep.recipe.allow import AllowWord
 
 MAX_LISTED_BAD_ROWS = 1000
 EXAMPLES_A_REASON = 4
 MAX_REASONS = 100  # Of a map function, which can give each row one of its own. Further ones are counted as "map".
 OWN_REASONS: dict[str, str | None] = {}  # Each with its advice. `own_reason` adds them.
+BARS = 24
+_SIGNIFICANT_BITS = 11  # Whole numbers stay exact up to 2,048, and others are within 0.05%.
 
 
 def own_reason(reason: str, advice: str | None) -> str:
@@ -124,3 +126,24 @@ class Tally(SourceCounts):
         counts = SourceCounts(*(getattr(self, name) for name in SourceCounts.__struct_fields__))
         dropped, lengths = dict(sorted(self.dropped.items())), dict(sorted(self.lengths.items()))
         return msgspec.structs.replace(counts, dropped=dropped, lengths=lengths)
+
+
+def coarse_counts(values: np.ndarray) -> dict[float, int]:
+    """How often each value occurs once it is rounded, so that the counts stay few and those of tasks add up."""
+    fractions, exponents = np.frexp(values.astype(np.float64))
+    rounded = np.ldexp(np.trunc(np.ldexp(fractions, _SIGNIFICANT_BITS)), exponents - _SIGNIFICANT_BITS)
+    distinct, counts = np.unique(rounded, return_counts=True)
+    return dict(zip(distinct.tolist(), counts.tolist(), strict=True))
+
+
+def histogram_of(counts: Mapping[float, int]) -> Histogram | None:
+    """Bars of equal width, from the lowest value to the highest."""
+    if not counts:
+        return None
+    low, high = min(counts), max(counts)
+    if low == high:
+        return Histogram([low, high], [counts[low]])
+    shares = np.linspace(0, 1, BARS + 1)
+    edges = np.maximum.accumulate(low * (1 - shares) + high * shares)  # Their difference could overflow.
+    heights, _ = np.histogram(list(counts), edges, weights=list(counts.values()))
+    return Histogram(edges.tolist(), heights.tolist())

@@ -61,7 +61,7 @@ class Records:
 
     tokens: TokenColumns
     fields: Columns  # Those of the other fields, under names that start with their keys, as "keep.title" does.
-    source: np.ndarray  # The source's place in the recipe.
+    source: np.ndarray  # The source's index in the recipe.
     starts_document: np.ndarray  # False for the later pieces of a long document.
 
     def __len__(self) -> int:
@@ -91,8 +91,8 @@ class KeyedRecords(Records):
     """Records until they are in their final order and counted."""
 
     truncated_tokens: np.ndarray
-    place: np.ndarray  # Rises through the input.
-    key: np.ndarray  # Sorting by it gives the final order.
+    ordinal: np.ndarray  # Rises through the input.
+    sort_key: np.ndarray  # Sorting by it gives the final order.
     digest: np.ndarray | None = None  # Where dedup or holdout needs it: 128 bits of the text, as two integers.
     holdout_hash: np.ndarray | None = None  # Where holdout goes by less than the digest does.
     signature: np.ndarray | None = None  # For `dedup.near`.

@@ -171,7 +171,7 @@ def _sample(spec: RowSpec, name: str, found: Inputs) -> _SourceSample:
     if not batches:
         return _SourceSample(None, tally, 0, is_whole, problems, splits)
     records, scale = KeyedRecords.concat(batches), sum(file.size for file in found.files) / covered_bytes
-    return _SourceSample(records.select(np.argsort(records.place)), tally, scale, is_whole, problems, splits)
+    return _SourceSample(records.select(np.argsort(records.ordinal)), tally, scale, is_whole, problems, splits)
 
 
 def _share_of_rows(source: Source, part: Part, rows: int) -> float:

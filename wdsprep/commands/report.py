@@ -16,7 +16,7 @@ from train_io.store.files import Store
 from train_io.store.filesystems import is_local
 from wdsprep.commands.show import show
 from wdsprep.errors import RecipeError, WdsprepError
-from wdsprep.images.checks import BadImageError
+from wdsprep.images.found import BadImageError
 from wdsprep.images.pixels import thumbnail
 from wdsprep.storage.examples import with_examples
 

@@ -16,8 +16,7 @@ from train_io.format.layout import row_key
 from train_io.format.manifest import TOKENIZER_NAME, Manifest, Sequence, read_manifest
 from train_io.store.files import Store
 from wdsprep.arrays import group_starts
-from wdsprep.commands.checkpoints import find_states
-from wdsprep.commands.next_step import next_step
+from wdsprep.commands.checkpoints import find_states, next_step
 from wdsprep.console import warn
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.fields import kept_kind

@@ -7,7 +7,7 @@ import numpy as np
 
 from wdsprep.embedding.files import ModelFiles, locate, refusal
 from wdsprep.errors import RecipeError
-from wdsprep.images.checks import require_few_pixels
+from wdsprep.images.found import require_few_pixels
 from wdsprep.images.pixels import decode
 from wdsprep.recipe.schema import Embed
 

@@ -1,5 +1,6 @@
 """A batch of one source's documents, while their fields are made."""
 
+import contextlib
 import copy
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -7,19 +8,30 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from train_io.errors import printable
+from train_io.format.manifest import DroppedExample
 from train_io.ragged import Ragged
 from wdsprep.arrays import emptied, join_rows
 from wdsprep.counts import Finding, Tally
 from wdsprep.errors import WdsprepError
-from wdsprep.images.found import NO_IMAGE, FoundImage
+from wdsprep.images.found import NO_IMAGE, BadImageError, FoundImage
+from wdsprep.images.pixels import thumbnail
 from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.records import TokenColumns
 from wdsprep.sources.render.chat_layouts import StoredChat
 from wdsprep.tokenizing.backend import Backend
 from wdsprep.tokenizing.seams import UnbrokenTextError
 
+TEXT_BYTES = 300
 if TYPE_CHECKING:  # Chats need Jinja, which is slow to import.
     from wdsprep.tokenizing.chats.batches import EncodedChats
+
+
+def dropped_example(reason: str, origin: str, text: np.ndarray, image: bytes | None) -> DroppedExample:
+    example = DroppedExample(reason, origin, text[:TEXT_BYTES].tobytes().decode(errors="ignore"))
+    if image:
+        with contextlib.suppress(BadImageError):
+            example.thumbnail = thumbnail(image)
+    return example
 
 
 def bad_row_error(located_problem: str) -> WdsprepError:
@@ -33,7 +45,7 @@ class Candidates:
         self, count: int, source: Source, backend: Backend | None, tally: Tally, locate: Callable[[int], str] = str
     ) -> None:
         self.count, self.source, self.tally = count, source, tally
-        self.source_number = 0  # Its place in the recipe.
+        self.source_number = 0  # Its index in the recipe.
         self.kept = np.ones(count, bool)
         self.drops: list[tuple[str, np.ndarray]] = []  # Each reason, with the rows that it dropped.
         self.truncated_tokens = np.zeros(count, np.int64)

@@ -1,4 +1,4 @@
-"""The classes of a kept number: from what a row holds to a place among them, by the class's name."""
+"""The classes of a kept number: from what a row holds to its number, by the class's name."""
 
 import re
 from collections.abc import Sequence
@@ -20,16 +20,18 @@ class Classes:
         self._by_source, self._are_listed = by_source, bool(listed)
         named = [names for names in by_source if names]
         self._names = listed or _widest(key, named)
-        self.places = {name.strip(): place for place, name in enumerate(self._names)}
-        self._places_by_meaning = {meaning_of(name): place for name, place in self.places.items()}
-        self._has_numbers = any(map(str.isdecimal, self.places))
+        self.numbers = {name.strip(): number for number, name in enumerate(self._names)}
+        self._numbers_by_meaning = {meaning_of(name): number for name, number in self.numbers.items()}
+        self._has_numbers = any(map(str.isdecimal, self.numbers))
         # A recipe may list the numbers of a column that has names. They are then those of the source with the most.
-        lists_numbers = all(map(str.isdecimal, self.places)) and any(set(names) - self.places.keys() for names in named)
+        lists_numbers = all(map(str.isdecimal, self.numbers)) and any(
+            set(names) - self.numbers.keys() for names in named
+        )
         self._numbers = {name: str(number) for number, name in enumerate(_widest(key, named))} if lists_numbers else {}
 
-    def place_of(self, value: str, source_number: int) -> int | None:
+    def number_of(self, value: str, source_number: int) -> int | None:
         name = self._name_of(value, source_number)
-        return self.places.get(name, self._places_by_meaning.get(meaning_of(name)))
+        return self.numbers.get(name, self._numbers_by_meaning.get(meaning_of(name)))
 
     def _names_of(self, source_number: int) -> SourceNames:
         return self._by_source[source_number] if self._by_source else None
@@ -42,12 +44,12 @@ class Classes:
         return value
 
     def fix_for(self, value: str, source_number: int, with_guess: bool) -> str:
-        """For a value that has no place. A guess takes as long as a thousand good rows."""
+        """For a value that has no number. A guess takes as long as a thousand good rows."""
         if (name := self._name_of(value, source_number)) != value:
             return f"It stands for {name}. Add that there"
         if value.isdecimal() and not self._has_numbers and self._are_listed:
             return "If the column holds the classes' numbers already, remove classes"
-        guess = closest(value, self.places) if with_guess else None
+        guess = closest(value, self.numbers) if with_guess else None
         return f"Add it there, or correct it to {guess}" if guess else "Add it there"
 
 

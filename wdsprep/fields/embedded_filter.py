@@ -9,9 +9,8 @@ from train_io.ragged import Ragged
 from wdsprep.arrays import take, to_texts, truncate
 from wdsprep.counts import own_reason
 from wdsprep.errors import RecipeError
-from wdsprep.fields.candidates import Candidates, bad_row_error
+from wdsprep.fields.candidates import TEXT_BYTES, Candidates, bad_row_error, dropped_example
 from wdsprep.fields.embedding import EmbeddingField, ImageEmbeddingField
-from wdsprep.fields.examples import TEXT_BYTES, dropped_example
 from wdsprep.fields.kind import FieldKind
 from wdsprep.images.column import ImageColumn
 from wdsprep.recipe.allow import stop_unless_allowed

@@ -14,8 +14,8 @@ from wdsprep.embedding.image_models import ImageModel, describe_image_model
 from wdsprep.embedding.text_models import TextModel, describe_text_model
 from wdsprep.fields.candidates import Candidates
 from wdsprep.fields.kind import FieldKind
-from wdsprep.images.checks import BadImageError
 from wdsprep.images.column import ImageColumn
+from wdsprep.images.found import BadImageError
 from wdsprep.recipe.schema import Embed, Recipe
 from wdsprep.records import Columns
 from wdsprep.tokenizing.backend import Reference

@@ -6,9 +6,8 @@ from train_io.format.manifest import Field
 from train_io.ragged import Ragged
 from wdsprep.fields.candidates import Candidates
 from wdsprep.fields.kind import KeptField
-from wdsprep.images.checks import BadImageError, open_image
 from wdsprep.images.column import ImageColumn, fetch_images
-from wdsprep.images.found import NO_IMAGE, FoundImage
+from wdsprep.images.found import NO_IMAGE, BadImageError, FoundImage, open_image
 from wdsprep.images.pixels import shrunk
 from wdsprep.recipe.schema import KeptSection
 from wdsprep.recipe.values import Positive

@@ -19,13 +19,12 @@ from train_io.arithmetic import mix_bits
 from train_io.format.manifest import Field, Summary
 from train_io.ragged import Ragged
 from wdsprep.arrays import to_strings, to_texts
-from wdsprep.counts import Finding, own_reason
+from wdsprep.counts import Finding, coarse_counts, histogram_of, own_reason
 from wdsprep.errors import RecipeError
 from wdsprep.fields.candidates import Candidates
 from wdsprep.fields.classes import Classes, SourceNames, meaning_of
 from wdsprep.fields.kind import LABEL_NAMES, KeptField
 from wdsprep.fields.tokens import TokenField
-from wdsprep.histograms import coarse_counts, histogram_of
 from wdsprep.recipe.schema import KeptSection
 from wdsprep.records import Columns
 from wdsprep.sources.rows import excerpt
@@ -89,13 +88,19 @@ class NumberField(KeptField):
 
     def learn_classes(self, by_source: Sequence[SourceNames]) -> None:
         self._classes = Classes(self.key, self.settings.classes, by_source)
-        self._places = self._classes.places
-        self._dtype = np.dtype(self.settings.dtype or ("int64" if self._places or self.name == "labels" else "float32"))
-        if not _can_number(self._dtype.name, len(self._places)):
-            raise RecipeError(f"{self.key}: {self._dtype} cannot number {len(self._places):,} classes. Remove dtype.")
+        self._class_numbers = self._classes.numbers
+        self._dtype = np.dtype(
+            self.settings.dtype or ("int64" if self._class_numbers or self.name == "labels" else "float32")
+        )
+        if not _can_number(self._dtype.name, len(self._class_numbers)):
+            raise RecipeError(
+                f"{self.key}: {self._dtype} cannot number {len(self._class_numbers):,} classes. Remove dtype."
+            )
         # Other numbers, such as ids and times, would make every row unique.
-        self.label_form = sorted(self._places) if self._places or self.name in LABEL_NAMES else None
-        self._class_hashes = np.array([xxhash.xxh3_64_intdigest(name.encode()) for name in self._places], np.uint64)
+        self.label_form = sorted(self._class_numbers) if self._class_numbers or self.name in LABEL_NAMES else None
+        self._class_hashes = np.array(
+            [xxhash.xxh3_64_intdigest(name.encode()) for name in self._class_numbers], np.uint64
+        )
 
     def learn_from(self, first_texts: Iterable[str]) -> None:
         """Whether rows hold lists, and of which length. The commonest wins, since the first row may be a bad one."""
@@ -129,7 +134,7 @@ class NumberField(KeptField):
             try:
                 numbers[row] = value_of(text)
             except _BadNumberError as fault:
-                is_unlabelled[row] = bool(self._places) and meaning_of(text.strip()) == str(_NO_CLASS)
+                is_unlabelled[row] = bool(self._class_numbers) and meaning_of(text.strip()) == str(_NO_CLASS)
                 if not is_unlabelled[row]:
                     candidates.reject(row, f"{self.key} is {excerpt(text)}, which {fault}")
         candidates.drop(is_unlabelled, UNLABELLED)
@@ -141,7 +146,9 @@ class NumberField(KeptField):
             return None
         values = columns[self.key].reshape(len(columns[self.key]), math.prod(self._shape))
         items = (
-            self._class_hashes[values.astype(np.int64)] if self._places else values.astype(np.float64).view(np.uint64)
+            self._class_hashes[values.astype(np.int64)]
+            if self._class_numbers
+            else values.astype(np.float64).view(np.uint64)
         )
         hashes = np.full(len(items), xxhash.xxh3_64_intdigest(self.name.encode()), np.uint64)
         for column in items.T:
@@ -150,7 +157,7 @@ class NumberField(KeptField):
 
     def _all_at_once(self, texts: Ragged) -> np.ndarray | None:
         """None unless every row is plainly one number that fits."""
-        if self._shape or self._places or not len(texts):
+        if self._shape or self._class_numbers or not len(texts):
             return None
         try:
             parsed = np.from_dlpack(to_strings(texts).cast(pa.float64()))
@@ -169,12 +176,12 @@ class NumberField(KeptField):
         if (() if items is None else (len(items),)) != self._shape:
             expected = f"lists of {self._shape[0]:,}" if self._shape else "single values"
             raise _BadNumberError(f"is unlike the first rows, since they hold {expected}")
-        convert = functools.partial(self._place, candidates=candidates) if self._places else self._number
+        convert = functools.partial(self._class_number, candidates=candidates) if self._class_numbers else self._number
         return convert(text.strip()) if items is None else [convert(item.strip()) for item in items]
 
     def _items(self, text: str) -> list[str] | None:
         """None for a single value."""
-        if not text.lstrip().startswith("[") or text.strip() in self._places:
+        if not text.lstrip().startswith("[") or text.strip() in self._class_numbers:
             return None
         try:
             items = json.loads(text, parse_float=str, parse_int=str, parse_constant=str)
@@ -203,28 +210,28 @@ class NumberField(KeptField):
             raise _BadNumberError(f"has a fraction that {self._dtype} cannot hold. Add dtype: float32 to the field")
         return int(exact)
 
-    def _place(self, value: str, candidates: Candidates) -> int:
-        place = self._classes.place_of(value, candidates.source_number)
-        if place is None:
+    def _class_number(self, value: str, candidates: Candidates) -> int:
+        number = self._classes.number_of(value, candidates.source_number)
+        if number is None:
             fix = self._classes.fix_for(
                 value, candidates.source_number, with_guess=candidates.source.on_error == "fail"
             )
             raise _BadNumberError(f"is not among its classes. {fix}")
-        return place
+        return number
 
     @classmethod
     def describe_under(cls, entry: Any, value: Any) -> str:
         if "classes" not in entry:
             return cls.describe(value)
-        return ", ".join(f"{entry['classes'][place]} ({place})" for place in np.ravel(value).tolist())
+        return ", ".join(f"{entry['classes'][number]} ({number})" for number in np.ravel(value).tolist())
 
     def count(self, columns: Columns) -> Mapping[float, int]:
         values = columns[self.key].reshape(-1)
-        return Counter(values.tolist()) if self._places else coarse_counts(values)
+        return Counter(values.tolist()) if self._class_numbers else coarse_counts(values)
 
     def summary(self, counts: Mapping[float, int]) -> Summary:
-        if self._places:
-            return Summary(classes={name: counts.get(place, 0) for name, place in self._places.items()})
+        if self._class_numbers:
+            return Summary(classes={name: counts.get(number, 0) for name, number in self._class_numbers.items()})
         is_exact = self._dtype.kind != "f" and all(abs(value) <= 1000 for value in counts)
         if is_exact and len(counts) <= _MOST_VALUES_LISTED:
             return Summary(values={int(value): counts[value] for value in sorted(counts)})

@@ -9,13 +9,11 @@ import pyarrow.compute as pc
 from train_io.ragged import Ragged
 from wdsprep.arrays import from_arrow, to_strings
 from wdsprep.counts import EXAMPLES_A_REASON, Tally
-from wdsprep.fields.candidates import Candidates
-from wdsprep.fields.digests import Digests, digests_of, sum_of_hashes
-from wdsprep.fields.examples import dropped_example
+from wdsprep.fields.candidates import Candidates, dropped_example
+from wdsprep.fields.digests import Digests, digests_of, near_signatures, sum_of_hashes
 from wdsprep.fields.own_text import OWN_PROMPTS, OWN_WORDS, OwnText
 from wdsprep.fields.preferences import drop_spoilt_pairs, without_shared_answers
 from wdsprep.fields.row_spec import RowSpec
-from wdsprep.fields.signatures import near_signatures
 from wdsprep.fields.text_checks import TextChecks
 from wdsprep.images.column import fetch_images
 from wdsprep.recipe.values import TRAIN
@@ -110,16 +108,16 @@ class Shaper:
         digests: Digests | None,
         signatures: np.ndarray | None,
     ) -> KeyedRecords:
-        """The candidates that are kept. Their places and keys are their numbers among the candidates."""
-        places = np.arange(candidates.count, dtype=np.uint64)
+        """The candidates that are kept. Their ordinals and keys are their numbers among the candidates."""
+        ordinals = np.arange(candidates.count, dtype=np.uint64)
         every = KeyedRecords(
             tokens=tokens,
             fields=fields,
             source=np.full(candidates.count, self._source_number, np.uint16),
             starts_document=np.ones(candidates.count, bool),
             truncated_tokens=candidates.truncated_tokens,
-            place=places,
-            key=places,
+            ordinal=ordinals,
+            sort_key=ordinals,
             digest=digests.whole if digests and self.recipe.needs_digests else None,
             holdout_hash=digests.for_holdout if digests else None,
             signature=signatures,

@@ -3,7 +3,7 @@
 import io
 from typing import TYPE_CHECKING
 
-from wdsprep.images.checks import explaining_damage, open_image
+from wdsprep.images.found import explaining_damage, open_image
 
 if TYPE_CHECKING:
     from PIL import Image

@@ -16,7 +16,7 @@ from wdsprep.modes.mode import token_members
 from wdsprep.records import KeyedRecords, Records
 from wdsprep.stages.intake import Intake, Tombstones
 from wdsprep.stages.limit import Cutoff, find_cutoff, limit_weights
-from wdsprep.stages.places import is_repeat
+from wdsprep.stages.ordinals import is_repeat
 from wdsprep.stages.segments import Segment, Selected, Selection, select
 from wdsprep.storage.spill import Range, read_columns, read_outlines, write_columns
 from wdsprep.storage.tar import sample_sizes
@@ -139,7 +139,7 @@ def _tallies(selected: Selected, bucket_sources: np.ndarray) -> dict[int, Tally]
             tallies[source].count_drops(reason, documents)
     counted = {
         "documents": records.starts_document,
-        "repeats": records.starts_document & is_repeat(records.place),
+        "repeats": records.starts_document & is_repeat(records.ordinal),
         "tokens": records.tokens.ids.lengths,
         "truncated_documents": records.truncated_tokens > 0,
         "truncated_tokens": records.truncated_tokens,

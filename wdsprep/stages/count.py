@@ -9,11 +9,10 @@ from train_io.format.checksums import json_checksum
 from train_io.format.manifest import Manifest, Summary
 from wdsprep import __version__
 from wdsprep.console import drops_text
-from wdsprep.counts import Tally, add_to
+from wdsprep.counts import Tally, add_to, histogram_of
 from wdsprep.errors import WdsprepError
 from wdsprep.execution.job import Job
 from wdsprep.fields.embedded_filter import SCORES
-from wdsprep.histograms import histogram_of
 from wdsprep.recipe.allow import Problem, stop_unless_allowed
 from wdsprep.recipe.public import public_path, public_recipe
 from wdsprep.recipe.schema import Recipe

@@ -17,7 +17,7 @@ from wdsprep.execution.job import Job
 from wdsprep.execution.tasks import Result, Runner, Task
 from wdsprep.fields.embedding import EmbeddingField
 from wdsprep.stages.segments import Segment, Selection
-from wdsprep.stages.shard_plan import ShardTask
+from wdsprep.stages.shards import ShardTask
 from wdsprep.storage.spill import Range, read_columns, write_columns
 
 if TYPE_CHECKING:

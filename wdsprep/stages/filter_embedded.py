@@ -11,12 +11,11 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from train_io.format.manifest import DroppedExample
-from wdsprep.counts import EXAMPLES_A_REASON, Tally, add_to
+from wdsprep.counts import EXAMPLES_A_REASON, Tally, add_to, coarse_counts
 from wdsprep.execution.exchange import Bucket
 from wdsprep.execution.job import Job
 from wdsprep.execution.tasks import Result, Runner, Task
 from wdsprep.fields.embedded_filter import SCORES, SIMILARITY
-from wdsprep.histograms import coarse_counts
 from wdsprep.stages.arrange import ArrangeResult, counted
 from wdsprep.stages.embed import EmbedResult, embed_segments
 from wdsprep.stages.limit import Cutoff
@@ -33,7 +32,7 @@ class SurveyTask(Task, frozen=True):
 
 
 class SurveyResult(Result):
-    passing_places: bytes  # As uint64.
+    passing_ordinals: bytes  # As uint64.
 
 
 class FilterTask(Task, frozen=True):
@@ -55,7 +54,7 @@ class FilterStage:
         raised = {}
         for split, limit in self.runner.job.recipe.limit.items():
             rows = sum(segment.positions for result in arranged[split] for segment in result.segments)
-            passing = len(self._passing_places(arranged[split]))
+            passing = len(self._passing_ordinals(arranged[split]))
             if passing < limit and rows == weights[split]:
                 estimate = _with_spare(limit * rows / max(passing, 1))
                 raised[split] = min(estimate, max(_MOST_GROWTH * rows, 2 * limit))
@@ -64,8 +63,8 @@ class FilterStage:
     def filter_split(self, split: str, arranged: list[ArrangeResult]) -> list[ArrangeResult]:
         """Results whose segments have their vectors, and hold the rows that pass."""
         cutoff, limit = None, self.runner.job.recipe.limit.get(split)
-        if limit and len(places := self._passing_places(arranged)) >= limit:
-            cutoff = Cutoff(0, int(np.partition(places, limit - 1)[limit - 1]), 0)
+        if limit and len(ordinals := self._passing_ordinals(arranged)) >= limit:
+            cutoff = Cutoff(0, int(np.partition(ordinals, limit - 1)[limit - 1]), 0)
         embedded = self._embed(arranged)
         selections = [Selection(split, Bucket([each.stored], {}), cutoff, is_embedded=True) for each in embedded]
         filtered = self.runner.all(filter_segment, list(map(FilterTask, selections)), f"filter {split}")
@@ -81,9 +80,9 @@ class FilterStage:
             self._embedded |= {segment.stored: result for segment, result in zip(new, results, strict=True)}
         return [self._embedded[segment.stored] for segment in segments]
 
-    def _passing_places(self, arranged: list[ArrangeResult]) -> np.ndarray:
+    def _passing_ordinals(self, arranged: list[ArrangeResult]) -> np.ndarray:
         tasks = [SurveyTask(result.stored) for result in self._embed(arranged)]
-        return np.frombuffer(b"".join(result.passing_places for _, result in self.runner.each(survey, tasks)), "<u8")
+        return np.frombuffer(b"".join(result.passing_ordinals for _, result in self.runner.each(survey, tasks)), "<u8")
 
     def _add_examples(self, filtered: list[ArrangeResult], selections: list[Selection]) -> None:
         """Here, since every task would otherwise decode a few images for examples that nobody keeps."""
@@ -108,7 +107,7 @@ def survey(job: Job, task: SurveyTask) -> SurveyResult:
     assert job.spec.embedded_filter is not None
     columns = read_outlines(job.scratch, [task.embedded])
     is_unwanted = np.logical_or.reduce(list(job.spec.embedded_filter.unwanted(columns).values()))
-    return SurveyResult(columns["place"][~is_unwanted].astype("<u8").tobytes())
+    return SurveyResult(columns["ordinal"][~is_unwanted].astype("<u8").tobytes())
 
 
 def filter_segment(job: Job, task: FilterTask) -> ArrangeResult:

@@ -22,9 +22,9 @@ class RecordSpill(msgspec.Struct, frozen=True):
     documents: int  # Of the input that start in it, and so none for repeats.
     weight: int  # What it counts towards a limit.
     holds_pieces: bool  # Of one long document, which all have the same key.
-    first_place: int
+    first_ordinal: int
     digests: Spill | None = None  # For dedup.
-    texts: Spill | None = None  # For decontaminate, with their places for keys. A long document has none.
+    texts: Spill | None = None  # For decontaminate, with their ordinals for keys. A long document has none.
     documents_before: int = 0  # Of its source, in the units before the one in which its documents start.
 
 
@@ -34,7 +34,7 @@ class LongDocument:
     split: str
     file_number: int  # In its source.
     file: InputFile
-    place: int
+    ordinal: int
 
 
 @dataclass
@@ -55,7 +55,7 @@ class Intake:
     def digests(self) -> list[Spill]:
         return [spill.digests for spill in self.every_spill if spill.digests]
 
-    def spill_at(self, split: str, place: int) -> RecordSpill:
+    def spill_at(self, split: str, ordinal: int) -> RecordSpill:
         """The one that holds that record."""
         spills = self.spills[split]
-        return spills[bisect_right(spills, place, key=lambda spill: spill.first_place) - 1]
+        return spills[bisect_right(spills, ordinal, key=lambda spill: spill.first_ordinal) - 1]

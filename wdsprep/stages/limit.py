@@ -20,7 +20,7 @@ _MORE_TO_READ = 3
 
 class Cutoff(msgspec.Struct, frozen=True):
     spill_count: int  # How many of the split's spills hold records that are kept.
-    last_place: int  # Of the last record kept.
+    last_ordinal: int  # Of the last record kept.
     surplus_tokens: int  # At that record's end, which no row needs.
 
 
@@ -48,7 +48,7 @@ def raised_quotas(quotas: Mapping[str, int], intake: Intake, cutoffs: Mapping[st
 def find_cutoff(job: Job, intake: Intake, drops: Mapping[str, Tombstones], split: str, weight: int) -> Cutoff | None:
     """Where the surviving records add up to `weight`, or None if they never do."""
     tombstones = [spill.whole for by_split in drops.values() for spill in by_split.get(split, [])]
-    dropped_keys = np.sort(read_columns(job.scratch, tombstones)["key"]) if tombstones else None
+    dropped_keys = np.sort(read_columns(job.scratch, tombstones)["sort_key"]) if tombstones else None
     missing = weight
     for spill_count, spill in enumerate(intake.spills[split], 1):
         if dropped_keys is None and spill.weight < missing:  # All of it is kept, so it need not be read.
@@ -62,15 +62,15 @@ def find_cutoff(job: Job, intake: Intake, drops: Mapping[str, Tombstones], split
             continue
         last = int(np.searchsorted(np.cumsum(weights), missing))
         surplus = job.spec.mode.surplus_tokens(int(weights[last]), wanted=missing - int(weights[:last].sum()))
-        return Cutoff(spill_count, int(records.place[survivors[last]]), surplus)
+        return Cutoff(spill_count, int(records.ordinal[survivors[last]]), surplus)
     return None
 
 
 def _survivors_in_source_order(records: KeyedRecords, dropped_keys: np.ndarray | None) -> np.ndarray:
-    order = np.argsort(records.place)
+    order = np.argsort(records.ordinal)
     if dropped_keys is None:
         return order
-    keys = records.key[order]
+    keys = records.sort_key[order]
     nearest_dropped = dropped_keys.take(np.searchsorted(dropped_keys, keys), mode="clip")
     return order[nearest_dropped != keys]
 

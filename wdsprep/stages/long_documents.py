@@ -17,10 +17,9 @@ from wdsprep.counts import Tally
 from wdsprep.execution.job import Job
 from wdsprep.execution.tasks import Result, Runner, Task
 from wdsprep.fields.candidates import Candidates, bad_row_error
-from wdsprep.fields.digests import Digests, as_integers
+from wdsprep.fields.digests import Digests, as_integers, speller
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.fields.shaper import Shaper
-from wdsprep.fields.signatures import speller
 from wdsprep.fields.special_tokens import without_specials
 from wdsprep.fields.text_checks import TextChecks
 from wdsprep.matching.minhash import SLOTS, signature_of_stream
@@ -29,7 +28,7 @@ from wdsprep.recipe.schema import Source
 from wdsprep.records import KeyedRecords, TokenColumns
 from wdsprep.sources import Part, read_text, read_tokens
 from wdsprep.stages.intake import RecordSpill
-from wdsprep.stages.places import ROW_BITS
+from wdsprep.stages.ordinals import ROW_BITS
 from wdsprep.stages.read_task import ReadResult, ReadTask
 from wdsprep.storage.folder import Folder
 from wdsprep.tokenizing.seams import UnbrokenTextError, encode_pieces, up_to_seam
@@ -232,8 +231,8 @@ class ReadPiecesTask(_LongDocumentTask, frozen=True):
             )
             stop_unless_allowed(shaper.recipe.allow, ("vocabulary", problem))
 
-    def document_starts(self, places: np.ndarray) -> np.ndarray:
-        return np.full_like(places, self.first_unit << ROW_BITS)
+    def document_starts(self, ordinals: np.ndarray) -> np.ndarray:
+        return np.full_like(ordinals, self.first_unit << ROW_BITS)
 
     def kept_spills(self, spec: RowSpec, results: Sequence[ReadResult], tally: Tally) -> list[RecordSpill]:
         """Only now is the document's length known."""

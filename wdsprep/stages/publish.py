@@ -10,8 +10,7 @@ from wdsprep.recipe.values import TRAIN
 from wdsprep.stages.arrange import ArrangeResult
 from wdsprep.stages.compare.keep_hashes import keep_hashes
 from wdsprep.stages.embed import with_vectors
-from wdsprep.stages.shard_plan import plan_shards, share_cores
-from wdsprep.stages.shards import write_shard
+from wdsprep.stages.shards import plan_shards, share_cores, write_shard
 from wdsprep.storage.examples import save_examples, without_examples
 from wdsprep.storage.output import OutputFolder
 from wdsprep.storage.replacement import REPLACEMENT_FOLDER, finish_replacement

@@ -107,7 +107,7 @@ class _ReadStage:
         if spills and last_task.parts[0].long:
             file = last_task.file_number, last_task.parts[0].file
             self.intake.long_documents.append(
-                LongDocument(last_task.source, spills[0].split, *file, spills[0].first_place)
+                LongDocument(last_task.source, spills[0].split, *file, spills[0].first_ordinal)
             )
         documents_before = self._placed_documents[last_task.source]
         for spill in spills:

@@ -25,7 +25,7 @@ from wdsprep.sources import Part, read_documents
 from wdsprep.sources.documents import FatalRowError
 from wdsprep.stages.compare import dedup
 from wdsprep.stages.intake import RecordSpill
-from wdsprep.stages.places import ROW_BITS, keys_of
+from wdsprep.stages.ordinals import ROW_BITS, sort_keys_of
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.spill import write_sorted
 from wdsprep.tokenizing.backend import Backend
@@ -63,13 +63,13 @@ class ReadTask(Task, frozen=True, kw_only=True):
     def records(
         self, shaper: Shaper, scratch: Folder | None, result: ReadResult
     ) -> Generator[KeyedRecords, None, None]:
-        """A batch at a time, and not yet with their places."""
+        """A batch at a time, and not yet with their ordinals."""
         batches = read_documents(shaper.recipe, self.source, *self.parts, scratch=scratch, trial=bool(self.quota))
         yield from map(shaper.shape, batches)
 
-    def document_starts(self, places: np.ndarray) -> np.ndarray:
-        """For each record, the place at which its document starts."""
-        return places
+    def document_starts(self, ordinals: np.ndarray) -> np.ndarray:
+        """For each record, the ordinal at which its document starts."""
+        return ordinals
 
     def kept_spills(self, spec: RowSpec, results: Sequence[ReadResult], tally: Tally) -> list[RecordSpill]:
         """In the driver, once a document has ended: what to keep of the results since the previous end."""
@@ -83,7 +83,7 @@ def read(job: Job, task: ReadTask) -> ReadResult:
     try:
         for split, records in records_by_split(job.spec, job.backend, task, result, job.scratch):
             held[split].append(records)
-            held_bytes += sum(column.nbytes for name, column in records.to_columns().items() if name != "key")
+            held_bytes += sum(column.nbytes for name, column in records.to_columns().items() if name != "sort_key")
             if held_bytes >= exchange.SPILL_BYTES:
                 _spill(job, task, held, result)
                 held_bytes = 0
@@ -99,17 +99,20 @@ def records_by_split(
     spec: RowSpec, backend: Backend | None, task: ReadTask, result: ReadResult, scratch: Folder | None = None
 ) -> Iterator[tuple[str, KeyedRecords]]:
     """The unit's records, some at a time and with their split, until the quota is met. Counts go to `result`."""
-    recipe, next_place, missing = spec.recipe, task.number << ROW_BITS, dict(task.quota or {})
+    recipe, next_ordinal, missing = spec.recipe, task.number << ROW_BITS, dict(task.quota or {})
     shaper = Shaper(spec, backend, task.source, result.tally)
     with closing(task.records(shaper, scratch, result)) as batches:
         for unplaced in batches:
-            placed = replace(unplaced, place=np.arange(next_place, next_place + len(unplaced), dtype=np.uint64))
-            next_place += len(placed)
-            result.placed_documents += int(placed.starts_document.sum())
-            for split, records in _divide_into_splits(recipe, shaper.source.into, placed).items():
+            numbered = replace(unplaced, ordinal=np.arange(next_ordinal, next_ordinal + len(unplaced), dtype=np.uint64))
+            next_ordinal += len(numbered)
+            result.placed_documents += int(numbered.starts_document.sum())
+            for split, records in _divide_into_splits(recipe, shaper.source.into, numbered).items():
                 if len(records):
                     missing[split] = missing.get(split, 0) - int(spec.mode.weights(records).sum())
-                    yield split, replace(records, key=keys_of(recipe, split, task.document_starts(records.place)))
+                    yield (
+                        split,
+                        replace(records, sort_key=sort_keys_of(recipe, split, task.document_starts(records.ordinal))),
+                    )
             if task.quota and max(missing.values()) <= 0:
                 result.stopped_early = True
                 return
@@ -133,7 +136,9 @@ def _spill(job: Job, task: ReadTask, held: dict[str, list[KeyedRecords]], result
             records, digests = dedup.spill_digests(job, f"{name}-digests", split, records, result.tally)
         columns = replace(records, digest=records.digest if job.recipe.dedup else None, holdout_hash=None).to_columns()
         forms = [
-            {"key": records.place, "text": columns.pop(each)} for each in (OWN_WORDS, OWN_PROMPTS) if each in columns
+            {"sort_key": records.ordinal, "text": columns.pop(each)}
+            for each in (OWN_WORDS, OWN_PROMPTS)
+            if each in columns
         ]
         if forms and split in (TRAIN, *job.recipe.decontaminate):
             texts = write_sorted(job.scratch, f"{name}-texts", concat_columns(forms))
@@ -146,7 +151,7 @@ def _spill(job: Job, task: ReadTask, held: dict[str, list[KeyedRecords]], result
             documents=int(records.starts_document.sum()),
             weight=int(job.spec.mode.weights(records).sum()),
             holds_pieces=task.gives_pieces,
-            first_place=int(records.place[0]),
+            first_ordinal=int(records.ordinal[0]),
             digests=digests,
             texts=texts,
         )

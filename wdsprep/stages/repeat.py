@@ -1,6 +1,6 @@
 """A source's `repeat`: below 1 it drops all but a share of its training documents, and above 1 it adds *repeats*.
 
-Each further *pass* over a source is a copy of its spills with places of their own, right after the source's. So the
+Each further *pass* over a source is a copy of its spills with ordinals of their own, right after the source's. So the
 shuffle spreads the repeats, and a limit counts them in source order. A dropped document's tombstone is copied too.
 """
 
@@ -19,7 +19,7 @@ from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.values import TRAIN
 from wdsprep.records import KeyedRecords
 from wdsprep.stages.intake import Intake, RecordSpill, Tombstones
-from wdsprep.stages.places import keys_of, places_of, repeated_places, rows_of, units_of
+from wdsprep.stages.ordinals import ordinals_of, repeated_ordinals, rows_of, sort_keys_of, units_of
 from wdsprep.stages.tombstones import TombstoneResult, gathered, write_tombstones
 from wdsprep.storage.spill import Range, read_columns, read_outlines, write_sorted
 
@@ -30,7 +30,7 @@ _GOLDEN_STEP = np.uint64(0x9E3779B97F4A7C15)  # 2**64 over the golden ratio.
 
 
 def _in_share(spill: RecordSpill, starts: np.ndarray, share: float, seed: int) -> np.ndarray:
-    """For the documents of `spill` that start at these places, by their numbers in the source, which no unit changes.
+    """For the documents of `spill` that start at these ordinals, by their numbers in the source, which no unit changes.
 
     Steps of the golden ratio round a circle fall evenly, so even a small source gives close to its share.
     """
@@ -58,8 +58,8 @@ def find_unshared(runner: Runner, intake: Intake) -> Tombstones:
 
 def drop_unshared(job: Job, task: ShareTask) -> TombstoneResult:
     columns = read_outlines(job.scratch, [task.spill.records.whole])
-    places = columns["place"][columns["starts_document"]]
-    return write_tombstones(job, task, {TRAIN: places[~_in_share(task.spill, places, task.share, job.recipe.seed)]})
+    ordinals = columns["ordinal"][columns["starts_document"]]
+    return write_tombstones(job, task, {TRAIN: ordinals[~_in_share(task.spill, ordinals, task.share, job.recipe.seed)]})
 
 
 class _Pass(msgspec.Struct, frozen=True):
@@ -70,8 +70,8 @@ class _Pass(msgspec.Struct, frozen=True):
     number: int  # From 1.
     share: float  # Below 1 for a last pass that takes only some documents.
 
-    def moved(self, places: np.ndarray) -> np.ndarray:
-        return repeated_places(places, self.number * (self.end_unit - self.first_unit))
+    def moved(self, ordinals: np.ndarray) -> np.ndarray:
+        return repeated_ordinals(ordinals, self.number * (self.end_unit - self.first_unit))
 
 
 class RepeatTask(Task, frozen=True):
@@ -115,7 +115,7 @@ class WeighResult(Result):
 
 def weigh_share(job: Job, task: WeighTask) -> WeighResult:
     records = KeyedRecords.from_columns(read_outlines(job.scratch, [task.spill.records.whole]))
-    is_in_share = _in_share(task.spill, places_of(job.recipe, TRAIN, records.key), task.share, job.recipe.seed)
+    is_in_share = _in_share(task.spill, ordinals_of(job.recipe, TRAIN, records.sort_key), task.share, job.recipe.seed)
     return WeighResult(int(job.spec.mode.weights(records)[is_in_share].sum()))
 
 
@@ -164,9 +164,9 @@ def _repeat_tombstones(runner: Runner, drops: Mapping[str, Tombstones], passes: 
 
 def repeat_spill(job: Job, task: RepeatTask) -> RepeatResult:
     records = KeyedRecords.from_columns(read_columns(job.scratch, [task.spill.records.whole]))
-    starts = places_of(job.recipe, TRAIN, records.key)
-    keys = keys_of(job.recipe, TRAIN, task.further.moved(starts))
-    repeats = replace(records, place=task.further.moved(records.place), key=keys)
+    starts = ordinals_of(job.recipe, TRAIN, records.sort_key)
+    keys = sort_keys_of(job.recipe, TRAIN, task.further.moved(starts))
+    repeats = replace(records, ordinal=task.further.moved(records.ordinal), sort_key=keys)
     repeats = repeats.select(_in_share(task.spill, starts, task.further.share, job.recipe.seed))
     if not len(repeats):
         return RepeatResult()
@@ -178,13 +178,13 @@ def repeat_spill(job: Job, task: RepeatTask) -> RepeatResult:
         documents=0,
         weight=int(job.spec.mode.weights(repeats).sum()),
         holds_pieces=task.spill.holds_pieces,
-        first_place=int(repeats.place.min()),
+        first_ordinal=int(repeats.ordinal.min()),
     )
     return RepeatResult(described, files={spill.name: spill.size})
 
 
 def repeat_tombstones(job: Job, task: RepeatTombstonesTask) -> TombstoneResult:
-    places = places_of(job.recipe, TRAIN, read_columns(job.scratch, [task.tombstones])["key"])
-    units = units_of(places)
-    moved = [each.moved(places[(each.first_unit <= units) & (units < each.end_unit)]) for each in task.passes]
+    ordinals = ordinals_of(job.recipe, TRAIN, read_columns(job.scratch, [task.tombstones])["sort_key"])
+    units = units_of(ordinals)
+    moved = [each.moved(ordinals[(each.first_unit <= units) & (units < each.end_unit)]) for each in task.passes]
     return write_tombstones(job, task, {TRAIN: np.concatenate(moved)})

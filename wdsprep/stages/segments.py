@@ -13,7 +13,7 @@ from wdsprep.execution.exchange import Bucket
 from wdsprep.execution.job import Job
 from wdsprep.records import Columns, KeyedRecords, Records, take_rows
 from wdsprep.stages.limit import Cutoff
-from wdsprep.stages.places import is_repeat
+from wdsprep.stages.ordinals import is_repeat
 from wdsprep.storage.spill import Range, key_order, read_columns
 
 
@@ -48,10 +48,10 @@ def load_segment(job: Job, stored: Range | Selection) -> Records:
 
 def select(job: Job, selection: Selection, columns: Columns) -> Selected:
     """From the `columns` of the selection's whole bucket, which may be outlines."""
-    kept, dropped_rows = np.ones(len(columns["key"]), bool), {}
+    kept, dropped_rows = np.ones(len(columns["sort_key"]), bool), {}
     for reason, unwanted in _unwanted_rows(job, selection, columns).items():
         starts = np.flatnonzero(unwanted & kept & columns["starts_document"])
-        dropped_rows[reason] = starts[~is_repeat(columns["place"][starts])]  # Only rows of the input are counted.
+        dropped_rows[reason] = starts[~is_repeat(columns["ordinal"][starts])]  # Only rows of the input are counted.
         kept &= ~unwanted
     order = key_order(columns)
     if not kept.all():
@@ -59,21 +59,21 @@ def select(job: Job, selection: Selection, columns: Columns) -> Selected:
     records = KeyedRecords.from_columns(take_rows(columns, order))
     if selection.cutoff is None or not selection.cutoff.surplus_tokens:
         return Selected(records, dropped_rows, 0)
-    surplus = np.where(records.place == selection.cutoff.last_place, selection.cutoff.surplus_tokens, 0)
+    surplus = np.where(records.ordinal == selection.cutoff.last_ordinal, selection.cutoff.surplus_tokens, 0)
     return Selected(_shortened(records, surplus), dropped_rows, int(surplus.sum()))
 
 
 def kept_rows(job: Job, selection: Selection, columns: Columns) -> np.ndarray:
     """A mask of the rows that `select` keeps."""
-    is_unwanted = [np.zeros(len(columns["key"]), bool), *_unwanted_rows(job, selection, columns).values()]
+    is_unwanted = [np.zeros(len(columns["sort_key"]), bool), *_unwanted_rows(job, selection, columns).values()]
     return ~np.logical_or.reduce(is_unwanted)
 
 
 def _unwanted_rows(job: Job, selection: Selection, columns: Columns) -> dict[str, np.ndarray]:
     """By reason. A row is counted under the first."""
-    unwanted = {"limit": columns["place"] > selection.cutoff.last_place} if selection.cutoff else {}
+    unwanted = {"limit": columns["ordinal"] > selection.cutoff.last_ordinal} if selection.cutoff else {}
     for reason, tombstones in selection.bucket.companions.items():
-        unwanted[reason] = np.isin(columns["key"], read_columns(job.scratch, tombstones)["key"])
+        unwanted[reason] = np.isin(columns["sort_key"], read_columns(job.scratch, tombstones)["sort_key"])
     if selection.is_embedded and job.spec.embedded_filter:
         unwanted |= job.spec.embedded_filter.unwanted(columns)
     return unwanted

@@ -1,7 +1,7 @@
 """The trial stage: read a few rows of each source, so that a write which must stop does so before the long work.
 
 A source may be sorted, so its first rows alone prove little. A problem counts only if it shows in every batch at
-every one of a few places that are spread over the source. Most sources are cleared by the very first batch.
+every one of a few sites that are spread over the source. Most sources are cleared by the very first batch.
 """
 
 import contextlib
@@ -25,18 +25,18 @@ from wdsprep.stages.units import MAX_FILES_A_UNIT, input_bytes, parts_by_file
 from wdsprep.tokenizing.backend import Backend
 
 WORTH_A_TRIAL_BYTES = 8 << 20  # Less is read whole in a moment.
-_PLACES = 4
+_SITES = 4
 _PLACE_BYTES = 1 << 20
-_BATCHES, _SLOW_BATCHES = 8, 2  # At most, of a place. They double in size. A map function or images make them slow.
+_BATCHES, _SLOW_BATCHES = 8, 2  # At most, of a site. They double in size. A map function or images make them slow.
 
 
 class TrialTask(Task, frozen=True):
     source: str
-    place: int
+    site: int
     parts: list[Part]
 
     def identity(self) -> object:
-        return self.source, self.place  # Without URLs, which differ between runs if they are signed.
+        return self.source, self.site  # Without URLs, which differ between runs if they are signed.
 
 
 class TrialResult(Result):
@@ -59,22 +59,22 @@ def sampled_problems(
     recipe: Recipe, name: str, files: list[InputFile], tally_of: Callable[[TrialTask], Tally]
 ) -> list[Problem]:
     problems: list[Problem] = []
-    for place, parts in enumerate(_places(recipe, name, files)):
-        found = problems_of(recipe, name, tally_of(TrialTask(name, place, parts)), is_sample=True)
+    for site, parts in enumerate(_sites(recipe, name, files)):
+        found = problems_of(recipe, name, tally_of(TrialTask(name, site, parts)), is_sample=True)
         if certain := [(word, text) for word, text in found if is_certain(word)]:
             return certain
-        problems = [(word, text) for word, text in problems if word in dict(found)] if place else found
+        problems = [(word, text) for word, text in problems if word in dict(found)] if site else found
         if not problems:
             break
     return problems
 
 
-def _places(recipe: Recipe, name: str, files: list[InputFile]) -> Iterator[list[Part]]:
+def _sites(recipe: Recipe, name: str, files: list[InputFile]) -> Iterator[list[Part]]:
     """Each is one part of a large file, or some small files. Long documents are left out."""
     ends, previous = np.cumsum([file.size for file in files]), None
-    for offset in (int(ends[-1]) * place // _PLACES for place in range(_PLACES)):
+    for offset in (int(ends[-1]) * site // _SITES for site in range(_SITES)):
         first = min(int(np.searchsorted(ends, offset, "right")), len(files) - 1)
-        start, size = int(ends[first]) - files[first].size, max(_PLACE_BYTES, files[first].size // _PLACES**2)
+        start, size = int(ends[first]) - files[first].size, max(_PLACE_BYTES, files[first].size // _SITES**2)
         end = min(max(int(np.searchsorted(ends, start + _PLACE_BYTES)), first + 1), first + MAX_FILES_A_UNIT)
         own, *following = parts_by_file(recipe, name, files[first:end], size)
         parts = [next(part for part in reversed(own) if part.start <= offset - start), *(each[0] for each in following)]

@@ -1,7 +1,7 @@
 """Scratch files of columns.
 
-A spill is sorted by its column `key`, and sliced on a fixed grid of 64 cells at each level of the key's bits, so the
-slices of different spills line up.
+A spill is sorted by its column `sort_key`, and sliced on a fixed grid of 64 cells at each level of the key's bits, so
+the slices of different spills line up.
 """
 
 from collections.abc import Sequence
@@ -54,7 +54,7 @@ def grid_shift(first_key: int, last_key: int) -> int:
 def write_sorted(scratch: Folder, name: str, columns: Columns) -> Spill:
     """Store at least one row as a spill."""
     columns = take_rows(columns, key_order(columns))
-    keys = columns["key"]
+    keys = columns["sort_key"]
     bounds = np.array(group_starts(keys >> np.uint64(grid_shift(int(keys[0]), int(keys[-1])))))
     slices = _write_slices(scratch, name, columns, bounds)
     slices["first_key"], slices["last_key"] = keys[bounds[:-1]], keys[bounds[1:] - 1]
@@ -69,7 +69,7 @@ def write_columns(scratch: Folder, name: str, columns: Columns) -> Range:
 
 
 def _write_slices(scratch: Folder, name: str, columns: Columns, bounds: np.ndarray) -> np.ndarray:
-    """Returns an array of SLICE that has only their places in the file."""
+    """Returns an array of SLICE that has only their offsets in the file."""
     encoded = list(encode_slices(columns, bounds))
     scratch.write(name, *(chunk for outline, values in encoded for chunk in (outline, *values)))
     offsets = offsets_of([len(outline) + sum(map(len, values)) for outline, values in encoded])
@@ -80,13 +80,13 @@ def _write_slices(scratch: Folder, name: str, columns: Columns, bounds: np.ndarr
 
 
 def key_order(columns: Columns) -> np.ndarray | slice:
-    """The rows, by their keys. The pieces of a long document share a key, and keep the order of their places."""
-    keys = columns["key"]
+    """The rows, by their keys. The pieces of a long document share a key, and keep the order of their ordinals."""
+    keys = columns["sort_key"]
     if (keys[1:] > keys[:-1]).all():
         return slice(None)
     order = np.argsort(keys)
-    if "place" in columns and (np.diff(keys[order]) == 0).any():
-        return np.lexsort((columns["place"], keys))
+    if "ordinal" in columns and (np.diff(keys[order]) == 0).any():
+        return np.lexsort((columns["ordinal"], keys))
     return order
 
 

@@ -21,8 +21,8 @@ _ZERO = ord("0")
 
 def _digits(numbers: np.ndarray, base: int, count: int) -> np.ndarray:
     digits = np.empty((len(numbers), count), np.uint8)
-    for place in reversed(range(count)):
-        numbers, digits[:, place] = np.divmod(numbers, base)
+    for digit in reversed(range(count)):
+        numbers, digits[:, digit] = np.divmod(numbers, base)
     return digits
 
 

@@ -22,7 +22,7 @@ from tests.wdsprep.support import (
     sentences,
     write,
 )  # fmt: skip
-from wdsprep.modes.best_fit import best_fit
+from wdsprep.modes.fit import best_fit
 
 
 @pytest.mark.parametrize("targets", [False, True])

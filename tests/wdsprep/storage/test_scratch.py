@@ -24,8 +24,10 @@ def test_spills_give_back_their_rows_in_the_order_of_their_keys_and_outlines_the
     rows = [[7] * 3, [], [70_000], [1, 2]]
     keys, vectors = np.array([9, 2, 5, 0], np.uint64) << np.uint64(60), np.arange(8.0).reshape(4, 2)
     scratch = Folder(tmp_path)
-    wide = write_sorted(scratch, "wide", {"key": keys, "ids": Ragged.from_lists(rows, np.uint32), "v": vectors})
-    narrow = write_sorted(scratch, "narrow", {"key": keys[:1], "ids": Ragged.from_lists([[4]], "u2"), "v": vectors[:1]})
+    wide = write_sorted(scratch, "wide", {"sort_key": keys, "ids": Ragged.from_lists(rows, np.uint32), "v": vectors})
+    narrow = write_sorted(
+        scratch, "narrow", {"sort_key": keys[:1], "ids": Ragged.from_lists([[4]], "u2"), "v": vectors[:1]}
+    )
     columns, outlines = (read(scratch, [wide.whole, narrow.whole]) for read in (read_columns, read_outlines))
     assert [columns["ids"].row(row).tolist() for row in range(5)] == [[1, 2], [], [70_000], [7, 7, 7], [4]]
     assert columns["v"].tolist() == outlines["v"].tolist() == vectors[[3, 1, 2, 0, 0]].tolist()

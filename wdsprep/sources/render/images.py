@@ -15,9 +15,8 @@ from train_io.errors import NotFoundError, redact
 from train_io.store.client import concurrently
 from train_io.store.files import read_range
 from train_io.store.filesystems import is_local, is_web, real_url, store_of
-from wdsprep.images.checks import BadImageError
 from wdsprep.images.column import BYTES_AT_ONCE, REQUESTS_AT_ONCE
-from wdsprep.images.found import NO_IMAGE, FoundImage, LocatedBytes, Location
+from wdsprep.images.found import NO_IMAGE, BadImageError, FoundImage, LocatedBytes, Location
 from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.schema import Source
 from wdsprep.sources import limits, side_files

@@ -19,7 +19,7 @@ _ANY_LABEL = 0  # In place of the second half of a digest.
 
 
 class EarlierDigestsTask(Task, frozen=True):
-    dataset: int  # Its place in `dedup.against`.
+    dataset: int  # Its index in `dedup.against`.
     checksum: str
 
 
@@ -47,7 +47,7 @@ def spill_earlier_digests(job: Job, task: EarlierDigestsTask) -> EarlierDigestsR
     dataset = job.spec.earlier[task.dataset]
     high, low = dataset.read(task.checksum, _DIGEST_BYTES).view("<u8").T
     low = low if dataset.has_same_labels else np.full_like(low, _ANY_LABEL)
-    columns = {"key": high, "low": low, "dataset": np.full(len(high), task.dataset, np.uint16)}
+    columns = {"sort_key": high, "low": low, "dataset": np.full(len(high), task.dataset, np.uint16)}
     spill = write_sorted(job.scratch, task.name, columns)
     return EarlierDigestsResult(spill, files={spill.name: spill.size})
 
@@ -55,22 +55,22 @@ def spill_earlier_digests(job: Job, task: EarlierDigestsTask) -> EarlierDigestsR
 def drop_copies(job: Job, task: AgainstTask) -> MatchResult:
     own = DigestColumns(**read_columns(job.scratch, task.bucket.ranges))
     earlier = read_columns(job.scratch, task.bucket.companions[REASON])
-    equal = _rows_with(earlier, own.key, own.low)
+    equal = _rows_with(earlier, own.sort_key, own.low)
     if not all(dataset.has_same_labels for dataset in job.spec.earlier):
-        equal = np.where(equal >= 0, equal, _rows_with(earlier, own.key, np.full_like(own.low, _ANY_LABEL)))
+        equal = np.where(equal >= 0, equal, _rows_with(earlier, own.sort_key, np.full_like(own.low, _ANY_LABEL)))
     copies = np.flatnonzero(equal >= 0)
-    written = write_tombstones(job, task, by_split(job, own.place[copies], own.split[copies]))
+    written = write_tombstones(job, task, by_split(job, own.ordinal[copies], own.split[copies]))
     matches = [
-        Match(Document(int(own.place[row]), job.recipe.splits[own.split[row]]), int(earlier["dataset"][equal[row]]))
-        for row in copies[np.argsort(own.place[copies])[:EXAMPLES_A_REASON]]
+        Match(Document(int(own.ordinal[row]), job.recipe.splits[own.split[row]]), int(earlier["dataset"][equal[row]]))
+        for row in copies[np.argsort(own.ordinal[copies])[:EXAMPLES_A_REASON]]
     ]
     return MatchResult(written.tombstones, matches, files=written.files)
 
 
 def _rows_with(earlier: Columns, high: np.ndarray, low: np.ndarray) -> np.ndarray:
     """For each of these digests, the first earlier row that has it, or -1."""
-    known = _as_strings(earlier["key"], earlier["low"])
-    order, wanted = np.lexsort((earlier["low"], earlier["key"])), _as_strings(high, low)
+    known = _as_strings(earlier["sort_key"], earlier["low"])
+    order, wanted = np.lexsort((earlier["low"], earlier["sort_key"])), _as_strings(high, low)
     nearest = order.take(np.searchsorted(known[order], wanted), mode="clip")
     return np.where(known[nearest] == wanted, nearest, -1)
 

@@ -74,11 +74,11 @@ class ContaminatedTask(Task, frozen=True):
 
 
 class ExcerptTask(_TextsTask, frozen=True):
-    place: int | None  # None for any of the texts.
+    ordinal: int | None  # None for any of the texts.
     run_hash: int
 
     def identity(self) -> Any:
-        return self.texts.identity(), self.place, self.run_hash
+        return self.texts.identity(), self.ordinal, self.run_hash
 
 
 class ExcerptResult(Result):
@@ -121,12 +121,12 @@ def spill_runs(job: Job, task: RunsTask) -> RunsResult:
     def found() -> Iterator[Columns]:
         for _, texts in task.texts.batches(job):
             hashes = held_out_runs(texts).hashes
-            yield {"key": hashes, "task": np.full(len(hashes), task.number, np.uint32)}
+            yield {"sort_key": hashes, "task": np.full(len(hashes), task.number, np.uint32)}
 
     result = RunsResult([])
     for columns in _spill_sized(found()):
-        distinct = take_rows(columns, np.unique(columns["key"], return_index=True)[1])
-        result.runs += len(distinct["key"])
+        distinct = take_rows(columns, np.unique(columns["sort_key"], return_index=True)[1])
+        result.runs += len(distinct["sort_key"])
         _add_spill(job, task, distinct, result)
     return result
 
@@ -134,7 +134,7 @@ def spill_runs(job: Job, task: RunsTask) -> RunsResult:
 def build_screen(job: Job, task: ScreenTask) -> ScreenResult:
     screen = np.zeros(task.bits // 8, np.uint8)
     for stored in task.runs:
-        np.bitwise_or.at(screen, *_bytes_and_bits(read_columns(job.scratch, [stored])["key"], len(screen)))
+        np.bitwise_or.at(screen, *_bytes_and_bits(read_columns(job.scratch, [stored])["sort_key"], len(screen)))
     stored = write_columns(job.scratch, task.name, {"screen": screen})
     return ScreenResult(stored, files={stored.name: stored.end})
 
@@ -152,9 +152,9 @@ def spill_suspects(job: Job, task: SuspectsTask) -> RunsResult:
         return (screen[screen_bytes] & bits) > 0
 
     def found() -> Iterator[Columns]:
-        for places, texts in task.texts.batches(job):
+        for ordinals, texts in task.texts.batches(job):
             hashes, rows = suspect_runs(texts, passes_screen)
-            yield {"key": hashes, "place": places[rows]}
+            yield {"sort_key": hashes, "ordinal": ordinals[rows]}
 
     result = RunsResult([])
     for columns in _spill_sized(found()):
@@ -183,24 +183,24 @@ def _add_spill(job: Job, task: Task, columns: Columns, result: RunsResult) -> No
 
 def drop_contaminated(job: Job, task: ContaminatedTask) -> MatchResult:
     suspects, runs = read_columns(job.scratch, task.suspects), read_columns(job.scratch, task.runs)
-    runs = take_rows(runs, np.lexsort((runs["task"], runs["key"])))
-    nearest = np.minimum(np.searchsorted(runs["key"], suspects["key"]), len(runs["key"]) - 1)
-    shared = np.flatnonzero(runs["key"][nearest] == suspects["key"])
-    shared = shared[np.argsort(suspects["key"][shared], kind="stable")]
-    places, first_of_each = np.unique(suspects["place"][shared], return_index=True)
+    runs = take_rows(runs, np.lexsort((runs["task"], runs["sort_key"])))
+    nearest = np.minimum(np.searchsorted(runs["sort_key"], suspects["sort_key"]), len(runs["sort_key"]) - 1)
+    shared = np.flatnonzero(runs["sort_key"][nearest] == suspects["sort_key"])
+    shared = shared[np.argsort(suspects["sort_key"][shared], kind="stable")]
+    ordinals, first_of_each = np.unique(suspects["ordinal"][shared], return_index=True)
     matches = []
-    for place, run in zip(places[:EXAMPLES_A_REASON].tolist(), nearest[shared[first_of_each]], strict=False):
-        matches.append(Match(Document(place, TRAIN), int(runs["task"][run]), run_hash=int(runs["key"][run])))
-    written = write_tombstones(job, task, {TRAIN: places})
+    for ordinal, run in zip(ordinals[:EXAMPLES_A_REASON].tolist(), nearest[shared[first_of_each]], strict=False):
+        matches.append(Match(Document(ordinal, TRAIN), int(runs["task"][run]), run_hash=int(runs["sort_key"][run])))
+    written = write_tombstones(job, task, {TRAIN: ordinals})
     return MatchResult(written.tombstones, matches, files=written.files)
 
 
 def _add_examples(runner: Runner, intake: Intake, held_out: list[Texts], results: list[MatchResult]) -> None:
     for match in first_matches(match for result in results for match in result.matches):
         assert isinstance(match.matched, int)
-        place, matched = match.dropped.place, held_out[match.matched]
+        ordinal, matched = match.dropped.ordinal, held_out[match.matched]
         tasks = [
-            ExcerptTask(texts_at(intake, TRAIN, place), place, match.run_hash),
+            ExcerptTask(texts_at(intake, TRAIN, ordinal), ordinal, match.run_hash),
             ExcerptTask(matched, None, match.run_hash),
         ]
         text, matched_text = (result.text for _, result in runner.each(find_excerpt, tasks))
@@ -208,9 +208,9 @@ def _add_examples(runner: Runner, intake: Intake, held_out: list[Texts], results
 
 
 def find_excerpt(job: Job, task: ExcerptTask) -> ExcerptResult:
-    for places, texts in task.texts.batches(job):
+    for ordinals, texts in task.texts.batches(job):
         hashes, rows = suspect_runs(texts, lambda hashes: np.ones(len(hashes), bool))
         for row in np.unique(rows[hashes == task.run_hash]).tolist():
-            if task.place in (None, places[row]) and (found := excerpt(texts[row], task.run_hash)):
+            if task.ordinal in (None, ordinals[row]) and (found := excerpt(texts[row], task.run_hash)):
                 return ExcerptResult(found[:_SHOWN_CHARS])
     return ExcerptResult("")  # Only if a long document's file has changed meanwhile.

@@ -20,10 +20,10 @@ REASON = own_reason("duplicate", "Their text occurs earlier, or in a held-out sp
 class DigestColumns(NamedTuple):
     """Of a spill of digests."""
 
-    key: np.ndarray  # The digest's first half, so that copies meet in one bucket.
+    sort_key: np.ndarray  # The digest's first half, so that copies meet in one bucket.
     low: np.ndarray  # Its second half.
     split: np.ndarray
-    place: np.ndarray
+    ordinal: np.ndarray
 
 
 def spill_digests(
@@ -31,13 +31,13 @@ def spill_digests(
 ) -> tuple[KeyedRecords, Spill | None]:
     """In a read task. Copies among its records go at once, so that a billion of one text cannot swell a bucket."""
     assert records.digest is not None
-    copies = _later_copies(*records.digest.T, records.place) & records.starts_document
+    copies = _later_copies(*records.digest.T, records.ordinal) & records.starts_document
     tally.count_drops(REASON, copies.sum())
     firsts = np.flatnonzero(records.starts_document & ~copies)
     if not len(firsts):
         return records, None
     (high, low), splits = records.digest[firsts].T, np.full(len(firsts), job.recipe.splits.index(split), np.uint16)
-    digests = DigestColumns(high, low, splits, records.place[firsts])
+    digests = DigestColumns(high, low, splits, records.ordinal[firsts])
     return records.select(~copies), write_sorted(job.scratch, name, digests._asdict())
 
 
@@ -54,8 +54,8 @@ class DedupTask(Task, frozen=True):
 def dedup(job: Job, task: DedupTask) -> TombstoneResult:
     digests = DigestColumns(**read_columns(job.scratch, task.digests))
     in_train = np.array([split == TRAIN for split in job.recipe.splits])[digests.split]
-    copies = _later_copies(digests.key, digests.low, digests.place, in_train)  # A held-out copy wins.
-    return write_tombstones(job, task, by_split(job, digests.place[copies], digests.split[copies]))
+    copies = _later_copies(digests.sort_key, digests.low, digests.ordinal, in_train)  # A held-out copy wins.
+    return write_tombstones(job, task, by_split(job, digests.ordinal[copies], digests.split[copies]))
 
 
 def _later_copies(high: np.ndarray, low: np.ndarray, *ranks: np.ndarray) -> np.ndarray:

@@ -13,7 +13,7 @@ from wdsprep.execution.job import Job
 from wdsprep.execution.tasks import Result, Runner, Task
 from wdsprep.records import KeyedRecords
 from wdsprep.stages.arrange import ArrangeResult
-from wdsprep.stages.places import is_repeat
+from wdsprep.stages.ordinals import is_repeat
 from wdsprep.stages.segments import Selection, kept_rows
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.hashes import HASHES_VERSION, hashes_name
@@ -58,7 +58,7 @@ def write_hashes(job: Job, task: HashesTask) -> HashesResult:
     for stored in task.segments:
         columns = read_outlines(job.scratch, [stored] if isinstance(stored, Range) else stored.bucket.ranges)
         records = KeyedRecords.from_columns(columns)
-        is_document = records.starts_document & ~is_repeat(records.place)
+        is_document = records.starts_document & ~is_repeat(records.ordinal)
         if isinstance(stored, Selection):
             is_document &= kept_rows(job, stored, columns)
         if records.digest is not None:

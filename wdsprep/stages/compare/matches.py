@@ -12,7 +12,7 @@ from wdsprep.execution.job import Job
 from wdsprep.execution.tasks import Result, Runner, Task
 from wdsprep.records import KeyedRecords
 from wdsprep.stages.intake import Intake
-from wdsprep.stages.places import keys_of
+from wdsprep.stages.ordinals import sort_keys_of
 from wdsprep.stages.tombstones import TombstoneResult
 from wdsprep.storage.spill import Range, read_columns
 from wdsprep.tokenizing.backend import Reference
@@ -21,13 +21,13 @@ _SHOWN_TOKENS, _TOKENS_BEFORE_DIFFERENCE = 80, 40
 
 
 class Document(msgspec.Struct, frozen=True, order=True):
-    place: int
+    ordinal: int
     split: str
 
 
 class Match(msgspec.Struct, frozen=True):
     dropped: Document
-    matched: Document | int  # A number is a place in `dedup.against`, or for `decontaminate` among the held-out texts.
+    matched: Document | int  # A number is an index in `dedup.against`, or for `decontaminate` among the held-out texts.
     score: float | None = None  # For a near copy.
     run_hash: int = 0  # For a shared run of words.
 
@@ -45,17 +45,17 @@ def first_matches(matches: Iterable[Match]) -> list[Match]:
 
 
 def _described(intake: Intake, document: Document) -> str:
-    return f"{intake.spill_at(document.split, document.place).source}, in {document.split}"
+    return f"{intake.spill_at(document.split, document.ordinal).source}, in {document.split}"
 
 
 def add_example(intake: Intake, reason: str, match: Match, text: str, matched_place: str, matched_text: str) -> None:
     place = _described(intake, match.dropped)
     example = DroppedExample(reason, place, text, b"", match.score, matched_place, matched_text)
-    intake.tallies[intake.spill_at(match.dropped.split, match.dropped.place).source].add_examples([example])
+    intake.tallies[intake.spill_at(match.dropped.split, match.dropped.ordinal).source].add_examples([example])
 
 
 class CopiesTask(Task, frozen=True):
-    documents: list[tuple[Range, int]]  # One or two, each as its slice and its place.
+    documents: list[tuple[Range, int]]  # One or two, each as its slice and its ordinal.
 
 
 class CopiesResult(Result):
@@ -67,8 +67,8 @@ def add_examples_of_copies(runner: Runner, intake: Intake, reason: str, results:
     """Their texts are decoded from their records, around the first difference."""
 
     def located(document: Document) -> tuple[Range, int]:
-        (key,) = keys_of(runner.job.recipe, document.split, np.array([document.place], np.uint64))
-        return intake.spill_at(document.split, document.place).records.slice_with(int(key)), document.place
+        (key,) = sort_keys_of(runner.job.recipe, document.split, np.array([document.ordinal], np.uint64))
+        return intake.spill_at(document.split, document.ordinal).records.slice_with(int(key)), document.ordinal
 
     matches = first_matches(match for result in results for match in result.matches)
     pairs = [[each for each in (match.dropped, match.matched) if isinstance(each, Document)] for match in matches]
@@ -82,10 +82,10 @@ def add_examples_of_copies(runner: Runner, intake: Intake, reason: str, results:
 
 def decode_copies(job: Job, task: CopiesTask) -> CopiesResult:
     ids, digests = [], set()
-    for stored, place in task.documents:
+    for stored, ordinal in task.documents:
         records = KeyedRecords.from_columns(read_columns(job.scratch, [stored]))
         assert records.digest is not None
-        (row,) = np.flatnonzero(records.place == place).tolist()
+        (row,) = np.flatnonzero(records.ordinal == ordinal).tolist()
         ids.append(records.tokens.ids.row(row).tolist())
         digests.add(records.digest[row].tobytes())
     equal_ids = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], zip(ids[0], ids[-1], strict=False)))

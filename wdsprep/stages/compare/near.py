@@ -32,7 +32,7 @@ _BYTES_A_BAND = 18 + SLOTS // 2
 class _Documents(NamedTuple):
     """Columns. With a band's hash for their key, they are those of a spill of bands."""
 
-    place: np.ndarray
+    ordinal: np.ndarray
     home: np.ndarray  # The number of its split. The datasets of `dedup.against` follow the splits.
     halved: np.ndarray  # Its signature.
 
@@ -43,7 +43,7 @@ class BandsTask(Task, frozen=True):
 
 
 class EarlierBandsTask(Task, frozen=True):
-    dataset: int  # Its place in `dedup.against`.
+    dataset: int  # Its index in `dedup.against`.
     checksum: str
 
 
@@ -73,29 +73,31 @@ def spill_bands(job: Job, task: BandsTask) -> BandsResult:
     records = KeyedRecords.from_columns(read_outlines(job.scratch, [task.records]))
     assert records.signature is not None
     rows = np.flatnonzero(records.starts_document)
-    rows = rows[np.argsort(records.place[rows])]
-    return _spill_leaders(job, task, records.signature[rows], records.place[rows], job.recipe.splits.index(task.split))
+    rows = rows[np.argsort(records.ordinal[rows])]
+    return _spill_leaders(
+        job, task, records.signature[rows], records.ordinal[rows], job.recipe.splits.index(task.split)
+    )
 
 
 def spill_earlier_bands(job: Job, task: EarlierBandsTask) -> BandsResult:
     signatures = job.spec.earlier[task.dataset].read(task.checksum, SLOTS)
-    places = np.arange(len(signatures), dtype=np.uint64)
-    return _spill_leaders(job, task, signatures, places, len(job.recipe.splits) + task.dataset)
+    ordinals = np.arange(len(signatures), dtype=np.uint64)
+    return _spill_leaders(job, task, signatures, ordinals, len(job.recipe.splits) + task.dataset)
 
 
-def _spill_leaders(job: Job, task: Task, signatures: np.ndarray, places: np.ndarray, home: int) -> BandsResult:
+def _spill_leaders(job: Job, task: Task, signatures: np.ndarray, ordinals: np.ndarray, home: int) -> BandsResult:
     """Compare neighbours, as many at a time as fill a spill, and spill the leaders of their bands."""
-    documents, bands = _Documents(places, np.full(len(places), home, np.uint16), halved(signatures)), _bands(job)
+    documents, bands = _Documents(ordinals, np.full(len(ordinals), home, np.uint16), halved(signatures)), _bands(job)
     step, comparisons = max(1, exchange.SPILL_BYTES // (bands * _BYTES_A_BAND)), _Comparisons(job, documents)
     spills: list[Spill] = []
-    for start in range(0, len(places), step):
+    for start in range(0, len(ordinals), step):
         keys = band_keys(signatures[start : start + step], bands).reshape(-1)
         rows = start + np.arange(len(keys)) // bands
         followers, leaders = _followers_and_leaders(keys, rows)
         comparisons.compare(rows[followers], rows[leaders])
         leading = np.delete(np.arange(len(keys)), followers)
         leading = leading[np.argsort(keys[leading])]  # Sorted here, the wide columns are copied only once.
-        columns = take_rows(documents._asdict(), rows[leading]) | {"key": keys[leading]}
+        columns = take_rows(documents._asdict(), rows[leading]) | {"sort_key": keys[leading]}
         spills.append(write_sorted(job.scratch, f"{task.name}-bands-{len(spills)}", columns))
     found = comparisons.result(task)
     files = found.files | {spill.name: spill.size for spill in spills}
@@ -104,11 +106,11 @@ def _spill_leaders(job: Job, task: Task, signatures: np.ndarray, places: np.ndar
 
 def compare_leaders(job: Job, task: NearTask) -> MatchResult:
     columns = read_columns(job.scratch, task.bands)
-    keys, documents = columns.pop("key"), _Documents(**columns)
+    keys, documents = columns.pop("sort_key"), _Documents(**columns)
     # Earlier datasets win, and then held-out splits.
     precedence = np.array([2 if split == TRAIN else 1 for split in job.recipe.splits] + [0] * len(job.spec.earlier))
     comparisons = _Comparisons(job, documents)
-    comparisons.compare(*_followers_and_leaders(keys, documents.home, documents.place, precedence[documents.home]))
+    comparisons.compare(*_followers_and_leaders(keys, documents.home, documents.ordinal, precedence[documents.home]))
     return comparisons.result(task)
 
 
@@ -132,7 +134,7 @@ class _Comparisons:
 
     def __init__(self, job: Job, documents: _Documents) -> None:
         self._job, self._documents, self._splits = job, documents, job.recipe.splits
-        self._is_dropped = np.zeros(len(documents.place), bool)
+        self._is_dropped = np.zeros(len(documents.ordinal), bool)
         self._matches: list[Match] = []
 
     def compare(self, followers: np.ndarray, leaders: np.ndarray) -> None:
@@ -141,7 +143,7 @@ class _Comparisons:
         scores = similarities(self._documents.halved[followers], self._documents.halved[leaders])
         alike = np.flatnonzero(scores >= self._job.recipe.near)
         self._is_dropped[followers[alike]] = True
-        once_each = alike[np.unique(self._documents.place[followers[alike]], return_index=True)[1]]
+        once_each = alike[np.unique(self._documents.ordinal[followers[alike]], return_index=True)[1]]
         for pair in once_each[np.argsort(scores[once_each] == 1, kind="stable")[:EXAMPLES_A_REASON]]:
             dropped, matched = self._described(followers[pair]), self._described(leaders[pair])
             assert isinstance(dropped, Document)
@@ -149,10 +151,10 @@ class _Comparisons:
                 self._matches.append(Match(dropped, matched, round(float(scores[pair]), 3)))
 
     def _described(self, row: int) -> Document | int:
-        place, home = int(self._documents.place[row]), int(self._documents.home[row])
-        return Document(place, self._splits[home]) if home < len(self._splits) else home - len(self._splits)
+        ordinal, home = int(self._documents.ordinal[row]), int(self._documents.home[row])
+        return Document(ordinal, self._splits[home]) if home < len(self._splits) else home - len(self._splits)
 
     def result(self, task: Task) -> MatchResult:
-        places, homes = self._documents.place[self._is_dropped], self._documents.home[self._is_dropped]
-        written = write_tombstones(self._job, task, by_split(self._job, places, homes))
+        ordinals, homes = self._documents.ordinal[self._is_dropped], self._documents.home[self._is_dropped]
+        written = write_tombstones(self._job, task, by_split(self._job, ordinals, homes))
         return MatchResult(written.tombstones, first_matches(self._matches), files=written.files)

@@ -20,7 +20,7 @@ from wdsprep.stages.long_documents import text_of
 from wdsprep.stages.units import parts_by_file
 from wdsprep.storage.spill import Range, read_columns
 
-Batch = tuple[np.ndarray, list[str]]  # Short texts, and for each the place of the document that it is a part of.
+Batch = tuple[np.ndarray, list[str]]  # Short texts, and for each the ordinal of the document that it is a part of.
 _PART_BYTES = 16 << 20
 
 
@@ -33,22 +33,22 @@ class Texts:
     spilled: Range | None = None
     part: Part | None = None
     file_number: int = 0
-    place: int = 0  # Of a long document in train. No other that is read again needs one.
+    ordinal: int = 0  # Of a long document in train. No other that is read again needs one.
 
     def identity(self) -> Any:
         """Without a URL, which differs between runs if it is signed."""
         span = self.part and (self.part.start, self.part.end)
-        return self.source, self.split, self.spilled, span, self.file_number, self.place
+        return self.source, self.split, self.spilled, span, self.file_number, self.ordinal
 
     def batches(self, job: Job) -> Iterator[Batch]:
         if self.part is None:
             assert self.spilled is not None
             columns = read_columns(job.scratch, [self.spilled])
-            yield from _in_passages(columns["key"], columns["text"])
+            yield from _in_passages(columns["sort_key"], columns["text"])
         elif self.part.long:
-            place = np.array([self.place], np.uint64)
+            ordinal = np.array([self.ordinal], np.uint64)
             chunks = text_of(job.recipe.sources[self.source], [self.part])
-            yield from ((place, [passage]) for passage in word_runs.passages(chunks))
+            yield from ((ordinal, [passage]) for passage in word_runs.passages(chunks))
         else:
             for texts in _every_form(job.recipe, self.source, self.part):
                 yield from _in_passages(np.zeros(len(texts), np.uint64), texts)
@@ -65,14 +65,14 @@ def _every_form(recipe: Recipe, name: str, part: Part) -> Iterator[Ragged]:
             yield prompts
 
 
-def _in_passages(places: np.ndarray, texts: Ragged) -> Iterator[Batch]:
+def _in_passages(ordinals: np.ndarray, texts: Ragged) -> Iterator[Batch]:
     for start, end in pairwise(group_starts(texts.offsets[1:] // word_runs.PASSAGE_CHARS) if len(texts) else []):
         first, *others = to_texts(texts[start:end])  # Only the first can be longer than a passage.
         if len(first) <= 2 * word_runs.PASSAGE_CHARS:
-            yield places[start:end], [first, *others]
+            yield ordinals[start:end], [first, *others]
             continue
-        yield from ((places[start : start + 1], [passage]) for passage in word_runs.passages([first]))
-        yield places[start + 1 : end], others
+        yield from ((ordinals[start : start + 1], [passage]) for passage in word_runs.passages([first]))
+        yield ordinals[start + 1 : end], others
 
 
 def texts_in(recipe: Recipe, intake: Intake, split: str) -> list[Texts]:
@@ -84,7 +84,7 @@ def texts_in(recipe: Recipe, intake: Intake, split: str) -> list[Texts]:
 
 def _long_text(document: LongDocument) -> Texts:
     part = Part.whole(document.file, long=True)
-    return Texts(document.source, document.split, None, part, document.file_number, document.place)
+    return Texts(document.source, document.split, None, part, document.file_number, document.ordinal)
 
 
 def held_out_texts(recipe: Recipe, intake: Intake, split: str) -> list[Texts]:
@@ -97,9 +97,9 @@ def held_out_texts(recipe: Recipe, intake: Intake, split: str) -> list[Texts]:
     return found
 
 
-def texts_at(intake: Intake, split: str, place: int) -> Texts:
-    """A few that include the document at `place`."""
-    spill = intake.spill_at(split, place)
+def texts_at(intake: Intake, split: str, ordinal: int) -> Texts:
+    """A few that include the document at `ordinal`."""
+    spill = intake.spill_at(split, ordinal)
     if spill.texts:
-        return Texts(spill.source, split, spill.texts.slice_with(place))
-    return _long_text(next(each for each in intake.long_documents if each.place == place))
+        return Texts(spill.source, split, spill.texts.slice_with(ordinal))
+    return _long_text(next(each for each in intake.long_documents if each.ordinal == ordinal))
