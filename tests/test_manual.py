@@ -12,10 +12,12 @@ import yaml
 
 import wdsprep
 from tests.support.processes import free_port, run_cli
+from tests.support.shards import write_counting
+from train_io import Loader
 from wdsprep.commands.recipe_loading import load_recipe
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", ROOT / "CONTRIBUTING.md", *sorted(ROOT.glob("docs/**/*.md"))]
 
 
 def blocks(page, language):
@@ -38,7 +40,7 @@ def test_the_readme_shows_the_demos_recipe_and_output(demo):
     assert re.sub(figures, "N", printed) == re.sub(figures, "N", shown)
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/format.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/commands.md", "docs/architecture.md"])
 def test_the_python_examples_run(demo, page, monkeypatch):
     import torch
 
@@ -81,6 +83,20 @@ def test_the_tutorial_writes_trains_resumes_and_goes_on_with_more_data(tmp_path)
     assert dropped["near_duplicate"] + dropped["against"] == 13 and dropped["contaminated"] > 0
     assert re.findall(r"(\d+) rows seen, .* changed (\d) times", printed) == [("200", "1"), ("240", "2")]
     assert re.findall(r"position (\d+)", printed) == [str(position) for position in range(240, 248)]
+
+
+def test_the_worked_example_of_the_order_is_what_one_rank_gets_and_four_resume(tmp_path):
+    table = re.findall(r"^\| \d \|(.*)", (ROOT / "docs/architecture.md").read_text(), re.MULTILINE)
+    steps = [[int(row) for row in re.findall(r"\d+", line)] for line in table]
+    loader = Loader(write_counting(tmp_path, [26]), 4, shuffle_buffer=12)
+    assert [
+        batch["__index__"].tolist() for batch in Loader(tmp_path, 4, shuffle_buffer=12, fields=["__index__"])
+    ] == steps
+    loader.skip(2)
+    for rank in range(4):
+        resumed = Loader(tmp_path, 1, rank=rank, world_size=4)
+        resumed.load_state_dict(loader.state_dict())
+        assert next(iter(resumed))["input_ids"][0, 0] == steps[2][rank]
 
 
 def test_the_recipes_in_the_manual_are_valid():

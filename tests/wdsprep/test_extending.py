@@ -33,13 +33,13 @@ def list_kind():
 @pytest.fixture
 def letters_recipe(tmp_path, monkeypatch, list_kind):
     """The manual's file, listed as the manual says, and a recipe that ends with the manual's entry of `keep`."""
-    (tmp_path / "letters.py").write_text(blocks("docs/contributing.md", "python")[0])
+    (tmp_path / "letters.py").write_text(blocks("CONTRIBUTING.md", "python")[0])
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.delitem(sys.modules, "letters", raising=False)
     list_kind(importlib.import_module("letters").LetterCounts)
     jsonl(tmp_path / "a.jsonl", ROWS)
     start = f"tokenizer: {GPT2}\nsources: {{a: {{files: a.jsonl}}}}\nsequence: {{mode: ragged, length: 200}}\n"
-    (tmp_path / "r.yaml").write_text(start + blocks("docs/contributing.md", "yaml")[0])
+    (tmp_path / "r.yaml").write_text(start + blocks("CONTRIBUTING.md", "yaml")[0])
     return tmp_path / "r.yaml"
 
 
@@ -91,8 +91,8 @@ def test_a_kind_can_tokenize_and_store_several_members(tmp_path, list_kind):
 def test_a_dropping_stage_is_counted_under_its_own_reason_before_the_limit(tmp_path, small_units, monkeypatch):
     def find_odd_lengths(runner, intake):
         columns = read_columns(runner.job.scratch, [spill.records.whole for spill in intake.spills["train"]])
-        keys = columns["key"][columns["ids"].lengths % 2 == 1]
-        return {"train": [write_sorted(runner.job.scratch, f"odd-{len(keys)}", {"key": keys})]}
+        keys = columns["sort_key"][columns["ids"].lengths % 2 == 1]
+        return {"train": [write_sorted(runner.job.scratch, f"odd-{len(keys)}", {"sort_key": keys})]}
 
     monkeypatch.setitem(DROPPING_STAGES, "odd", find_odd_lengths)
     texts = sentences(600, longest=8)

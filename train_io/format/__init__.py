@@ -1,1 +1,1 @@
-"""The stored format, shared by the writer and the loader. docs/format.md describes it."""
+"""The stored format, shared by the writer and the loader. docs/architecture.md describes it."""

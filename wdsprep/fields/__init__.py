@@ -1,4 +1,4 @@
-"""Fields: how a document's values become what a row stores. docs/contributing.md says how to add a kind."""
+"""Fields: how a document's values become what a row stores. CONTRIBUTING.md says how to add a kind."""
 
 from wdsprep.fields.image import ImageField
 from wdsprep.fields.kind import KeptField

@@ -1,4 +1,4 @@
-"""Modes: how documents become rows. docs/contributing.md says how to add one."""
+"""Modes: how documents become rows. CONTRIBUTING.md says how to add one."""
 
 from wdsprep.modes.fit import Fit
 from wdsprep.modes.mode import Mode

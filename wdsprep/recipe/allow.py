@@ -8,7 +8,7 @@ from typing import Literal
 
 from wdsprep.errors import WdsprepError
 
-# docs/stops.md explains each.
+# docs/recipe.md explains each.
 AllowWord = Literal[
     "against",
     "bad_row",

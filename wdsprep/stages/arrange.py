@@ -32,7 +32,7 @@ class ArrangeTask(Task, frozen=True):
 
 class ArrangeResult(Result):
     segments: list[Segment] = []
-    tallies: dict[int, Tally] = {}  # By the source's place in the recipe.
+    tallies: dict[int, Tally] = {}  # By the source's index in the recipe.
     tokens_past_limit: int = 0
     highest_id: int = 0  # Known only for token files, whose ids may be above the tokenizer's.
     value_counts: dict[str, dict[float, int]] = {}  # For the manifest's summaries, by their names.

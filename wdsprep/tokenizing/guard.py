@@ -1,4 +1,13 @@
-"""The fast tokenizer, checked against the reference on every call, and the choice between the two."""
+"""The fast tokenizer, checked against the reference on every call, and the choice between the two.
+
+1. Only the pipelines of allow_list.py take the fast path.
+2. Rows with the characters of recent_unicode.py go to the reference.
+3. Every row's tokens must add up to a checksum of its text, which catches a wrong, lost or added token. A row whose sum
+   is off, as after normalising, is compared whole.
+4. Some windows of every batch must equal the reference's ids. checks.py has both of these.
+
+`tokenizers` 1.x is about as fast as gigatoken, but transformers 5.27 does not admit it. It would need the same checks.
+"""
 
 import contextlib
 import importlib.util

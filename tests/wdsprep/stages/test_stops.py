@@ -264,7 +264,7 @@ def test_a_write_stops_until_its_word_is_allowed(tmp_path, capsys, word, said, b
 
 
 def test_the_manual_explains_every_word():
-    page = (Path(__file__).parents[3] / "docs/stops.md").read_text()
+    page = (Path(__file__).parents[3] / "docs/recipe.md").read_text().partition("## When a write stops")[2]
     assert set(re.findall(r"^\| `(\w+)` \|", page, re.MULTILINE)) == set(get_args(AllowWord))
 
 

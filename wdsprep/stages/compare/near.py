@@ -3,6 +3,10 @@
 Documents that agree in a whole band of their signatures meet, and each is compared with the first of them, the band's
 *leader*. That happens first among neighbours in the input, and only their leaders go through the exchange. So a million
 copies of one page add a few rows to a bucket, and no document is compared more than twice a band.
+
+At `near: 0.8` a signature has 16 bands of 8 bytes, and two documents of similarity 0.9 share one with a probability of
+99.99%. Lower thresholds take up to 32 narrower bands. A document that shares a band is dropped only if its whole
+signature is close enough to the leader's, an estimate whose standard error is about 0.04.
 """
 
 from typing import NamedTuple

@@ -1,4 +1,13 @@
-"""Chats to ids and a loss mask. docs/chat.md gives the rule and the method.
+"""Chats to ids and a loss mask. What is learnt runs from each generation prompt through the stop token:
+
+    an end mark (ChatML, Llama, Gemma)            <start>assistant\\n[Hello.<end>]\\n
+    the next speaker stops the model (GLM)        <assistant>[Hello.<user>]
+    two end marks, and a header after (Command A) <bot>[<say>Hello.<said><eot>]<turn><bot>
+    the prompt ends before a channel (gpt-oss)    <start>assistant[<channel>final<message>Hello.<return>]
+    the prompt opens the reasoning (Qwen 3.5)     <think>\\n[Low tide.</think>Hello.<end>]
+    an eos follows the finished chat (Phi)        [Hello.<end>]\\n<eos>
+
+A template's {% generation %} marks are followed where it has them. An answer's words are never searched for.
 
 template.py        renders a chat with transformers, and shows by sentinels where each message went
 adapter.py         gives a chat's calls, reasoning and roles the forms that one template expects
