@@ -12,7 +12,7 @@ import torch
 
 from train_io.batching.batches import with_tensors
 from train_io.fields.selection import Fields
-from train_io.fields.sequences import TokenField
+from train_io.fields.sequences import PerTokenField
 from train_io.fields.tokens import padded_rows
 from train_io.order.shuffle import make_key, scramble
 from train_io.reading.columns import Rows, objects
@@ -93,7 +93,7 @@ def stack_samples(fields: Fields, rows: Rows) -> list[dict[str, Any]]:
     return batches
 
 
-def _stack(values: list[Any], token_field: TokenField | None) -> torch.Tensor | list[Any]:
+def _stack(values: list[Any], token_field: PerTokenField | None) -> torch.Tensor | list[Any]:
     """One tensor for numbers, for arrays of one shape and type, and for token fields; otherwise a list."""
     if all(type(value) in (bool, int, float) for value in values):
         return torch.tensor(values)

@@ -10,7 +10,7 @@ from train_io.reading.codecs import Codec
 MAIN = "input_ids"  # A sequence is known by the field of its ids.
 
 
-class TokenField(NamedTuple):
+class PerTokenField(NamedTuple):
     """For `rejected_labels`: it is what `labels` is to the main sequence, for the sequence `rejected`."""
 
     main_name: str
@@ -18,18 +18,18 @@ class TokenField(NamedTuple):
     sequence: Sequence
 
 
-def token_fields_of(codec: Codec) -> dict[str, TokenField]:
+def token_fields_of(codec: Codec) -> dict[str, PerTokenField]:
     """Of every field that has a value for each token."""
     if codec.sequence is None:
         return {}
     own = [MAIN, *DERIVED_FIELDS, *(name for name in codec.per_token_fields if name in codec.stored)]
-    token_fields = {name: TokenField(name, MAIN, codec.sequence) for name in own}
+    token_fields = {name: PerTokenField(name, MAIN, codec.sequence) for name in own}
     if "labels" in codec.stored:  # A kept field replaces the derived one.
         del token_fields["labels"]
     for name, sequence in codec.kept_sequences.items():
         masks = ["loss_mask"] if kept_member(name, "loss_mask") in codec.stored else []
         for main_name in (MAIN, "attention_mask", "labels", *masks):
-            token_fields[kept_member(name, main_name)] = TokenField(main_name, name, sequence)
+            token_fields[kept_member(name, main_name)] = PerTokenField(main_name, name, sequence)
     if "labels" in codec.kept_sequences:
         token_fields["labels"] = token_fields.pop(kept_member("labels", "labels"))
     return token_fields

@@ -58,7 +58,7 @@ def _has_process_group() -> bool:
     return dist.is_available() and dist.is_initialized()
 
 
-class Layout(NamedTuple):
+class DataParallelRank(NamedTuple):
     """This process's data-parallel rank and their count, by the library `name`."""
 
     name: str
@@ -66,7 +66,7 @@ class Layout(NamedTuple):
     world_size: int
 
     @classmethod
-    def of_peers(cls, name: str, process: int, processes: int, peers: int) -> "Layout":
+    def of_peers(cls, name: str, process: int, processes: int, peers: int) -> "DataParallelRank":
         """Where each `peers` neighbouring processes share a batch."""
         return cls(name, process // peers, processes // peers)
 
@@ -82,12 +82,12 @@ class Layout(NamedTuple):
 
 def require_data_parallel_rank(rank: int, world_size: int) -> None:
     """A loader that is not split suits any layout: every process gets all its rows."""
-    layout = _accelerates_layout() or _deepspeeds_layout()
-    if layout and world_size > 1:
-        layout.require(rank, world_size)
+    expected = _accelerates_rank() or _deepspeeds_rank()
+    if expected and world_size > 1:
+        expected.require(rank, world_size)
 
 
-def _accelerates_layout() -> Layout | None:
+def _accelerates_rank() -> DataParallelRank | None:
     module = sys.modules.get("accelerate.state")
     if module is None or not module.is_initialized():
         return None
@@ -96,14 +96,16 @@ def _accelerates_layout() -> Layout | None:
     if config is not None and config.sp_size > 1:
         raise ValueError(SEQUENCE_PARALLEL)
     peers = 1 if config is None else config.tp_size * config.cp_size
-    return Layout.of_peers("Accelerate", state.process_index, state.num_processes, peers) if peers > 1 else None
+    if peers == 1:
+        return None
+    return DataParallelRank.of_peers("Accelerate", state.process_index, state.num_processes, peers)
 
 
-def _deepspeeds_layout() -> Layout | None:
+def _deepspeeds_rank() -> DataParallelRank | None:
     groups = sys.modules.get("deepspeed.utils.groups")
     if groups is None or (groups.mpu is None and groups.mesh_device is None):
         return None
     world_size = groups._get_data_parallel_world_size()
     if world_size is None:
         raise ValueError(SEQUENCE_PARALLEL)
-    return Layout("DeepSpeed", groups._get_data_parallel_rank(), world_size)
+    return DataParallelRank("DeepSpeed", groups._get_data_parallel_rank(), world_size)

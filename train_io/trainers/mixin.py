@@ -8,7 +8,7 @@ import torch
 from transformers import TrainerCallback
 
 from train_io.loader import Loader
-from train_io.loading.ranks import SEQUENCE_PARALLEL, Layout
+from train_io.loading.ranks import SEQUENCE_PARALLEL, DataParallelRank
 from train_io.order.state import TRAINER_KEY
 from train_io.trainers.evaluation import Evaluation
 from train_io.trainers.model_checks import require_documents_apart
@@ -88,8 +88,8 @@ class LoaderMixin(StepLossMixin):
         if self.get_sp_size() > 1:
             raise ValueError(SEQUENCE_PARALLEL)
         peers = self.get_tp_size() * self.get_cp_size()
-        layout = Layout.of_peers("the trainer", self.args.process_index, self.args.world_size, peers)
-        layout.require(loader.rank, loader.world_size)
+        expected = DataParallelRank.of_peers("the trainer", self.args.process_index, self.args.world_size, peers)
+        expected.require(loader.rank, loader.world_size)
 
     def _require_documents_apart(self, loader: Loader, batch: Any) -> None:
         if not isinstance(batch, Mapping) or "use_cache" not in batch:  # Its positions do not restart.
