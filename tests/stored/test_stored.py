@@ -3,9 +3,11 @@
 import json
 import math
 import shutil
+import warnings
 from pathlib import Path
 
 import pytest
+import torch.distributed.checkpoint
 
 import wdsprep
 from tests.stored import make_hashes, make_states, make_v2, make_v3_states, make_v4_states
@@ -38,6 +40,18 @@ def test_a_stored_state_goes_on_with_the_same_batches(name, folder=FIRST):
     saved, loader = json.loads((folder / "states.json").read_text())[name], loader_for(folder, name)
     loader.load_state_dict(saved["state"])
     batches = loader.forever()
+    assert [next(batches)["input_ids"].tolist() for _ in saved["next"]] == saved["next"]
+
+
+def test_a_stored_state_that_is_saved_again_goes_on_in_a_list_of_its_dataset(tmp_path):
+    saved = json.loads((FIRST / "states.json").read_text())["pack"]
+    alone, listed = loader_for(FIRST, "pack"), Loader([FIRST / "pack"], batch_size=2, seed=3)
+    alone.load_state_dict(saved["state"])
+    with warnings.catch_warnings(action="ignore"):  # That there is no process group.
+        torch.distributed.checkpoint.save({"data": alone}, checkpoint_id=tmp_path)
+        torch.distributed.checkpoint.load({"data": listed}, checkpoint_id=tmp_path)
+    assert (saved["state"]["version"], listed.state_dict()["version"]) == (1, STATE_VERSION)
+    batches = listed.forever()
     assert [next(batches)["input_ids"].tolist() for _ in saved["next"]] == saved["next"]
 
 
