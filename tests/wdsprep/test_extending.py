@@ -13,6 +13,7 @@ from train_io import Loader
 from train_io.format.manifest import Field
 from train_io.ragged import length_mask
 from wdsprep.arrays import truncate
+from wdsprep.commands.recipe_loading import parse_setting
 from wdsprep.fields import KEPT_KINDS
 from wdsprep.fields.kind import KeptField
 from wdsprep.recipe.schema import KeptSection
@@ -54,6 +55,15 @@ def test_the_manuals_kind_of_field_is_written_shuffled_loaded_and_shown(tmp_path
     assert wdsprep.show(tmp_path / "out")[0].extras == {"vowels": " + ".join(map(str, stored_first))}
     source_first = next(iter(expected.values()))
     assert wdsprep.preview(letters_recipe).samples[0].extras == {"vowels": " + ".join(map(str, source_first))}
+
+
+@pytest.mark.parametrize(
+    ("entry", "dtype"),
+    [('{letters_in: "{title}"}', "uint32"), ('{text: "{title}"}', "text"), ("{title}", "text"), ("{title}: x", "text")],
+)
+def test_set_takes_an_entry_of_any_kind_or_a_template(tmp_path, letters_recipe, entry, dtype):
+    manifest = wdsprep.write(letters_recipe, tmp_path / "out", overrides=dict([parse_setting(f"keep.more={entry}")]))
+    assert (manifest.fields[-1].name, manifest.fields[-1].dtype) == ("more", dtype)
 
 
 def test_a_new_kinds_keys_are_checked_and_part_of_the_fingerprint(tmp_path, letters_recipe):

@@ -26,7 +26,7 @@ _FOR_DATA_FILES = (
     "Name a data file in a recipe, as in sources: {web: {files: FILE}}; "
     "or write it without one: wdsprep write FILE -o OUT --tokenizer NAME --pack 2048."
 )
-_KEPT_ENTRY = re.compile(r"\{\s*(number|tokens|image)\s*:\s")
+_KEPT_ENTRY = re.compile(r"\{\s*\w+\s*:\s")  # Keys, as in {number: "{price}"}, and no template.
 
 
 def load_recipe(recipe: RecipeLike, overrides: Mapping[str, Any] | None = None, limit: int | None = None) -> Recipe:

@@ -16,7 +16,6 @@ MAX_DEPTH = 32
 MAX_VALUES = 100_000  # Aliases can make a small file stand for billions.
 _FREE_FORM = ("args", "storage_options")  # No schema says what their values are.
 _TEMPLATE_KEYS = ("text", "pair", "prompt", "target", "image")
-_KEYS_OF_KEPT = ("number", "tokens", "image", "messages", "prompt", "target")
 _NO_TEMPLATES = ("classes", "messages")  # Within a kept field.
 
 
@@ -72,7 +71,7 @@ class YamlText:
             return "Remove the Markdown fences."
         if "\\" in self._line(line):
             return "Put a value with backslashes in 'single quotes'."
-        return 'Check the indentation, and quote values with braces, colons or a leading *, as in text: "{a}: {b}".'
+        return 'Check the indentation, and quote values with braces, colons, or a leading * or %: text: "{a}: {b}".'
 
     def _error(self, line: int, problem: str) -> RecipeError:
         return RecipeError(f"{self.place}:{line + 1}: {problem}\n    {self._shown(line)}".rstrip())
@@ -110,9 +109,7 @@ class YamlText:
 
     def _is_unquoted_template(self, node: yaml.MappingNode, path: KeyPath) -> bool:
         """{text} is one. A kept field's keys, as in {text: "{title}"} and {messages: rejected}, are not."""
-        holds_keys = any(
-            "{" in self._text_of(value) or (key.value in _KEYS_OF_KEPT and value.value) for key, value in node.value
-        )
+        holds_keys = any(self._text_of(value) for _, value in node.value)
         return bool(node.flow_style) and is_template(path) and not (path[:1] == ("keep",) and holds_keys)
 
     def _mapping(self, node: yaml.MappingNode, path: KeyPath) -> dict[str, Any]:
