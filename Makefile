@@ -11,11 +11,14 @@ demo: .venv/.installed
 	$(BIN)/wdsprep write configs/demo.yaml
 	$(BIN)/torchrun --nproc-per-node 2 --master-addr 127.0.0.1 examples/train_ddp.py out/demo
 
+# The tests fork some thousands of times from a process that holds torch, and huge pages make each fork cheaper.
+test test-slow test-minio: export GLIBC_TUNABLES := glibc.malloc.hugetlb=1
+
 # moto comes with the other packages, so this needs nothing else installed.
 test: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --dist loadfile --s3-server moto
 
-# Apart from the others, so that those stay under ten minutes.
+# Apart from the others, so that those stay under five minutes.
 test-slow: .venv/.installed-dev
 	$(BIN)/pytest --numprocesses 2 --s3-server moto -m slow
 

@@ -90,7 +90,7 @@ def recipe_for(folder, rows, mode="ragged", length=128, source=None, sequence=No
 
 def write(folder, *arguments, **keys):
     """Write `recipe_for(...)` to folder/out, and return the manifest."""
-    return wdsprep.write(recipe_for(folder, *arguments, **keys), folder / "out", workers=2, overwrite=True)
+    return wdsprep.write(recipe_for(folder, *arguments, **keys), folder / "out", workers=1, overwrite=True)
 
 
 def files_of(url):
