@@ -1,6 +1,7 @@
 """Notes and progress, which go to stderr."""
 
 import io
+import logging
 import sys
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,6 +14,16 @@ from train_io.errors import printable, redact
 LOG_SECONDS = 20
 _REASONS_SHOWN = 10
 tqdm.monitor_interval = 0  # Its thread would be running when the workers fork.
+
+
+def _redact_record(record: logging.LogRecord) -> bool:
+    record.msg, record.args = redact(record.getMessage()), None
+    return True
+
+
+# These warn of a download that they try again, and quote its signed link.
+logging.getLogger("huggingface_hub.file_download").addFilter(_redact_record)
+logging.getLogger("huggingface_hub.utils._http").addFilter(_redact_record)
 
 
 def note(message: str) -> None:

@@ -1,5 +1,7 @@
+import hashlib
 import io
 import json
+import resource
 import threading
 import time
 from pathlib import Path
@@ -8,6 +10,7 @@ import pyarrow as pa
 import pytest
 from pyarrow import parquet
 
+from tests.support.fake_hub import FakeHub
 from tests.support.reading import read, recipe_for
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.sources import find_inputs
@@ -222,6 +225,28 @@ def test_a_rate_limit_is_waited_out(hub, words, header):
     assert second - first >= 1
 
 
+def test_a_rate_limit_is_no_reason_to_take_a_stale_commit_from_the_cache(hub, words):
+    inputs()
+    newer = hub.publish(NAME, {"train.jsonl": jsonl("new")})
+    hub.faults["/revision/main"] = [429] * 8
+    assert inputs().revision == newer
+
+
+def test_the_librarys_warnings_and_progress_show_no_signed_link(hub, words, caplog, capsys, monkeypatch):
+    monkeypatch.setenv("TQDM_POSITION", "-1")  # Draws the bar without a terminal.
+    with FakeHub() as cdn:
+        cdn.files["blob"] = jsonl(*TEXTS)
+        cdn.faults["/blob"] = [429, "cut"]
+        link = f"http://localhost:{cdn.server_port}/files/blob?signature=hunter2"
+        digest = hashlib.sha1(b"blob %d\0" % len(cdn.files["blob"]) + cdn.files["blob"]).hexdigest()
+        headers = {"X-Repo-Commit": words, "X-Linked-Etag": digest, "X-Linked-Size": len(cdn.files["blob"])}
+        hub.faults["train.jsonl"] = [(302, headers | {"Location": link})]
+        assert read(hf=NAME).texts == TEXTS
+    assert not any(headers["Authorization"] for headers, _ in cdn.asked("/blob"))
+    assert caplog.text.count("/files/blob") == 2
+    assert "hunter2" not in caplog.text + capsys.readouterr().err
+
+
 @pytest.fixture
 def xet(hub, tmp_path, monkeypatch):
     """Downloads go through the real hf_xet, without attempts of its own."""
@@ -243,6 +268,17 @@ def test_a_fault_of_xet_is_explained_and_waited_for(hub, xet, fault):
     assert read(hf=NAME).texts == ["through Xet"]
     assert not hub.faults["/xorb"]
     assert not hub.asked("train.jsonl")
+
+
+def test_a_disk_that_cannot_take_a_download_through_xet_is_not_waited_for(hub, xet):
+    hub.publish(NAME, {"train.jsonl": jsonl(*TEXTS[:4000])})
+    limits = resource.getrlimit(resource.RLIMIT_FSIZE)
+    resource.setrlimit(resource.RLIMIT_FSIZE, (20_000, limits[1]))
+    try:
+        with pytest.raises(WdsprepError, match=r"cannot store .*train\.jsonl in the cache.*Make room"):
+            inputs(patience=1)
+    finally:
+        resource.setrlimit(resource.RLIMIT_FSIZE, limits)
 
 
 def test_a_refusal_by_xet_does_not_get_the_whole_patience(hub, xet, monkeypatch):

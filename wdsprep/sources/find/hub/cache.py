@@ -62,9 +62,15 @@ class CachedDataset:
         return ours
 
     def downloaded_listing(self, commit: str) -> Listing | None:
-        """The listing that `hf download` left. The library's get_cached_repo_tree reads it without the SHA-256s."""
+        """The listing that `hf download` left.
+
+        The library's get_cached_repo_tree gives it without the SHA-256s, which are all that can check a large file.
+        """
         with suppress(OSError, ValueError, KeyError, TypeError):
-            entries = json.loads((self._folder / "trees" / f"{commit}.json").read_bytes())["files"]
+            tree = json.loads((self._folder / "trees" / f"{commit}.json").read_bytes())
+            if tree["format_version"] != 1:
+                return None
+            entries = tree["files"]
             listing = {path: (file["size"], file.get("lfs_sha256", file["blob_id"])) for path, file in entries.items()}
             if all(is_inside(path) and DIGEST.fullmatch(digest) for path, (_, digest) in listing.items()):
                 return listing

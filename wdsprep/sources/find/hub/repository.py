@@ -6,6 +6,7 @@ import threading
 from collections.abc import Callable
 from concurrent.futures import CancelledError
 from dataclasses import asdict
+from http import HTTPStatus
 from itertools import islice
 from typing import Any, TypeVar
 
@@ -13,10 +14,10 @@ from huggingface_hub import HfApi, RepoFile, hf_hub_url, is_offline_mode
 from huggingface_hub.errors import FileMetadataError, HfHubHTTPError, LocalEntryNotFoundError
 from huggingface_hub.utils import httpx, tqdm
 
-from train_io.errors import DatasetError, UnreachableError
+from train_io.errors import DatasetError, UnreachableError, printable
 from train_io.store import web
 from train_io.store.client import Client
-from train_io.store.faults import Fault, PassingError, fault_of_status
+from train_io.store.faults import Fault, PassingError, fault_of, fault_of_status
 from train_io.store.filesystems import hub_endpoint
 from train_io.threads import BackgroundThread
 from wdsprep import __version__
@@ -98,7 +99,7 @@ class Repository:
                 revision=self.commit,
                 cache_dir=cache_root(),
                 force_download=is_damaged,
-                tqdm_class=_progress_until(cancelled),
+                tqdm_class=_progress_bar(label, cancelled),
             )
             if not self.cached(path):
                 copy.resolve().unlink(missing_ok=True)  # Other tools would trust it.
@@ -124,12 +125,21 @@ class Repository:
                 raise ValueError(f"the commit is {info.sha!r}")
             return info.sha
 
+        def wait_if_limited() -> str:
+            """A Hub that limits our rate is in reach, and may have a newer commit than the cache."""
+            try:
+                return ask_hub()
+            except HfHubHTTPError as error:
+                if error.response.status_code != HTTPStatus.TOO_MANY_REQUESTS:
+                    raise
+            return self._ask(ask_hub, self.dataset)
+
         cached = self._cache.last_commit(self._revision)
         if cached and is_offline():
             return cached
         client = Client(self._url, self._client.options, SECONDS_BEFORE_THE_CACHE) if cached else self._client
         try:
-            commit = self._ask(ask_hub, self.dataset, client)
+            commit = self._ask(wait_if_limited if cached else ask_hub, self.dataset, client)
         except UnreachableError:
             if not cached:
                 raise
@@ -181,7 +191,7 @@ class Repository:
         if isinstance(error, httpx.RequestError | TimeoutError):
             return web.connection_error(error, what)
         if isinstance(error, RuntimeError):
-            return _explain_xet(error)
+            error = _explain_xet(error)
         if isinstance(error, FileMetadataError | ValueError | KeyError | TypeError):
             problem = f"{hub_endpoint()} does not answer like the Hub for {what} ({error})"
             return DatasetError(f"{problem}. Check the name, HF_ENDPOINT and any proxy")
@@ -200,17 +210,25 @@ class Repository:
         return DatasetError(f"{self._setting}.hf: the Hub answers {status} for {what}{cause}. {_ACCESS_FIX}")
 
 
-def _explain_xet(error: RuntimeError) -> PassingError:
-    """hf_xet, which downloads large files, gives a status only in words. Its refusals may be of a link that expired."""
+def _explain_xet(error: RuntimeError) -> OSError | PassingError:
+    """hf_xet, which downloads large files, gives a cause only in words. Its refusals may be of a link that expired."""
+    if number := re.search(r"\(os error (\d+)\)", str(error)):
+        os_error = OSError(int(number[1]), os.strerror(int(number[1])))
+        if fault_of(os_error) is Fault.PERMANENT:  # Such as a full disk.
+            return os_error
     is_refusal = re.search(r"client error \(4(?!08|29)", str(error))
     problem = f"its download through Xet failed: {first_line(error)}. To download without Xet, set HF_HUB_DISABLE_XET=1"
     return PassingError(problem, Fault.UNCLEAR if is_refusal else Fault.SILENT)
 
 
-def _progress_until(cancelled: threading.Event | None) -> type[tqdm]:
+def _progress_bar(label: str, cancelled: threading.Event | None) -> type[tqdm]:
     """The library's progress bar, whose updates are the only place to stop a download from."""
 
     class StoppableBar(tqdm):
+        def __init__(self, **options: Any) -> None:
+            options["desc"] = printable(label)  # The library's own may be the end of a signed link.
+            super().__init__(**options)
+
         def update(self, n: float | None = 1) -> bool | None:
             if cancelled and cancelled.is_set():
                 raise CancelledError
