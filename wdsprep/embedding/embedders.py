@@ -66,7 +66,7 @@ class Embedder(ABC):
             with self.device.computing_in(compute_dtype):
                 vectors = self._vectors(inputs)
             # A model that normalizes in half precision leaves a length that is 1 to only two or three digits.
-            if normalize or self.model.record["normalize"]:
+            if normalize or self.model.normalizes:
                 vectors = torch.nn.functional.normalize(vectors, dim=1)
             fetched = self.device.start_fetching(vectors.to(getattr(torch, dtype)))
         stored = fetched()

@@ -1,4 +1,4 @@
-"""The files of an embedding model, in a local folder or at one commit on the Hub."""
+"""An embedding model's files, in a local folder or at one commit on the Hub, and what every model is described by."""
 
 import contextlib
 import json
@@ -89,6 +89,31 @@ class ModelFiles:
                 while block := file.read(1 << 24):
                     hasher.update(block)
         return hasher.hexdigest()
+
+
+@dataclass(frozen=True, kw_only=True)
+class EmbeddingModel:
+    """Everything that decides a model's vectors; small enough to send to a worker."""
+
+    files: ModelFiles
+    kind: Literal["clip", "siglip", "sentence-transformers"]
+    fingerprint: str
+    compute_dtype: str  # The name of the torch dtype to run it in, until that overflows.
+    pooling: str
+    width: int
+    normalizes: bool = False
+
+    @property
+    def record(self) -> dict[str, Any]:
+        """What the manifest says of it."""
+        return {
+            "model": self.files.name,
+            "revision": self.files.commit,
+            "fingerprint": self.fingerprint,
+            "kind": self.kind,
+            "pooling": self.pooling,
+            "normalize": self.normalizes,
+        }
 
 
 def locate(name: str, revision: str | None) -> ModelFiles:

@@ -5,14 +5,13 @@ from typing import Any, Literal
 
 import numpy as np
 
-from wdsprep.embedding.files import ModelFiles, locate, refusal
+from wdsprep.embedding.files import EmbeddingModel, ModelFiles, locate, refusal
 from wdsprep.errors import RecipeError
 from wdsprep.images.found import require_few_pixels
 from wdsprep.images.pixels import decode
 from wdsprep.recipe.schema import Embed
 
-ImageKind = Literal["clip", "siglip"]
-_KINDS: dict[str, ImageKind] = {
+_KINDS: dict[str, Literal["clip", "siglip"]] = {
     **dict.fromkeys(("clip", "clip_vision_model"), "clip"),
     **dict.fromkeys(("siglip", "siglip_vision_model"), "siglip"),
 }
@@ -49,29 +48,13 @@ class Preprocessing:
         return (self.resized, longer) if width <= height else (longer, self.resized)
 
 
-@dataclass(frozen=True)
-class ImageModel:
-    """Everything that decides the vectors of images; small enough to send to a worker."""
-
-    files: ModelFiles
-    kind: ImageKind
+@dataclass(frozen=True, kw_only=True)
+class ImageModel(EmbeddingModel):
     preprocessing: Preprocessing
-    width: int
-    compute_dtype: str  # The name of the torch dtype to run it in, until that overflows.
-    fingerprint: str
 
     @property
     def record(self) -> dict[str, Any]:
-        """What the manifest says of it."""
-        return {
-            "model": self.files.name,
-            "revision": self.files.commit,
-            "fingerprint": self.fingerprint,
-            "kind": self.kind,
-            "pooling": "image_class_token" if self.kind == "clip" else "image_attention",
-            "normalize": False,
-            "image_size": self.preprocessing.side,
-        }
+        return super().record | {"image_size": self.preprocessing.side}
 
 
 def describe_image_model(embed: Embed) -> ImageModel:
@@ -100,6 +83,7 @@ def _describe(embed: Embed, files: ModelFiles) -> ImageModel:
         files=files,
         kind=kind,
         preprocessing=_preprocessing(files.name, processor, config.image_size),
+        pooling="image_class_token" if kind == "clip" else "image_attention",
         width=config.projection_dim if kind == "clip" else config.hidden_size,
         compute_dtype="float16" if embed.precision == "half" else "float32",
         fingerprint=files.fingerprint(),

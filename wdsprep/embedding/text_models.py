@@ -2,9 +2,9 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any
 
-from wdsprep.embedding.files import ModelFiles, locate, refusal
+from wdsprep.embedding.files import EmbeddingModel, ModelFiles, locate, refusal
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Embed
 
@@ -17,17 +17,21 @@ _SUPPORTED_SETTINGS = {
     *("max_seq_length", "do_lower_case", "transformer_task", "modality_config", "module_output_name"),
     *("unpad_inputs", "query_length", "document_length"),  # These change no vector of a plain `encode`.
 }
+# Of its arguments for transformers. The recipe sets the precision, we obey the length, and the rest change no vector.
+_MODEL_ARGUMENTS = {"dtype", "torch_dtype", "attn_implementation", "add_pooling_layer"}
+_TOKENIZER_ARGUMENTS = {"model_max_length", "padding_side"}
+_SUPPORTED_ARGUMENTS = {  # Under their earlier and later names.
+    "model_args": _MODEL_ARGUMENTS,
+    "model_kwargs": _MODEL_ARGUMENTS,
+    "tokenizer_args": _TOKENIZER_ARGUMENTS,
+    "processor_kwargs": _TOKENIZER_ARGUMENTS,
+}
 
 
 @dataclass(frozen=True, kw_only=True)
-class TextModel:
-    """Everything that decides the vectors of texts; small enough to send to a worker."""
+class TextModel(EmbeddingModel):
+    """Adds the way from a text to ids."""
 
-    files: ModelFiles
-    kind: Literal["clip", "siglip", "sentence-transformers"]
-    fingerprint: str
-    compute_dtype: str  # The name of the torch dtype to run it in, until that overflows.
-    # From a text to ids:
     prompt: str = ""
     lower_case: bool = False
     max_tokens: int  # The prompt and special tokens included.
@@ -36,10 +40,6 @@ class TextModel:
     eos_id: int | None
     pads_left: bool = False
     takes_mask: bool
-    # From ids to a vector:
-    pooling: str
-    width: int
-    normalizes: bool = False
 
     def text_to_tokenize(self, text: str) -> str:
         """With the model's default prompt, and in lower case where the tokenizer does not see to that."""
@@ -52,16 +52,7 @@ class TextModel:
 
     @property
     def record(self) -> dict[str, Any]:
-        """What the manifest says of it."""
-        return {
-            "model": self.files.name,
-            "revision": self.files.commit,
-            "fingerprint": self.fingerprint,
-            "kind": self.kind,
-            "pooling": self.pooling,
-            "normalize": self.normalizes,
-            "max_tokens": self.max_tokens,
-        }
+        return super().record | {"max_tokens": self.max_tokens}
 
 
 def describe_text_model(embed: Embed) -> TextModel:
@@ -166,17 +157,20 @@ def _describe_sentence_transformer(files: ModelFiles, config: Any, tokenizer: An
 
     pooling = Pooling.load(files.folder, pooling_module.subfolder)
     pooling_modes = [pooling.pooling_mode] if isinstance(pooling.pooling_mode, str) else pooling.pooling_mode
-    full_width = pooling.get_embedding_dimension()
+    full_width = config.hidden_size * len(pooling_modes)  # Pooling never uses its own figure, which may be wrong.
     for module in later_modules:
         if module.name == "Dense":
             dense = Dense.load_config(files.folder, module.subfolder)
             activation = dense.get("activation_function", "torch.nn.Tanh")
-            if not activation.startswith("torch."):  # The library would only warn, and run tanh in its place.
+            if not activation.startswith("torch.nn."):  # For most, the library would warn, and run tanh instead.
                 raise refusal(files.name, f"{module.subfolder} has the custom activation {activation}")
             full_width = dense["out_features"]
     width = min(full_width, overall.get("truncate_dim") or full_width)
 
-    max_tokens = settings.get("max_seq_length") or tokenizer.model_max_length
+    tokenizer_arguments = settings.get("tokenizer_args") or settings.get("processor_kwargs") or {}
+    max_tokens = (
+        tokenizer_arguments.get("model_max_length") or settings.get("max_seq_length") or tokenizer.model_max_length
+    )
     return TextModel(
         files=files,
         kind="sentence-transformers",
@@ -215,5 +209,8 @@ def _check_plain_text_input(
     if any(tokenizer("a").get("token_type_ids", [])):
         raise refusal(files.name, "its tokenizer gives a single text several token types")
     for key, value in settings.items():
-        if value and key not in _SUPPORTED_SETTINGS:
+        if key in _SUPPORTED_ARGUMENTS:
+            if others := sorted(value.keys() - _SUPPORTED_ARGUMENTS[key]):
+                raise refusal(files.name, f"its sentence_bert_config.json sets {key}.{others[0]}")
+        elif value and key not in _SUPPORTED_SETTINGS:
             raise refusal(files.name, f"its sentence_bert_config.json sets {key} to {value}")

@@ -14,7 +14,7 @@ import torch
 import transformers
 from torch import Tensor, nn
 
-from wdsprep.embedding.files import ModelFiles, locate
+from wdsprep.embedding.files import ModelFiles, locate, refusal
 from wdsprep.embedding.image_models import ImageModel
 from wdsprep.embedding.text_models import TextModel
 from wdsprep.errors import WdsprepError, first_line
@@ -63,14 +63,15 @@ class SentenceTower(nn.Module):
             local_files_only=files.commit is None,
             trust_remote_code=False,
             device="cpu",
-            model_kwargs={"dtype": dtype, "ignore_mismatched_sizes": True},
+            # These overrule the model's settings, which may ask for an attention that this device lacks.
+            model_kwargs={"dtype": dtype, "attn_implementation": None, "ignore_mismatched_sizes": True},
         )
         # The library does not say which weights it made up, and transformers does. As stored, they are only mapped.
         transformer_class = type(self.sentence_transformer.transformers_model)
         with _quiet_loading(progress_bars=False):
             _from_pretrained(transformer_class, files, files.tower_config("text"), "auto")
 
-        self.width = model.width
+        self.name, self.width = files.name, model.width
         self.prompt_features = {}
         if model.prompt:  # Some poolings leave its tokens out.
             features = self.sentence_transformer.preprocess(["a"], prompt=model.prompt)
@@ -78,7 +79,11 @@ class SentenceTower(nn.Module):
 
     def forward(self, ids: Tensor, mask: Tensor | None) -> Tensor:
         features = {"input_ids": ids, "attention_mask": mask, **self.prompt_features}
-        return self.sentence_transformer(features)["sentence_embedding"][:, : self.width]
+        vectors = self.sentence_transformer(features)["sentence_embedding"]
+        vectors = vectors[:, : self.sentence_transformer.truncate_dim]
+        if vectors.shape[1] != self.width:
+            raise refusal(self.name, f"its vectors have {vectors.shape[1]} values, and its settings say {self.width}")
+        return vectors
 
 
 class ImageTower(nn.Module):

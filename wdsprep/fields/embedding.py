@@ -46,9 +46,9 @@ class EmbeddingField(FieldKind):
     @property
     def record(self) -> dict[str, Any]:
         """What the manifest says of how the vectors are made."""
-        model, settings = self.model.record, self.settings
-        normalize = settings.normalize or model["normalize"]
-        return model | {"normalize": normalize, "dtype": settings.dtype, "precision": settings.precision}
+        settings = self.settings
+        normalize = settings.normalize or self.model.normalizes
+        return self.model.record | {"normalize": normalize, "dtype": settings.dtype, "precision": settings.precision}
 
     @property
     def fingerprints(self) -> list[str]:

@@ -7,13 +7,15 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
-from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm, Normalize, Pooling
+from sentence_transformers import SentenceTransformer
+from sentence_transformers.sentence_transformer.modules import Dense, LayerNorm, Normalize, Pooling, Transformer
 from torch.nn import GELU
+from transformers import AutoTokenizer, Qwen3Config, Qwen3Model
 
 from tests.support.encoders import TINY, edit_json, save_sentence_transformer, sentence_vectors
 from tests.support.images import cosines
 from tests.wdsprep.embedding.conftest import MINILM, TEXTS, described, embed, recipe
-from tests.workflows.support import Written
+from tests.workflows.support import GPT2, Written
 from wdsprep import RecipeError, WdsprepError
 
 pytestmark = pytest.mark.usefixtures("devices_in_threads")
@@ -38,6 +40,27 @@ def in_the_first_layout(folder):
     return folder
 
 
+def like_qwen3(folder):
+    """A decoder that pools its last token and has no settings file. Its tokenizer pads left and has a chat template."""
+    tokenizer = AutoTokenizer.from_pretrained(GPT2, padding_side="left", pad_token="<|endoftext|>", add_eos_token=True)
+    tokenizer.chat_template = "{% for message in messages %}user: {{ message.content }}{% endfor %}"
+    tokenizer.save_pretrained(folder)
+    sizes = {"vocab_size": len(tokenizer), "num_key_value_heads": 1, "head_dim": 8, "max_position_embeddings": 64}
+    Qwen3Model(Qwen3Config(**TINY, **sizes)).save_pretrained(folder)
+    modules = [Transformer(str(folder)), Pooling(WIDTH, "lasttoken"), Normalize()]
+    SentenceTransformer(modules=modules, device="cpu").save(str(folder), create_model_card=False)
+    (folder / SETTINGS).unlink()
+    return folder
+
+
+def edited(file, **changes):
+    def save(folder):
+        edit_json(save_sentence_transformer(folder, Pooling(WIDTH)) / file, **changes)
+        return folder
+
+    return save
+
+
 ASKING = {"prompts": {"query": "ask: "}, "default_prompt_name": "query"}
 
 
@@ -55,6 +78,15 @@ FOLDERS = {
     "unpooled_prompt": saver(Pooling(WIDTH, include_prompt=False), **ASKING),
     "truncated": saver(Pooling(WIDTH), Normalize(), truncate_dim=6),
     "first_layout": in_the_first_layout,
+    "like_qwen3": like_qwen3,
+    "misstated_width": edited("1_Pooling/config.json", embedding_dimension=WIDTH // 2),
+    "with_arguments": edited(
+        SETTINGS,
+        max_seq_length=30,
+        model_args={"add_pooling_layer": False, "attn_implementation": "eager", "trust_remote_code": True},
+        tokenizer_args={"model_max_length": 12, "padding_side": "left"},
+        config_args={},
+    ),
 }
 
 
@@ -115,6 +147,17 @@ def test_t5_starts_in_bfloat16_and_still_gives_unit_vectors(models):
     np.testing.assert_allclose(np.linalg.norm(half, axis=1), 1, atol=1e-6)
 
 
+def test_the_recipe_decides_the_precision_and_the_device_the_attention(models, copy):
+    edit_json(copy / SETTINGS, model_args={"torch_dtype": "bfloat16", "attn_implementation": "flash_attention_2"})
+    np.testing.assert_allclose(embed(copy), sentence_vectors(models["two_dense"], TEXTS), atol=2e-5)
+
+
+def test_vectors_of_another_width_than_the_settings_give_are_not_cut_to_fit(tmp_path):
+    on_tokens = Dense(WIDTH, 5, module_input_name="token_embeddings")
+    with pytest.raises(RecipeError, match=f"its vectors have {WIDTH} values, and its settings say 5"):
+        embed(save_sentence_transformer(tmp_path, Pooling(WIDTH), on_tokens))
+
+
 def test_a_missing_weight_is_refused_and_not_filled_at_random_unless_it_is_berts_pooler(copy):
     def remove(prefix):
         weights = safetensors.torch.load((copy / "model.safetensors").read_bytes())
@@ -145,7 +188,8 @@ def test_a_module_of_another_kind_is_refused(tmp_path):
     ("file", "changes", "reason"),
     [
         ("2_Dense/config.json", {"activation_function": "own.Swish"}, "custom activation own.Swish"),
-        (SETTINGS, {"model_args": {"weights_only": False}}, "sets model_args"),
+        (SETTINGS, {"model_args": {"weights_only": False}}, "sets model_args.weights_only"),
+        (SETTINGS, {"tokenizer_args": {"add_prefix_space": True}}, "sets tokenizer_args.add_prefix_space"),
         (SETTINGS, {"processing_kwargs": {"text": {"max_length": 8}}}, "sets processing_kwargs"),
         (SETTINGS, {"modality_config": {"message": {"method": "forward"}}}, "chat template"),
         (SETTINGS, {"transformer_task": "fill-mask"}, "fill-mask"),
