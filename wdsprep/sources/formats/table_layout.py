@@ -5,7 +5,6 @@ import re
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
 from typing import NamedTuple
 
 from wdsprep.errors import RecipeError, WdsprepError
@@ -88,14 +87,20 @@ def _declared_delimiter(sniffed: SniffedFile, lines: list[str]) -> str:
 def _readings(lines: list[str], delimiter: str, quoted: bool | None) -> Iterator[_Reading]:
     """One for each row that has only titles and comments above it, and so may be the header."""
     reader = csv.reader(lines, delimiter=delimiter, quoting=csv.QUOTE_NONE if quoted is False else csv.QUOTE_MINIMAL)
-    rows, line_counts = [], []
+    rows: list[list[str]] = []
+    line_counts, filled_rows = [], 0
     with suppress(csv.Error):
-        for cells in islice(reader, _SAMPLE_ROWS):
+        for cells in reader:
             rows.append(cells)
             line_counts.append(reader.line_num)
+            filled_rows += any(map(str.strip, cells))
+            if filled_rows == _SAMPLE_ROWS:
+                break
     titles: list[int] = []  # How many cells each fills.
     is_set_apart = False
-    for number, cells in enumerate(rows[: _MAX_TITLE_ROWS + 1]):
+    for number, cells in enumerate(rows):
+        if len(titles) > _MAX_TITLE_ROWS:
+            return
         filled = _count_filled(cells)
         if filled and (is_set_apart or titles == [1] or filled > max(titles, default=0)):
             yield _Reading(delimiter, rows[:number], cells, rows[number + 1 :], line_counts[number])
