@@ -1,9 +1,12 @@
 """CSV and TSV, read by Python's csv module in its strict mode."""
 
 import csv
+import io
 from collections.abc import Iterator, Sequence
 from operator import itemgetter
+from typing import cast
 
+import numpy as np
 import pyarrow as pa
 
 from wdsprep.sources import limits, strings
@@ -45,8 +48,8 @@ def read(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Itera
 def _decoded_lines(text: bytes | None) -> list[str]:
     if text is None:
         return [_LONG_LINE]
-    lines = text.removesuffix(b"\x1a").splitlines(keepends=True)  # Old Windows tools end a file with Ctrl-Z.
-    return [line.decode("utf-8", "surrogateescape") for line in lines]
+    decoded = text.decode(errors="surrogateescape").removesuffix("\x1a")  # Old Windows tools end a file with Ctrl-Z.
+    return io.StringIO(decoded, newline="").readlines()  # `splitlines` would also split at form feeds and the like.
 
 
 def _next_lines(reads: Iterator[list[str]], least_chars: int) -> list[str]:
@@ -82,8 +85,10 @@ def _split_rows(lines: list[str], layout: Layout, has_ended: bool) -> tuple[list
         try:
             for cells in reader:
                 end = start + reader.line_num
-                in_doubt = layout.quoted is None and '"' in lines[edges[-1]]
-                rows.append(_unless_ambiguous(cells, lines[edges[-1] : end], layout) if in_doubt else cells)
+                if layout.quoted is None and '"' in lines[edges[-1]]:
+                    rows.append(_unless_ambiguous(cells, lines[edges[-1] : end], layout))
+                else:
+                    rows.append(cells)
                 edges.append(end)
         except csv.Error as error:
             if "end of data" not in str(error):
@@ -130,11 +135,32 @@ def _batch(
     edges: list[int],
     first_line: int,
 ) -> RowBatch:
-    has_bad_bytes = _bytes_fault(lines, sniffed.encoding) is not None
-    rows: list[Cells] = []
-    places, faults = [], {}
+    def column(name: str) -> pa.Array:
+        return strings.from_strings(list(map(itemgetter(layout.names.index(name)), rows)))
+
+    rows, starts, faults = _checked_rows(found, lines, edges, layout, sniffed.encoding)
+    columns = {name: column(name) for name in needed}
+    # Spreadsheets save rows without any value. Only with all its columns can such a row be counted as empty.
+    maybe_empty = np.flatnonzero(strings.is_blank(columns[needed[0]])).tolist() if rows else []
+    if any(not "".join(rows[row]).strip() for row in maybe_empty):
+        columns = {name: column(name) for name in layout.names}
+    locate = Locator(sniffed.name, starts, count_earlier=lambda: first_line)
+    nbytes = _count_chars(lines[: edges[-1]])
+    return RowBatch(columns, len(rows), locate, nbytes, faults, has_unread_columns=len(columns) < len(layout.names))
+
+
+def _checked_rows(
+    found: list[Cells | BadRow], lines: list[str], edges: list[int], layout: Layout, encoding: str
+) -> tuple[list[Cells], list[int], dict[int, str]]:
+    """The rows without the empty lines, the index of each one's first line, and the faults. A bad row is left blank."""
+    has_bad_bytes = _bytes_fault(lines, encoding) is not None
+    if not has_bad_bytes and BadRow not in map(type, found):
+        rows = cast(list[Cells], found)
+        if set(map(len, rows)) == {len(layout.names)}:  # The usual case is spared the loop below.
+            return rows, edges[:-1], {}
+    rows, starts, faults = [], [], {}
     for cells, start, end in zip(found, edges, edges[1:], strict=False):
-        if has_bad_bytes and (fault := _bytes_fault(lines[start:end], sniffed.encoding)):
+        if has_bad_bytes and (fault := _bytes_fault(lines[start:end], encoding)):
             cells = BadRow(fault)
         if isinstance(cells, list) and len(cells) != len(layout.names):
             cells = _fitted(cells, layout)
@@ -143,15 +169,8 @@ def _batch(
             cells = [""] * layout.width
         if cells:
             rows.append(cells)
-            places.append(first_line + start)
-    # Spreadsheets save rows without any value. Only with all its columns can such a row be counted as empty.
-    first_column = layout.names.index(needed[0])
-    if any(not "".join(cells).strip() for cells in rows if not cells[first_column].strip()):
-        needed = layout.names
-    columns = {name: strings.from_strings(list(map(itemgetter(layout.names.index(name)), rows))) for name in needed}
-    batch = RowBatch(columns, len(rows), Locator(sniffed.name, places), _count_chars(lines[: edges[-1]]), faults)
-    batch.has_unread_columns = len(columns) < len(layout.names)
-    return batch
+            starts.append(start)
+    return rows, starts, faults
 
 
 def _bytes_fault(lines: list[str], encoding: str) -> str | None:
