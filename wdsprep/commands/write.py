@@ -183,7 +183,7 @@ def _write_anew(job: Job, engine: Engine, inputs: Mapping[str, Inputs], space: S
     runner, recipe, output = Runner(job, engine), job.recipe, OutputFolder(job.output)
     output.require_free([f"{split}-000000.tar" for split in recipe.splits])
     if not recipe.limit:
-        space.warn_if_smaller_than(scratch_bytes(job.spec, inputs))
+        space.warn_if_smaller_than(scratch_bytes(job.spec, inputs, engine.cores()))
     try:
         manifest = run_stages(runner, inputs, output)
     except DamagedScratchError as error:

@@ -52,7 +52,7 @@ def cut(job: Job, task: CutTask) -> CutResult:
     for number, (encoded, size) in enumerate(itertools.islice(_encoded_parts(job, task), task.end)):
         if number >= task.first:
             name = task.name_of(number)
-            result.files[name] = stored_parts.write_part(job.scratch, name, encoded, size)
+            result.files[name] = stored_parts.write_part(job.scratch, name, encoded, size, job.run_id)
             result.sizes.append(size)
     return result
 
@@ -106,11 +106,11 @@ class Cutting:
                 break
             yield size
             seen += 1
-        yield from self._started.result().sizes[seen:]  # Those that an earlier run has read, and deleted.
+        yield from self._started.result().sizes[seen:]  # All of them, if an earlier run finished the task.
 
     def _wait_for(self, name: str) -> int | None:
-        """The part's size, or None if the task has ended and it is not there."""
-        scratch, has_ended = self._runner.job.scratch, False
-        while (size := stored_parts.covered_bytes(scratch, name)) is None and not has_ended:
-            has_ended = self._started.wait(_LOCAL_POLL_SECONDS if scratch.local else _REMOTE_POLL_SECONDS)
+        """The part's size, or None if the task has ended without storing it in this run."""
+        job, has_ended = self._runner.job, False
+        while (size := stored_parts.covered_bytes(job.scratch, name, job.run_id)) is None and not has_ended:
+            has_ended = self._started.wait(_LOCAL_POLL_SECONDS if job.scratch.local else _REMOTE_POLL_SECONDS)
         return size

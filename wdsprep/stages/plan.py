@@ -1,5 +1,6 @@
 """The plan stage: find all that a write needs, so that whatever is missing is an error before any long work."""
 
+import heapq
 import os
 import re
 from collections.abc import Mapping
@@ -15,6 +16,7 @@ from wdsprep.fields.row_spec import RowSpec
 from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import InputFile, Inputs, Part, find_inputs, read_documents
+from wdsprep.sources.formats import compression
 from wdsprep.sources.inputs import class_names
 from wdsprep.sources.render.mapping import apart_if_mapped
 from wdsprep.stages.compare.earlier import find_earlier
@@ -24,8 +26,8 @@ from wdsprep.storage.output import read_ledger
 from wdsprep.storage.spill import GRID_BITS
 
 _WORTH_CACHING_BYTES = 2 * 10**9
-_COMPRESSED = (".gz", ".zst", ".bz2", ".xz", ".parquet")
-_UNDIVIDED = (".gz", ".zst", ".bz2", ".xz", ".csv", ".tsv", ".tar")
+_COMPRESSED = (*compression.SUFFIXES, ".tgz", ".parquet")
+_UNDIVIDED = (*compression.SUFFIXES, ".tgz", ".tar", ".csv", ".psv", ".tsv", ".tab", ".json")
 _TABLES = (".parquet", ".arrow")
 _TEXT_BYTES_A_TOKEN = 3.3
 
@@ -131,19 +133,22 @@ def fingerprint(spec: RowSpec, inputs: Mapping[str, Inputs]) -> str:
     return json_checksum([__version__, settings, layout, tokenizer, models, sources, earlier])
 
 
-def scratch_bytes(spec: RowSpec, inputs: Mapping[str, Inputs]) -> float:
+def scratch_bytes(spec: RowSpec, inputs: Mapping[str, Inputs], cores: int) -> float:
     """About how much room the scratch files of a write without a limit take."""
-    return max(_record_bytes(spec, inputs), _largest_cut_bytes(spec.recipe, inputs))
+    records, parts = _record_bytes(spec, inputs), _cut_bytes(spec.recipe, inputs, cores)
+    unpacked = sum(_unpacked_bytes(file) for found in inputs.values() for file in found.files)
+    records_of_other_files = records * (1 - parts / max(unpacked, 1))  # A part is deleted once it has given its own.
+    return max(records, records_of_other_files + parts)
 
 
-def _largest_cut_bytes(recipe: Recipe, inputs: Mapping[str, Inputs]) -> int:
-    """With one worker, all its parts are stored before the first is read."""
-    all_bytes, sizes = input_bytes(inputs), [0]
+def _cut_bytes(recipe: Recipe, inputs: Mapping[str, Inputs], cores: int) -> int:
+    """At worst each core cuts a whole file before any part is read."""
+    all_bytes, sizes = input_bytes(inputs), []
     for name, found in inputs.items():
         for file in found.files:
             if file.url.lower().endswith(_UNDIVIDED) and is_worth_cutting(recipe.sources[name], file.size, all_bytes):
                 sizes.append(_unpacked_bytes(file))
-    return max(sizes)
+    return sum(heapq.nlargest(cores, sizes))
 
 
 def _unpacked_bytes(file: InputFile) -> int:

@@ -7,6 +7,8 @@ import json
 import os
 import random
 import re
+import time
+from types import SimpleNamespace
 
 import pyarrow as pa
 import pyarrow.parquet as pq
@@ -17,6 +19,7 @@ import wdsprep
 from tests.wdsprep.killing import kill, kill_and_rerun, watch
 from tests.wdsprep.sources.test_shards import tar
 from tests.wdsprep.support import GPT2, column, files_of, ids_of, samples_of, sentences
+from wdsprep.sources.formats import stored_parts
 
 TEXTS = sentences(700)
 LINES = [json.dumps({"text": text}) for text in TEXTS]
@@ -207,3 +210,31 @@ def test_a_damaged_part_is_never_read(tmp_path):
     with pytest.raises(wdsprep.WdsprepError, match=r"or damaged\. Run the same command again"):
         wdsprep.write(recipe, tmp_path / "out", workers=2)
     assert wdsprep.write(recipe, tmp_path / "out", workers=2).splits["train"].samples == len(TEXTS)
+
+
+@pytest.mark.parametrize("is_emptied", [True, False], ids=["emptied by a loss of power", "cut from changed input"])
+def test_parts_that_an_unfinished_cut_has_left_are_not_trusted(tmp_path, monkeypatch, is_emptied):
+    recipe = recipe_of(gzipped(tmp_path), shuffle=False)
+    kill(recipe, tmp_path, tmp_path / "out", None, "after write part", 2)
+    first, second = sorted(tmp_path.glob("out/.wdsprep/scratch/*/part-*"))[:2]
+    first.write_bytes(b"" if is_emptied else second.read_bytes())
+
+    def write_late(*arguments, write_part=stored_parts.write_part):
+        time.sleep(0.3 if arguments[1] == first.name else 0)
+        return write_part(*arguments)
+
+    monkeypatch.setattr(stored_parts, "write_part", write_late)
+    wdsprep.write(recipe, tmp_path / "out", workers=2)
+    assert column(tmp_path / "out") == ids_of(TEXTS)
+
+
+@pytest.mark.parametrize(("workers", "warns"), [(1, False), (4, True)])
+def test_the_warning_of_a_small_disk_counts_a_cut_file_for_each_worker(tmp_path, monkeypatch, capfd, workers, warns):
+    text = "[" + ",".join(LINES) + "]"
+    for number in range(4):
+        (tmp_path / f"{number}.json").write_text(text)
+    free = 3.5 * len(text)  # Enough for one file and all the ids, unless those must be merged.
+    monkeypatch.setattr("wdsprep.execution.exchange.MAX_BUCKET_BYTES", 1 << 20)
+    monkeypatch.setattr("shutil.disk_usage", lambda _: SimpleNamespace(free=free))
+    wdsprep.write(recipe_of({"files": f"{tmp_path}/*.json"}), tmp_path / "out", workers=workers)
+    assert ("the scratch files may take" in capfd.readouterr().err) == warns

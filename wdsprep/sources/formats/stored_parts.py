@@ -18,26 +18,31 @@ from wdsprep.sources.rows import Lines, Locator, Row, RowBatch
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.slices import DamagedScratchError
 
-_HEADER = struct.Struct("<QQ")  # The bytes of the input file that the part covers, and how many batches follow.
+# The id of the run that stored the part, the bytes of the input file that it covers, and how many batches follow.
+_HEADER = struct.Struct("<32sQQ")
 _BATCH_HEADER = struct.Struct("<QQ")  # Its size and its checksum.
 _MARSHAL_VERSION = 4  # Unlike MessagePack, marshal holds all that JSON can: lone surrogates, and integers of any size.
 
 
-def write_part(scratch: Folder, name: str, encoded: list[bytes], input_bytes: int) -> int:
+def write_part(scratch: Folder, name: str, encoded: list[bytes], input_bytes: int, run_id: str) -> int:
     """Store what `encode` has given. Returns the size of the file."""
-    contents = [_HEADER.pack(input_bytes, len(encoded))]
+    contents = [_HEADER.pack(run_id.encode(), input_bytes, len(encoded))]
     for batch in encoded:
         contents += [_BATCH_HEADER.pack(len(batch), block_checksum(batch)), batch]
     scratch.write(name, *contents)
     return sum(map(len, contents))
 
 
-def covered_bytes(scratch: Folder, name: str) -> int | None:
-    """Of the input file, or None if the part is not there."""
+def covered_bytes(scratch: Folder, name: str, run_id: str) -> int | None:
+    """Of the input file, or None until that run has stored the part.
+
+    What an interrupted run left may be empty after a loss of power, or come from a file that changed meanwhile.
+    """
     try:
-        return int(_HEADER.unpack(scratch.read(name, 0, _HEADER.size))[0])
-    except NotFoundError:
+        stored_by, input_bytes, _ = _HEADER.unpack(scratch.read(name, None, _HEADER.size))
+    except (NotFoundError, struct.error):
         return None
+    return input_bytes if stored_by == run_id.encode() else None
 
 
 def read_part(scratch: Folder, name: str, file_name: str) -> Iterator[RowBatch | Lines]:
@@ -51,7 +56,7 @@ def read_part(scratch: Folder, name: str, file_name: str) -> Iterator[RowBatch |
 
 
 def _checked_batches(data: memoryview) -> list[memoryview]:
-    _, count = _HEADER.unpack_from(data)
+    *_, count = _HEADER.unpack_from(data)
     batches, position = [], _HEADER.size
     while position < len(data):
         size, checksum = _BATCH_HEADER.unpack_from(data, position)
