@@ -20,6 +20,7 @@ SPELLINGS = {
     "header's case and spaces": " ID ; Text \n1;a, b\n2;café\n",
     "byte-order mark before a quote": '\ufeff"text";"id"\n"a, b";1\ncafé;2\n',
     "space after each comma": 'id, text\n1, "a, b"\n2, café\n',
+    "space after each comma, but not before a quote": 'id, text\n1,"a, b"\n2, café\n',
     "trailing delimiters": "id;text;\n1;a, b;\n2;café\n",
     "pandas index": ',text\n0,"a, b"\n1,café\n',
     "one column from a semicolon locale": "text\na, b\ncafé\n",
@@ -43,6 +44,13 @@ def test_the_header_is_also_found_when_a_map_hides_the_names(save, spelling):
 def test_columns_find_the_header_below_notes_for_a_map(save, spelling):
     same = save("m.py", "def same(row):\n    return row") + ":same"
     assert read(save("a.csv", SPELLINGS[spelling]), map=same, columns=["id", "text"]).texts == ["a, b", "café"]
+
+
+@pytest.mark.parametrize(
+    ("table", "texts"), [("1, yes,a\n2, no,b\n", [" yes", " no"]), ('1, yes, a\n2, "n,o,t", b\n', ["yes", "n,o,t"])]
+)
+def test_without_a_header_a_cell_keeps_its_space_unless_every_delimiter_has_one(save, table, texts):
+    assert read(save("a.csv", table), columns=["id", "text", "label"]).texts == texts
 
 
 def test_a_header_of_two_rows_asks_for_columns_under_a_map(save):

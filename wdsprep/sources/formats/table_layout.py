@@ -190,10 +190,15 @@ def _wrong_count(sniffed: SniffedFile, width: int) -> RecipeError:
 
 
 def _is_spaced(table: _Reading, has_own_header: bool) -> bool:
-    # After a space csv sees no quote, so only a row's second cell is sure to be one.
-    second_cells = [cells[1] for cells in table.below if len(cells) > 1 and cells[1]]
+    """Whether the header and the rows have a space after each delimiter. A cell that needed quotes may go without."""
     names = table.header[1:] if has_own_header else []
-    return bool(second_cells) and all(cell.startswith(" ") for cell in names + second_cells)
+    needs_quotes = re.compile(f'["\r\n{table.delimiter}]').search
+    cells = []
+    for row in table.below:
+        # After a space csv sees no quote, so of a row that has one only the second cell is sure to be a cell.
+        cells += row[1:2] if has_own_header or '"' in "".join(row) else row[1:]
+    telling = [cell for cell in cells if cell.startswith(" ") or (cell and not needs_quotes(cell))]
+    return bool(telling) and all(cell.startswith(" ") for cell in names + telling)
 
 
 def _names(sniffed: SniffedFile, cells: list[str], paths: Sequence[str] | None) -> list[str]:
