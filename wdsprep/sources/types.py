@@ -32,7 +32,7 @@ class Part:
     size: int  # About how many stored bytes it covers.
     # Its file is a single document too long to hold, which `read_text` or `read_tokens` streams.
     long: bool = False
-    true_names: tuple[str, ...] | None = None  # Those of its file, where they were found once for all its parts.
+    true_names: tuple[str, ...] | None = None  # Its file's columns that are named like `input?`, if known.
     # Where a cut task has copied its rows out of that stretch: its file in scratch, and how many it cut before.
     stored_as: str | None = None
     number: int = 0

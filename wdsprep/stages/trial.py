@@ -26,7 +26,7 @@ from wdsprep.tokenizing.backend import Backend
 
 WORTH_A_TRIAL_BYTES = 8 << 20  # Less is read whole in a moment.
 _SITES = 4
-_PLACE_BYTES = 1 << 20
+_SITE_BYTES = 1 << 20
 _BATCHES, _SLOW_BATCHES = 8, 2  # At most, of a site. They double in size. A map function or images make them slow.
 
 
@@ -74,8 +74,8 @@ def _sites(recipe: Recipe, name: str, files: list[InputFile]) -> Iterator[list[P
     ends, previous = np.cumsum([file.size for file in files]), None
     for offset in (int(ends[-1]) * site // _SITES for site in range(_SITES)):
         first = min(int(np.searchsorted(ends, offset, "right")), len(files) - 1)
-        start, size = int(ends[first]) - files[first].size, max(_PLACE_BYTES, files[first].size // _SITES**2)
-        end = min(max(int(np.searchsorted(ends, start + _PLACE_BYTES)), first + 1), first + MAX_FILES_A_UNIT)
+        start, size = int(ends[first]) - files[first].size, max(_SITE_BYTES, files[first].size // _SITES**2)
+        end = min(max(int(np.searchsorted(ends, start + _SITE_BYTES)), first + 1), first + MAX_FILES_A_UNIT)
         own, *following = parts_by_file(recipe, name, files[first:end], size)
         parts = [next(part for part in reversed(own) if part.start <= offset - start), *(each[0] for each in following)]
         if parts != previous:

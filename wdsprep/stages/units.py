@@ -42,7 +42,7 @@ def is_worth_cutting(source: Source, size: int, all_bytes: int) -> bool:
 
 
 class Units:
-    """Numbers the units of all sources in turn. Records' keys follow from these numbers."""
+    """Numbers the units of all sources in turn. Records' ordinals follow from these numbers."""
 
     def __init__(self, runner: Runner, inputs: Mapping[str, Inputs]) -> None:
         self._runner, self._inputs = runner, inputs
@@ -145,7 +145,10 @@ def parts_by_file(recipe: Recipe, name: str, files: list[InputFile], size: int) 
 
 
 def _with_true_names(recipe: Recipe, name: str, parts: list[Part]) -> list[Part]:
-    """Or each part would read its file's start to find them, as it does after a map, which the driver never runs."""
+    """Find once which columns are really named like `input?`, so that no part reads its file's start for that.
+
+    After a map each part must, since the driver never runs one.
+    """
     if parts[0].long or recipe.sources[name].map:
         return parts
     try:

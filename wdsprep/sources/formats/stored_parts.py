@@ -1,6 +1,6 @@
 """Parts in the scratch folder: what a format's reader has yielded, stored for another task to go on with.
 
-They hold plain data and no pickle, since others may be able to write to a shared folder.
+They hold plain data and no pickle, so that reading one runs no code.
 """
 
 import marshal
