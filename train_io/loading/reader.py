@@ -44,7 +44,7 @@ class Reader:
     """
 
     def __init__(self, datasets: Sequence[Dataset], wanted: Mapping[str, str], cache: Cache | None = None) -> None:
-        self._datasets, self._wanted, self._cache = datasets, wanted, cache
+        self._wanted, self._cache = wanted, cache
         self._local = all(dataset.store.local for dataset in datasets)
         self._shards = [(dataset, shard) for dataset in datasets for shard in dataset.shards]
         self._starts = np.append(0, np.cumsum(np.concatenate([dataset.shard_rows for dataset in datasets])))
