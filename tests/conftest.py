@@ -1,4 +1,5 @@
 import functools
+import gc
 import json
 import os
 import shutil
@@ -40,6 +41,10 @@ def pytest_configure(config):
     config.addinivalue_line("markers", "s3: uses the S3 server; set on every test that needs its fixture")
     if config.getoption("--s3-server") == "minio" and not shutil.which("minio"):
         raise pytest.UsageError("minio is not on PATH. Install conda-forge's minio-server, as .ci/run does.")
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection would walk through all of torch and transformers.
 
 
 def pytest_itemcollected(item):

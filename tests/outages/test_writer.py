@@ -66,6 +66,7 @@ def test_an_upload_to_a_store_that_accepts_connections_and_reads_nothing_times_o
             folder.write("a", b"data")
 
 
+@pytest.mark.slow
 def test_ctrl_c_ends_a_write_while_the_store_stalls(tmp_path, recipe, bucket, s3_server):
     with Proxy(s3_server, Outage("stall", 600, on_a_tar)) as proxy:
         proxy.storage_options["config_kwargs"] = {"read_timeout": 600}

@@ -6,6 +6,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from unittest.mock import patch
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -90,6 +91,7 @@ def test_every_layout_gives_each_row_once_in_the_same_global_batches(data, globa
         assert [row for step in expected for row in step] == stored * 2
 
 
+@pytest.mark.slow
 @examples(12)
 @given(datasets(), st.sampled_from([2, 6]), orders, st.integers(1, 3), st.integers(0, 9))
 def test_workers_change_no_batch_before_or_after_a_resume(data, global_batch, order, workers, stop):

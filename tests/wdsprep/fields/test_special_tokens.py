@@ -24,6 +24,7 @@ def parsing(name):
     return {"name": name, "special_tokens": "parse"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", [T5, XLMR])
 def test_a_unigram_tokenizers_ties_break_as_in_auto_tokenizer(tmp_path, name):
     texts = [f"Title {mark * count} end" for mark in "-=*._#" for count in range(2, 41)]

@@ -61,6 +61,7 @@ def f(row):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("expression", "change"), (NOTED | UNSEEN).values(), ids=NOTED | UNSEEN)
 def test_there_is_nothing_to_do_only_while_a_map_gives_the_same_rows(tmp_path, capsys, expression, change):
     change(tmp_path, "old")
@@ -91,6 +92,7 @@ def stop_late(recipe, folder):
     return lambda: wdsprep.write(recipe | {"holdout": 1e-9, "allow": "empty_split"}, folder / "out", workers=2)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("expression", "change"), NOTED.values(), ids=NOTED)
 @pytest.mark.parametrize("word", ["old", "new"])
 def test_unfinished_work_is_kept_unless_what_its_map_read_has_changed(

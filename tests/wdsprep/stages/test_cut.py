@@ -193,6 +193,7 @@ def test_the_hundred_shortest_of_a_maps_reasons_keep_their_exact_counts(tmp_path
     assert dropped == named | {"map": len(languages) - sum(named.values()), "blank": 1}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["after write part", "after write read.*done", "after remove part"])
 def test_a_killed_write_of_one_gzip_file_reads_no_finished_part_again(tmp_path, moment):
     recipe = recipe_of(gzipped(tmp_path), "pack")

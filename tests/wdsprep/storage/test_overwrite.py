@@ -69,6 +69,7 @@ def kill_and_recover(request, tmp_path, clean, store, pattern, nth):
     return {len(OLD): "old", len(NEW): "new"}[len(rows_of(out))], rows_of(out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("store", STORES)
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_a_kill_leaves_the_old_dataset_or_a_new_one_that_needs_no_inputs(request, tmp_path, clean, store, moment):

@@ -41,6 +41,7 @@ def test_s3_gets_the_bytes_that_a_disk_gets_through_passing_faults(tmp_path, rec
     assert not proxy.requests("GET", ".tar")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("victim", ["train-000001.tar", "train-000002.tar", ".idx", "README.md", "manifest.json"])
 def test_a_refused_upload_leaves_no_manifest_and_the_rerun_finishes(recipe, bucket, s3_server, victim):
     with Proxy(s3_server, lambda r: 403 if r.method == "PUT" and r.path.endswith(victim) else None) as proxy:
