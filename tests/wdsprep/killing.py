@@ -1,6 +1,6 @@
 """Kill a real write with SIGKILL at a chosen moment, and check its rerun.
 
-    python -m tests.wdsprep.killing RECIPE.json OUT SCRATCH LOG PATTERN N
+    python -m tests.wdsprep.killing RECIPE.json OUT SCRATCH LOG PATTERN N WORKERS
 
 writes until the Nth change to a stored file that matches PATTERN. `make test-kills` runs a hundred of these.
 """
@@ -77,16 +77,16 @@ def finished_tasks(log):
     return set(re.findall(r"after write (\S+)\.done", log.read_text()))
 
 
-def kill(recipe, folder, out, scratch, pattern, nth):
+def kill(recipe, folder, out, scratch, pattern, nth, workers=2):
     (folder / "recipe.json").write_text(json.dumps(recipe))
-    arguments = [folder / "recipe.json", out, scratch or "", folder / "first.log", pattern, str(nth)]
+    arguments = [folder / "recipe.json", out, scratch or "", folder / "first.log", pattern, str(nth), str(workers)]
     killed = subprocess.run([sys.executable, "-m", __name__, *arguments], start_new_session=True, capture_output=True)
     assert killed.returncode == -signal.SIGKILL, killed.stderr.decode()
 
 
-def kill_and_rerun(recipe, expected_files, folder, out, scratch, pattern, nth):
+def kill_and_rerun(recipe, expected_files, folder, out, scratch, pattern, nth, workers=2):
     """Returns the tasks that were finished at the kill, and those that the rerun did."""
-    kill(recipe, folder, out, scratch, pattern, nth)
+    kill(recipe, folder, out, scratch, pattern, nth, workers)
     if "manifest.json" in files_of(out):
         wdsprep.verify(out)
 
@@ -102,8 +102,8 @@ def kill_and_rerun(recipe, expected_files, folder, out, scratch, pattern, nth):
 
 
 if __name__ == "__main__":
-    recipe, out, scratch, log, pattern, nth = sys.argv[1:]
+    recipe, out, scratch, log, pattern, nth, workers = sys.argv[1:]
     shrink(setattr)
     device_process._launch = ThreadForProcess  # A new process would not be watched.
     watch(setattr, log, pattern, int(nth))
-    wdsprep.write(recipe, out, workers=2, scratch=scratch or None, overwrite=True)
+    wdsprep.write(recipe, out, workers=int(workers), scratch=scratch or None, overwrite=True)

@@ -194,11 +194,19 @@ def test_the_hundred_shortest_of_a_maps_reasons_keep_their_exact_counts(tmp_path
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("moment", ["after write part", "after write read.*done", "after remove part"])
-def test_a_killed_write_of_one_gzip_file_reads_no_finished_part_again(tmp_path, moment):
+@pytest.mark.parametrize(
+    ("moment", "workers"),
+    [
+        ("after write part", 2),
+        ("after write read.*done", 2),
+        ("after remove part", 1),  # Parts are removed in order, and a second worker could read all the rest by then.
+    ],
+)
+def test_a_killed_write_of_one_gzip_file_reads_no_finished_part_again(tmp_path, moment, workers):
     recipe = recipe_of(gzipped(tmp_path), "pack")
     wdsprep.write(recipe, tmp_path / "clean", workers=1)
-    before, after = kill_and_rerun(recipe, files_of(tmp_path / "clean"), tmp_path, tmp_path / "out", None, moment, 4)
+    expected_files = files_of(tmp_path / "clean")
+    before, after = kill_and_rerun(recipe, expected_files, tmp_path, tmp_path / "out", None, moment, 4, workers)
     assert any(name.startswith("read") for name in after)
     assert moment == "after write part" or sum(name.startswith("read") for name in before) >= 4
 
