@@ -12,7 +12,8 @@ import torch
 from torch.utils.data import IterableDataset
 
 from train_io.arithmetic import ceil_div
-from train_io.batching.batches import collate, discourage_heap_trimming, to_device
+from train_io.batching.batches import collate, discourage_heap_trimming
+from train_io.batching.devices import to_device
 from train_io.batching.transforming import TransformSamples, stack_samples
 from train_io.errors import whole_number
 from train_io.fields.selection import Fields

@@ -1,6 +1,6 @@
-"""How rows become batches of tensors, and how those reach a device."""
+"""How rows become batches of tensors."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from itertools import pairwise
 from typing import Any
 
@@ -10,8 +10,6 @@ import torch
 from train_io.fields.selection import Fields
 from train_io.reading.columns import Columns, Rows, take_rows
 from train_io.reading.values import is_numeric
-
-PINNING_DEVICES = ("cuda", "xpu")  # Only a copy from pinned memory overlaps with the work on the device.
 
 
 def discourage_heap_trimming() -> None:
@@ -50,17 +48,3 @@ def as_tensors(value: Any) -> Any:
     if isinstance(value, list):
         return [as_tensors(each) for each in value]
     return torch.from_numpy(value) if is_numeric(value) else value
-
-
-def to_device(value: Any, device: torch.device) -> Any:
-    """Copy the tensors in a batch, on the current stream and without waiting for an accelerator."""
-    if isinstance(value, torch.Tensor):
-        if value.is_cpu and device.type in PINNING_DEVICES:
-            return value.pin_memory().to(device, non_blocking=True)
-        return value.to(device)
-    if isinstance(value, Mapping):
-        return {name: to_device(each, device) for name, each in value.items()}
-    if isinstance(value, list | tuple):
-        moved = [to_device(each, device) for each in value]
-        return getattr(value, "_make", type(value))(moved)  # A named tuple has _make.
-    return value

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from train_io.batching.devices import to_device
 from wdsprep.errors import RecipeError
 
 
@@ -62,10 +63,7 @@ class Device:
         return _Float32Products() if is_half_on_cpu else contextlib.nullcontext()
 
     def send(self, array: np.ndarray) -> Tensor:
-        tensor = torch.from_numpy(array)
-        if self._is_cuda:
-            tensor = tensor.pin_memory()  # torch reuses the block, though not before the copy is done.
-        return tensor.to(self.name, non_blocking=self._is_cuda)
+        return to_device(torch.from_numpy(array), torch.device(self.name))
 
     def start_fetching(self, tensor: Tensor) -> Callable[[], np.ndarray]:
         """Returns a function that waits for the tensor's values. Work that is queued later overlaps with the copy."""
