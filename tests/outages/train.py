@@ -10,6 +10,7 @@ from concurrent.futures import ThreadPoolExecutor
 import torch.distributed as dist
 
 from tests.outages import clock
+from tests.support.process_group import end_process_group
 from train_io import Loader
 from train_io.loading import schedule
 
@@ -35,5 +36,4 @@ if __name__ == "__main__":
         epochs = list(threads.map(epoch, all_options, [dist.new_group() for _ in all_options]))
     if dist.get_rank() == 0:
         print(json.dumps(epochs))
-    dist.barrier()  # With an older torch, ending the group right after a collective can hang.
-    dist.destroy_process_group()
+    end_process_group()

@@ -10,6 +10,7 @@ from pathlib import Path
 
 import torch.distributed as dist
 
+from tests.support.process_group import end_process_group
 from tests.train_io.helpers import real_ids
 from train_io import Loader, Mix
 
@@ -28,5 +29,4 @@ if __name__ == "__main__":
         checkpoint["steps"].append([row for rows, _ in ranks for row in rows])
     if dist.get_rank() == 0:
         path.write_text(json.dumps(checkpoint | {"data": loader.state_dict()}))
-    dist.barrier()  # With an older torch, ending the group right after a collective can hang.
-    dist.destroy_process_group()
+    end_process_group()

@@ -7,6 +7,7 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
+from tests.support.process_group import end_process_group
 from tests.train_io.helpers import real_ids
 from train_io import Loader
 
@@ -24,5 +25,4 @@ if __name__ == "__main__":
         epochs.append(steps)
     if dist.get_rank() == 0:
         print(json.dumps(epochs))
-    dist.barrier()  # With an older torch, ending the group right after a collective can hang.
-    dist.destroy_process_group()
+    end_process_group()

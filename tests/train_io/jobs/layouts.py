@@ -6,6 +6,7 @@ import sys
 import torch.distributed as dist
 from accelerate import Accelerator, ParallelismConfig
 
+from tests.support.process_group import end_process_group
 from tests.train_io.helpers import take
 from train_io import Loader
 
@@ -23,5 +24,4 @@ if __name__ == "__main__":
     outcomes = [None] * dist.get_world_size()
     dist.all_gather_object(outcomes, (refusal, rows))
     state.print(json.dumps(outcomes))
-    dist.barrier()
-    dist.destroy_process_group()
+    end_process_group()
