@@ -1,7 +1,7 @@
 """The trial stage: read a few rows of each source, so that a write which must stop does so before the long work.
 
 A source may be sorted, so its first rows alone prove little. A problem counts only if it shows in every batch at
-every one of a few sites that are spread over the source. Most sources are cleared by the very first batch.
+every one of a few regions that are spread over the source. Most sources are cleared by the very first batch.
 """
 
 import contextlib
@@ -25,18 +25,18 @@ from wdsprep.stages.units import MAX_FILES_A_UNIT, input_bytes, parts_by_file
 from wdsprep.tokenizing.backend import Backend
 
 WORTH_A_TRIAL_BYTES = 8 << 20  # Less is read whole in a moment.
-_SITES = 4
-_SITE_BYTES = 1 << 20
-_BATCHES, _SLOW_BATCHES = 8, 2  # At most, of a site. They double in size. A map function or images make them slow.
+_REGIONS = 4
+_REGION_BYTES = 1 << 20
+_BATCHES, _SLOW_BATCHES = 8, 2  # At most, of a region. They double in size. A map function or images make them slow.
 
 
 class TrialTask(Task, frozen=True):
     source: str
-    site: int
+    region: int
     parts: list[Part]
 
     def identity(self) -> object:
-        return self.source, self.site  # Without URLs, which differ between runs if they are signed.
+        return self.source, self.region  # Without URLs, which differ between runs if they are signed.
 
 
 class TrialResult(Result):
@@ -59,23 +59,23 @@ def sampled_problems(
     recipe: Recipe, name: str, files: list[InputFile], tally_of: Callable[[TrialTask], Tally]
 ) -> list[Problem]:
     problems: list[Problem] = []
-    for site, parts in enumerate(_sites(recipe, name, files)):
-        found = problems_of(recipe, name, tally_of(TrialTask(name, site, parts)), is_sample=True)
+    for region, parts in enumerate(_regions(recipe, name, files)):
+        found = problems_of(recipe, name, tally_of(TrialTask(name, region, parts)), is_sample=True)
         if certain := [(word, text) for word, text in found if is_certain(word)]:
             return certain
-        problems = [(word, text) for word, text in problems if word in dict(found)] if site else found
+        problems = [(word, text) for word, text in problems if word in dict(found)] if region else found
         if not problems:
             break
     return problems
 
 
-def _sites(recipe: Recipe, name: str, files: list[InputFile]) -> Iterator[list[Part]]:
+def _regions(recipe: Recipe, name: str, files: list[InputFile]) -> Iterator[list[Part]]:
     """Each is one part of a large file, or some small files. Long documents are left out."""
     ends, previous = np.cumsum([file.size for file in files]), None
-    for offset in (int(ends[-1]) * site // _SITES for site in range(_SITES)):
+    for offset in (int(ends[-1]) * region // _REGIONS for region in range(_REGIONS)):
         first = min(int(np.searchsorted(ends, offset, "right")), len(files) - 1)
-        start, size = int(ends[first]) - files[first].size, max(_SITE_BYTES, files[first].size // _SITES**2)
-        end = min(max(int(np.searchsorted(ends, start + _SITE_BYTES)), first + 1), first + MAX_FILES_A_UNIT)
+        start, size = int(ends[first]) - files[first].size, max(_REGION_BYTES, files[first].size // _REGIONS**2)
+        end = min(max(int(np.searchsorted(ends, start + _REGION_BYTES)), first + 1), first + MAX_FILES_A_UNIT)
         own, *following = parts_by_file(recipe, name, files[first:end], size)
         parts = [next(part for part in reversed(own) if part.start <= offset - start), *(each[0] for each in following)]
         if parts != previous:

@@ -331,7 +331,7 @@ def test_what_a_map_leaves_blank_is_a_loss_and_what_it_gets_empty_is_none(tmp_pa
 
 def test_a_large_source_stops_in_its_first_rows_before_any_is_stored(tmp_path, monkeypatch):
     monkeypatch.setattr(trial, "WORTH_A_TRIAL_BYTES", 1)
-    monkeypatch.setattr(trial, "_SITE_BYTES", 20_000)
+    monkeypatch.setattr(trial, "_REGION_BYTES", 20_000)
     recipe = recipe_for(tmp_path, alpaca(10_000, lambda n: n % 5 < 3), source=ALPACA)
     for verb in (wdsprep.preview, lambda recipe: wdsprep.write(recipe, tmp_path / "out")):
         with pytest.raises(WdsprepError, match=r"sources\.a, in its first rows: \d+ of \d+ rows \(60%\)"):
@@ -367,7 +367,7 @@ def test_a_held_out_file_is_known_by_any_usual_name(tmp_path, names):
 
 def test_a_source_whose_few_blank_rows_all_come_first_is_not_stopped(tmp_path, monkeypatch):
     monkeypatch.setattr(trial, "WORTH_A_TRIAL_BYTES", 1)
-    monkeypatch.setattr(trial, "_SITE_BYTES", 20_000)
+    monkeypatch.setattr(trial, "_REGION_BYTES", 20_000)
     recipe = recipe_for(tmp_path, alpaca(10_000, lambda n: n < 900), source=ALPACA)
     assert wdsprep.preview(recipe).dropped["blank"] == 900
     assert wdsprep.write(recipe, tmp_path / "out").sources["a"].dropped == {"blank": 900}
