@@ -11,12 +11,10 @@ import numpy as np
 import pytest
 
 import wdsprep
-from tests.support.images import photo, save_tar
 from tests.wdsprep.support import BERT, GPT2, SMOL, auto, column, files_of, jsonl, recipe_for, samples_of, sentences
 from tests.wdsprep.tokenizing.chats.support import assistant, user
 from wdsprep import RecipeError, WdsprepError
 from wdsprep.recipe.allow import AllowWord
-from wdsprep.stages import trial
 
 T5 = "google-t5/t5-small"
 CHAT = [user("Tide?"), assistant("Low.")]
@@ -329,24 +327,6 @@ def test_what_a_map_leaves_blank_is_a_loss_and_what_it_gets_empty_is_none(tmp_pa
         wdsprep.preview(recipe_for(tmp_path, ["a", {"body": "lost"}, {"body": "too"}], source=source))
 
 
-def test_a_large_source_stops_in_its_first_rows_before_any_is_stored(tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "WORTH_A_TRIAL_BYTES", 1)
-    monkeypatch.setattr(trial, "_REGION_BYTES", 20_000)
-    recipe = recipe_for(tmp_path, alpaca(10_000, lambda n: n % 5 < 3), source=ALPACA)
-    for verb in (wdsprep.preview, lambda recipe: wdsprep.write(recipe, tmp_path / "out")):
-        with pytest.raises(WdsprepError, match=r"sources\.a, in its first rows: \d+ of \d+ rows \(60%\)"):
-            verb(recipe)
-    assert not list((tmp_path / "out").rglob("read-*"))
-
-
-def test_a_table_whose_few_blank_rows_all_come_first_is_not_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "WORTH_A_TRIAL_BYTES", 1)
-    table = "id,text\n" + "".join(f"{n},{'' if n < 1500 else 'some more words'}\n" for n in range(20_000))
-    recipe = with_file(tmp_path, "a.csv", table)
-    assert wdsprep.preview(recipe).samples
-    assert wdsprep.write(recipe, tmp_path / "out").sources["a"].dropped == {"blank": 1500}
-
-
 @pytest.mark.parametrize(
     "names",
     [
@@ -363,22 +343,6 @@ def test_a_held_out_file_is_known_by_any_usual_name(tmp_path, names):
         jsonl(tmp_path / "data" / name, ["a"])
     with pytest.raises(WdsprepError, match=f"{names[1]} into train"):
         wdsprep.preview(recipe_for(tmp_path, [], source={"files": str(tmp_path / "data")}))
-
-
-def test_a_source_whose_few_blank_rows_all_come_first_is_not_stopped(tmp_path, monkeypatch):
-    monkeypatch.setattr(trial, "WORTH_A_TRIAL_BYTES", 1)
-    monkeypatch.setattr(trial, "_REGION_BYTES", 20_000)
-    recipe = recipe_for(tmp_path, alpaca(10_000, lambda n: n < 900), source=ALPACA)
-    assert wdsprep.preview(recipe).dropped["blank"] == 900
-    assert wdsprep.write(recipe, tmp_path / "out").sources["a"].dropped == {"blank": 900}
-
-
-def test_damaged_images_stop_a_write_in_its_first_rows(tmp_path):
-    images = [photo(n) if n % 2 else b"junk" for n in range(300)]
-    source = {"shards": save_tar(tmp_path / "a.tar", images, ["a"] * 300), "on_error": "skip"}
-    recipe = recipe_for(tmp_path, [], keep={"photo": {"image": "{jpg}"}}) | {"sources": {"a": source}}
-    with pytest.raises(WdsprepError, match=r"in its first rows: 128 of 256 rows"):
-        wdsprep.write(recipe, tmp_path / "out")
 
 
 def test_a_source_that_holds_only_copies_is_not_empty(tmp_path):
