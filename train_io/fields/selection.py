@@ -71,7 +71,7 @@ class Fields:
     @property
     def _has_kept_whole_labels(self) -> bool:
         """No loss ignores a fraction, so such a label stays that of the row that fills in."""
-        return self.sequence is not None and "int" in self._codec.stored.get("labels", "")
+        return "int" in self._codec.stored.get("labels", "")
 
     def _default_names(self, attend_across: bool) -> list[str]:
         if self._flatten:
@@ -149,9 +149,16 @@ class Fields:
         else:
             values = self._codec.values(name, columns)
         if name == "labels" and self._has_kept_whole_labels:
-            values = np.array(values)
-            values[~valid] = IGNORED
+            values = _with_filler_ignored(values, valid)
         return [values[cut].copy() for cut in cuts_of(batch_rows)]  # A view would keep the whole window.
+
+
+def _with_filler_ignored(labels: np.ndarray | list[Any], valid: np.ndarray) -> np.ndarray | list[Any]:
+    if isinstance(labels, list):
+        return [row if is_real else np.full_like(row, IGNORED) for row, is_real in zip(labels, valid, strict=True)]
+    labels = labels.copy()
+    labels[~valid] = IGNORED
+    return labels
 
 
 def _row(batch: dict[str, Any], row: int) -> dict[str, Any]:

@@ -20,12 +20,12 @@ class PerTokenField(NamedTuple):
 
 def token_fields_of(codec: Codec) -> dict[str, PerTokenField]:
     """Of every field that has a value for each token."""
-    if codec.sequence is None:
-        return {}
-    own = [MAIN, *DERIVED_FIELDS, *(name for name in codec.per_token_fields if name in codec.stored)]
-    token_fields = {name: PerTokenField(name, MAIN, codec.sequence) for name in own}
+    token_fields = {}
+    if codec.sequence is not None:
+        own = [MAIN, *DERIVED_FIELDS, *(name for name in codec.per_token_fields if name in codec.stored)]
+        token_fields = {name: PerTokenField(name, MAIN, codec.sequence) for name in own}
     if "labels" in codec.stored:  # A kept field replaces the derived one.
-        del token_fields["labels"]
+        token_fields.pop("labels", None)
     for name, sequence in codec.kept_sequences.items():
         masks = ["loss_mask"] if kept_member(name, "loss_mask") in codec.stored else []
         for main_name in (MAIN, "attention_mask", "labels", *masks):

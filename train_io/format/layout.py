@@ -7,12 +7,16 @@ a multiple of 512. An array's content is a .npy header of exactly 128 bytes and 
 from collections.abc import Sequence
 from typing import Any
 
+from msgspec.structs import replace
+
 from train_io.format.manifest import Field
 
 TAR_BLOCK = 512
 TAR_END = 2 * TAR_BLOCK
 NPY_HEADER = 128
 KEY_DIGITS = 12
+_EXTENSIONS = {"text": "txt", "image": "jpg", "images": "tar"}  # Decoders go by an image's content.
+_STOCK_NAMES = {"text": ("txt", "json"), "image": ("jpg", "jpeg", "png", "webp")}
 
 
 def row_key(split: str, row: int) -> str:
@@ -20,10 +24,20 @@ def row_key(split: str, row: int) -> str:
     return f"{split}_{row:0{KEY_DIGITS}d}"
 
 
+def with_stock_name(field: Field) -> Field:
+    """The same field, marked if its name is a suffix under which stock webdataset expects such a value."""
+    if field.is_array:
+        is_class = field.name == "cls" and "int" in field.dtype and not field.shape
+        return replace(field, has_stock_name=is_class or field.name == "npy")
+    return replace(field, has_stock_name=field.dtype == "bytes" or field.name in _STOCK_NAMES.get(field.dtype, ()))
+
+
 def member_suffix(field: Field, group: int) -> str:
     """What follows "KEY." in a member's name. A group of texts is a JSON list."""
-    extensions = {"text": "txt" if group == 1 else "json", "image": "jpg"}  # Decoders go by an image's content.
-    return f"{field.name}.{extensions.get(field.dtype, 'npy')}"
+    if field.has_stock_name:
+        return field.name
+    extension = "json" if field.dtype == "text" and group > 1 else _EXTENSIONS.get(field.dtype, "npy")
+    return f"{field.name}.{extension}"
 
 
 def member_size(content_size: Any) -> Any:

@@ -4,7 +4,7 @@ import contextlib
 import json
 import math
 import os
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, get_args
 
 import msgspec
 import numpy as np
@@ -15,18 +15,20 @@ from train_io.errors import DamagedError, DatasetError, NotFoundError
 from train_io.format.checksums import json_checksum
 from train_io.store.files import Store
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MANIFEST_NAME = "manifest.json"
 PRIVATE_FOLDER = ".wdsprep"
 TOKENIZER_NAME = f"{PRIVATE_FOLDER}/tokenizer.json"
 MAX_MANIFEST_BYTES = 512 << 20
+MAX_AXES = 8  # Of an array, so that its shape fits a .npy header of 128 bytes.
 
 Count = Annotated[int, Meta(ge=0, lt=1 << 62)]
 Positive = Annotated[int, Meta(ge=1, lt=1 << 62)]
 Checksum = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
-Dtype = Literal[
-    "uint8", "uint16", "uint32", "int8", "int16", "int32", "int64", "float16", "float32", "float64", "text", "image"
-]
+NumberType = Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "float16", "float32", "float64"]
+ArrayType = Literal[NumberType, "bool"]
+Dtype = Literal[ArrayType, "text", "image", "images", "bytes"]
+ARRAY_TYPES = frozenset(get_args(ArrayType))
 
 
 def kept_member(name: str, main_name: str) -> str:
@@ -35,19 +37,30 @@ def kept_member(name: str, main_name: str) -> str:
 
 
 class Field(Struct, frozen=True):
-    """One stored field. `shape` is that of one row: () for a number, and (None,) where rows differ in length."""
+    """One stored field. `shape` is that of one row: () for a number, and None for an axis along which rows differ."""
 
     name: str
     dtype: Dtype
     shape: tuple[Positive | None, ...] = ()
+    has_stock_name: bool = False  # Its member is KEY.NAME, in the form that stock webdataset decodes under that suffix.
 
     @property
     def is_array(self) -> bool:
-        return self.dtype not in ("text", "image")
+        return self.dtype in ARRAY_TYPES
+
+    @property
+    def is_decimal(self) -> bool:
+        """Whether it is a number that is stored as its digits."""
+        return self.has_stock_name and self.name == "cls" and self.is_array
+
+    @property
+    def has_one_shape(self) -> bool:
+        return self.is_array and None not in self.shape
 
     @property
     def is_fixed(self) -> bool:
-        return self.is_array and None not in self.shape
+        """Whether all its members have one size."""
+        return self.has_one_shape and not self.is_decimal
 
     @property
     def row_bytes(self) -> int:
@@ -212,21 +225,26 @@ def _fault_in_fields(manifest: Manifest) -> str | None:
     shapes = _token_shapes(manifest)
     for field in manifest.fields:
         expected = shapes.get(field.name)
-        may_vary = expected == (None,) and manifest.group == 1
-        if len(field.shape) > 1 or (None in field.shape and not may_vary):
+        if len(field.shape) > MAX_AXES or (field.is_decimal and field.shape):
             return f"the field {field.name!r} cannot have the shape {field.shape}"
         if expected is not None and (field.shape != expected or not field.dtype.startswith("uint")):
             return f"the field {field.name!r} must hold unsigned integers of shape {expected}"
-        if field.dtype == "image" and manifest.group > 1:
-            return f"the images of {field.name!r} cannot be in groups"
-    needed = ["input_ids", *manifest.kept_sequences] if manifest.sequence or manifest.kept_sequences else []
+        if manifest.group > 1 and not (field.is_fixed or field.dtype == "text"):
+            return f"the field {field.name!r} cannot be in groups"
+    needed = [*(["input_ids"] if manifest.sequence else []), *manifest.kept_sequences]
     if missing := [name for name in needed if name not in fields]:
         return f"it describes a sequence, but has no field {missing[0]}"
     return None
 
 
+def ragged_token_fields(manifest: Manifest) -> set[str]:
+    """The stored fields that have a value for each token, in rows of different lengths."""
+    shapes = _token_shapes(manifest)
+    return {field.name for field in manifest.fields if shapes.get(field.name) == (None,)}
+
+
 def _token_shapes(manifest: Manifest) -> dict[str, tuple[int | None, ...]]:
-    """For the fields that the sequences give a meaning."""
+    """For the fields that the sequences or the sources give a meaning."""
 
     def shape_of(sequence: Sequence) -> tuple[int | None]:
         return (None,) if sequence.mode == "ragged" else (sequence.length + sequence.targets,)
@@ -236,7 +254,9 @@ def _token_shapes(manifest: Manifest) -> dict[str, tuple[int | None, ...]]:
         shapes |= {kept_member(name, each): shape_of(kept) for each in ("input_ids", "attention_mask", "loss_mask")}
     if sequence := manifest.sequence:
         shapes |= dict.fromkeys(per_token_names(manifest), shape_of(sequence))
-        shapes |= {"document_starts": (ceil_div(sequence.length + sequence.targets, 8),), "source": ()}
+        shapes["document_starts"] = (ceil_div(sequence.length + sequence.targets, 8),)
+    if manifest.source_names:
+        shapes["source"] = ()
     return shapes
 
 

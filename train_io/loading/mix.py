@@ -34,11 +34,14 @@ def _traits(dataset: Dataset) -> dict[str, Any]:
     traits: dict[str, Any] = {"the writer": dataset.codec.writer}
     if manifest.tokenizer and "vocabulary" in manifest.tokenizer:
         traits["the tokenizer"] = manifest.tokenizer["vocabulary"]
+    traits["the main sequence of tokens"] = "stored" if manifest.sequence else "left out"
     if manifest.sequence:
         traits |= {f"sequence.{name}": value for name, value in sequence_traits(manifest.sequence).items()}
-        traits |= _kept_traits(manifest)
+    traits |= _kept_traits(manifest)
     for field in manifest.fields:
-        traits[f"the shape of {field.name}"] = field.shape if field.is_array else field.dtype
+        traits[f"the kind of {field.name}"] = "array" if field.is_array else field.dtype
+        if field.has_one_shape:  # Where the rows of any dataset differ in shape, all come as a list.
+            traits[f"the shape of {field.name}"] = field.shape
     return traits
 
 
@@ -53,6 +56,7 @@ def _kept_traits(manifest: Manifest) -> dict[str, Any]:
             has_mask = kept_member(name, "loss_mask") in fields
             content = f"tokens {'with' if has_mask else 'without'} a loss mask"
             traits[f"the padding side of {name}"] = manifest.kept_sequences[name].padding_side
+            traits[f"the mode of {name}"] = manifest.kept_sequences[name].mode
         elif classes := manifest.summaries.get(name, Summary()).classes:
             content = f"the classes {', '.join(classes)}"
         else:

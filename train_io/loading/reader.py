@@ -10,10 +10,11 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from train_io.dataset import Dataset
+from train_io.format.manifest import ragged_token_fields
 from train_io.ragged import Ragged
 from train_io.reading.blocks import KeptFiles, ShardFile, consecutive, read_index
 from train_io.reading.cache import Cache
-from train_io.reading.columns import Columns, Recycler, concatenate, put_rows, reordered, take_rows
+from train_io.reading.columns import Columns, Recycler, concatenate, objects, put_rows, reordered, take_rows
 from train_io.store.filesystems import CONNECTIONS
 from train_io.threads import map_in_threads
 
@@ -53,8 +54,10 @@ class Reader:
         self._files = KeptFiles()
         stored = [field for dataset in datasets for field in dataset.manifest.fields if field.is_array]
         arrays = [field for field in stored if wanted.get(field.name, "text") != "text"]
-        self._fixed_shapes: dict[str, Any] = {field.name: field.shape for field in arrays if field.is_fixed}
-        self._ragged_names = {field.name for field in arrays if not field.is_fixed}
+        varying = {field.name for field in arrays if not field.has_one_shape}  # In any of the datasets.
+        self._fixed_shapes: dict[str, Any] = {field.name: field.shape for field in arrays if field.name not in varying}
+        self._ragged_names = varying & {name for dataset in datasets for name in ragged_token_fields(dataset.manifest)}
+        self._array_lists = varying - self._ragged_names
         self._memory = {name: Recycler() for name in self._fixed_shapes}
         self._scratch = Recycler()
 
@@ -124,6 +127,8 @@ class Reader:
         for name in self._ragged_names - rest.keys():
             ids = rest["input_ids"]
             rest[name] = Ragged(np.ones(len(ids.values), np.uint8), ids.offsets)
+        for name in self._array_lists:  # Copied, as `data` is used again.
+            rest[name] = objects([np.array(row, self._wanted[name]) for row in rest[name]])
         return rest | {name: rest[name].astype(self._wanted[name]) for name in self._ragged_names}
 
 

@@ -7,15 +7,17 @@ from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
+from msgspec.structs import replace
 
 from train_io.errors import DatasetError
 from train_io.format.foreign import decode_member, field_names, parse_samples
-from train_io.format.layout import member_suffix, row_key
+from train_io.format.layout import member_suffix, row_key, with_stock_name
 from train_io.format.manifest import Field, Manifest, per_token_names
 from train_io.format.manifest import Sequence as TokenSequence
+from train_io.format.members import member_content
 from train_io.reading.columns import Columns, objects, value_at
-from train_io.reading.decode import decode_fields, encode_member, layout_error
-from train_io.reading.values import stacked, widened
+from train_io.reading.decode import decode_fields, layout_error
+from train_io.reading.values import is_numeric, stacked, widened
 
 MASKS = ("attention_mask", "loss_mask")  # In a Mix, a dataset that stores none has all ones.
 _BOOKKEEPING = ("document_starts", "source")
@@ -79,6 +81,7 @@ class OwnCodec(Codec):
         self.per_token_fields = per_token_names(manifest)
         self.shapes_vary = any(None in field.shape for field in manifest.fields)
         self._names_sources = bool(manifest.source_names)
+        self._has_stock_names = manifest.format_version >= 3
 
     def mixed_with(self, others: Sequence[Self]) -> Self:
         codecs, mixed = [self, *others], copy.copy(self)
@@ -91,13 +94,17 @@ class OwnCodec(Codec):
         }
         mixed.kept_sequences = {name: each for name, each in self.kept_sequences.items() if name in mixed.stored}
         mixed._names_sources = all(codec._names_sources for codec in codecs)
+        mixed._has_stock_names = all(codec._has_stock_names for codec in codecs)
         return mixed
 
     def field_names(self) -> list[str]:
         return [*self.stored, "__key__", "source"] if self._names_sources else [*self.stored, "__key__"]
 
     def default_fields(self) -> list[str]:
-        return [name for name, dtype in self.stored.items() if dtype != "text" and name not in _BOOKKEEPING]
+        """A model that takes tokens would refuse the texts beside them."""
+        names = [name for name in self.stored if name not in _BOOKKEEPING]
+        has_tokens = self.sequence or self.kept_sequences
+        return [name for name in names if self.stored[name] != "text"] if has_tokens else names
 
     def columns_for(self, fields: Collection[str]) -> dict[str, str]:
         return {name: dtype for name, dtype in (self.stored | {"source": "text"}).items() if name in fields}
@@ -115,20 +122,29 @@ class OwnCodec(Codec):
         if field == "__key__":
             return [row_key(self.split, number) for number in columns["__index__"].tolist()]
         column = columns[field]
-        return column.tolist() if column.dtype == object else widened(column)
+        if column.dtype != object:
+            return widened(column)
+        if self.stored.get(field, "text") == "text":
+            return column.tolist()
+        # Copies, since a row can come twice, and a transform may change it in place.
+        return [widened(value.copy()) if is_numeric(value) else copy.copy(value) for value in column]
 
     def stored_row(self, columns: Columns, row: int) -> dict[str, Any]:
         return {name: value_at(columns[name], row) for name in self.stored}
 
     def sample(self, columns: Columns, row: int) -> dict[str, Any]:
         sample: dict[str, Any] = {"__key__": row_key(self.split, int(columns["__index__"][row]))}
-        for name, suffix in self._suffixes.items():
-            sample[suffix] = encode_member(value_at(columns[name], row))
+        for suffix, field in self._members.items():
+            sample[suffix] = member_content(field, value_at(columns[field.name], row))
         return sample
 
     @cached_property
-    def _suffixes(self) -> dict[str, str]:
-        return {name: member_suffix(Field(name, dtype), 1) for name, dtype in self.stored.items()}  # type: ignore[arg-type]
+    def _members(self) -> dict[str, Field]:
+        """By their suffixes, as they would be without groups."""
+        fields = {field.name: field for field in self.manifest.fields}
+        stored = [fields.get(name, Field(name, "uint8")) for name in self.stored]  # In a Mix, it may lack a mask.
+        named = [with_stock_name(field) if self._has_stock_names else _without_stock_name(field) for field in stored]
+        return {member_suffix(field, 1): field for field in named}
 
 
 class ForeignCodec(Codec):
@@ -181,6 +197,10 @@ class ForeignCodec(Codec):
 
 def codec_for(manifest: Manifest, split: str) -> Codec:
     return ForeignCodec(manifest, split) if manifest.foreign else OwnCodec(manifest, split)
+
+
+def _without_stock_name(field: Field) -> Field:
+    return replace(field, has_stock_name=False)
 
 
 def _widest(dtypes: list[str]) -> str:

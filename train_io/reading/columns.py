@@ -11,7 +11,8 @@ import numpy as np
 
 from train_io.ragged import Ragged, offsets_of
 
-# An array with a row for each row, of objects for texts and samples; or a Ragged, which in a window is Reordered.
+# An array with a row for each row, of objects where they differ in size; or for tokens a Ragged, which in a window
+# is Reordered.
 Columns = dict[str, Any]
 
 

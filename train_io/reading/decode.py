@@ -1,7 +1,6 @@
-"""The fields in verified blocks of a shard that wdsprep wrote, with no Python loop over samples of arrays."""
+"""The fields in verified blocks of a shard that wdsprep wrote, with no Python loop over samples of tokens."""
 
 import functools
-import io
 import json
 from collections.abc import Collection
 from typing import NamedTuple
@@ -11,7 +10,8 @@ import numpy as np
 from train_io.arithmetic import ceil_div
 from train_io.errors import DatasetError
 from train_io.format.layout import NPY_HEADER, TAR_BLOCK, fixed_layout, member_size
-from train_io.format.manifest import Field, Manifest
+from train_io.format.manifest import Field, Manifest, ragged_token_fields
+from train_io.format.members import array_in, images_in
 from train_io.ragged import Ragged
 from train_io.reading.columns import Columns, concatenate, objects
 
@@ -30,27 +30,13 @@ def layout_error(place: str) -> DatasetError:
     )
 
 
-def encode_member(value: str | bytes | np.ndarray) -> bytes:
-    """The content of the member that holds one row's value, in a shard without groups."""
-    if isinstance(value, np.ndarray):
-        return _npy_header(value.dtype.str, value.shape) + value.tobytes()
-    return value.encode() if isinstance(value, str) else value
-
-
-@functools.lru_cache(maxsize=4096)
-def _npy_header(dtype: str, shape: tuple[int, ...]) -> bytes:
-    header = io.BytesIO()
-    np.lib.format.write_array_header_1_0(header, {"descr": dtype, "fortran_order": False, "shape": shape})
-    return header.getvalue()
-
-
 def decode_fields(data: memoryview, rows: int, manifest: Manifest, names: Collection[str], place: str) -> Columns:
-    """The named fields of the `rows` rows in `data`. Arrays of one shape may be views of `data`."""
+    """The named fields of the `rows` rows in `data`. Arrays may be views of `data`."""
     records = np.frombuffer(data, np.uint8, len(data) // TAR_BLOCK * TAR_BLOCK).reshape(-1, TAR_BLOCK)
     try:
         if all(field.is_fixed for field in manifest.fields):
             return _decode_fixed(records, rows, manifest, names)
-        return _decode_varying(records, rows, manifest, names)
+        return _decode_varying(records, rows, manifest, names, place)
     except _LayoutError:
         raise layout_error(place) from None
 
@@ -126,9 +112,9 @@ def _find_headers(records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     return found, sizes
 
 
-def _decode_varying(records: np.ndarray, rows: int, manifest: Manifest, names: Collection[str]) -> Columns:
+def _decode_varying(records: np.ndarray, rows: int, manifest: Manifest, names: Collection[str], place: str) -> Columns:
     headers, sizes = _find_headers(records)
-    width, first = len(manifest.fields), 0
+    width, first, ragged = len(manifest.fields), 0, ragged_token_fields(manifest)
     if len(headers) != ceil_div(rows, manifest.group) * width:
         raise _LayoutError
     parts: dict[str, list[np.ndarray | Ragged]] = {}
@@ -138,12 +124,12 @@ def _decode_varying(records: np.ndarray, rows: int, manifest: Manifest, names: C
                 own = slice(first + number, first + count * width, width)
                 starts, size = headers[own] + 1, sizes[own]
                 column: np.ndarray | Ragged
-                if field.dtype == "image":
-                    column = objects(list(map(bytes, _contents(records, starts, size))))
-                elif not field.is_array:
+                if field.is_fixed or field.name in ragged:
+                    column = _arrays(records, starts, size, field, group)
+                elif field.dtype == "text":
                     column = _texts(records, starts, size, group if manifest.group > 1 else None)
                 else:
-                    column = _arrays(records, starts, size, field, group)
+                    column = _one_by_one(_contents(records, starts, size), field, place)
                 parts.setdefault(field.name, []).append(column)
         first += count * width
     return {name: concatenate(part) for name, part in parts.items()}
@@ -168,6 +154,19 @@ def _contents(records: np.ndarray, starts: np.ndarray, sizes: np.ndarray) -> lis
     data = records.reshape(-1).data
     spans = zip((starts * TAR_BLOCK).tolist(), sizes.tolist(), strict=True)
     return [data[start : start + size] for start, size in spans]
+
+
+def _one_by_one(contents: list[memoryview], field: Field, place: str) -> np.ndarray:
+    try:
+        if field.is_decimal:
+            return np.array([int(bytes(content)) for content in contents], field.dtype)
+        if field.is_array:
+            return objects([array_in(content, field.dtype) for content in contents])
+    except (ValueError, OverflowError):
+        raise _LayoutError from None
+    if field.dtype == "images":
+        return objects([images_in(content, place) for content in contents])
+    return objects(list(map(bytes, contents)))
 
 
 def _texts(records: np.ndarray, starts: np.ndarray, sizes: np.ndarray, group: int | None) -> np.ndarray:

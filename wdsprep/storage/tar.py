@@ -1,7 +1,6 @@
 """Rows to tar bytes, with no loop over samples: one sample's headers are tiled, and their digits patched."""
 
 import json
-import tarfile
 from collections.abc import Sequence
 
 import numpy as np
@@ -9,6 +8,7 @@ import numpy as np
 from train_io.arithmetic import ceil_div
 from train_io.format.layout import KEY_DIGITS, NPY_HEADER, TAR_BLOCK, fixed_layout, member_size, member_suffix, row_key
 from train_io.format.manifest import Field
+from train_io.format.members import member_content, npy_header, tar_header
 from train_io.ragged import Ragged, offsets_of
 from wdsprep.arrays import join_rows, to_texts
 from wdsprep.records import Columns
@@ -27,10 +27,7 @@ def _digits(numbers: np.ndarray, base: int, count: int) -> np.ndarray:
 
 
 def _npy_header(dtype: str, shape: str) -> np.ndarray:
-    """Written here, and not by NumPy, whose padding has changed between versions."""
-    text = f"{{'descr': '{np.dtype(dtype).newbyteorder('<').str}', 'fortran_order': False, 'shape': {shape}, }}"
-    size = NPY_HEADER - 10
-    return np.frombuffer(b"\x93NUMPY\x01\x00" + size.to_bytes(2, "little") + f"{text:{size - 1}}\n".encode(), np.uint8)
+    return np.frombuffer(npy_header(dtype, shape), np.uint8)
 
 
 def sample_sizes(rows: Columns, count: int, fields: Sequence[Field], group: int) -> np.ndarray:
@@ -38,7 +35,9 @@ def sample_sizes(rows: Columns, count: int, fields: Sequence[Field], group: int)
     _, fixed_bytes = fixed_layout([field for field in fields if field.is_fixed], group)
     sizes = np.full(count, ceil_div(fixed_bytes, group))
     for field in fields:
-        if not field.is_fixed:
+        if field.is_decimal:
+            sizes += member_size(1)  # Any number's digits fit one block.
+        elif not field.is_fixed:
             lengths = rows[field.name].lengths
             content = NPY_HEADER + lengths * field.row_bytes if field.is_array else lengths
             sizes += member_size(content) if group == 1 else content + 4 + 2 * TAR_BLOCK // group
@@ -53,7 +52,11 @@ class TarEncoder:
         self._tiled_rows = 0
 
     def encode(self, rows: Columns, first_row: int, count: int) -> tuple[np.ndarray, np.ndarray]:
-        """The bytes, valid until the next call, and each sample's offset in them. Give whole groups, or one short."""
+        """The bytes, valid until the next call, and each sample's offset in them. Give whole groups, or one short.
+
+        A column of `rows` is a matrix, a Ragged of tokens or of bytes, or a list of arrays.
+        """
+        rows = rows | {field.name: np.asarray(rows[field.name]) for field in self._fields if field.is_fixed}
         sample_rows = min(self._group, count)
         keys = _digits(np.arange(first_row, first_row + count, sample_rows), 10, KEY_DIGITS)
         if all(field.is_fixed for field in self._fields):
@@ -61,12 +64,8 @@ class TarEncoder:
         return self._encode_varied(rows, keys, sample_rows)
 
     def _header(self, field: Field, size: int) -> np.ndarray:
-        member = tarfile.TarInfo(f"{row_key(self._split, 0)}.{member_suffix(field, self._group)}")
-        member.size = size
-        header = bytearray(member.tobuf(tarfile.USTAR_FORMAT))
-        header[329:345] = bytes(16)  # Device numbers, which some versions of Python spell out.
-        header[_CHECKSUM] = b"%06o" % (sum(header) - sum(header[148:156]) + 8 * ord(" "))
-        return np.frombuffer(header, np.uint8)
+        name = f"{row_key(self._split, 0)}.{member_suffix(field, self._group)}"
+        return np.frombuffer(tar_header(name, size), np.uint8)
 
     def _patch(self, headers: np.ndarray, template: np.ndarray, keys: np.ndarray, more: np.ndarray | int = 0) -> None:
         """Put keys into copies of `template`. `more` is what other patches added to the sum of their bytes."""
@@ -106,8 +105,11 @@ class TarEncoder:
         samples = join_rows(*parts)
         return samples.values, samples.offsets
 
-    def _content(self, column: np.ndarray | Ragged, field: Field, sample_rows: int) -> Ragged:
+    def _content(self, column: np.ndarray | Ragged | list[np.ndarray], field: Field, sample_rows: int) -> Ragged:
         """For each sample, the bytes of a field's member."""
+        if isinstance(column, list) or field.is_decimal:
+            assert not isinstance(column, Ragged)
+            return Ragged.from_bytes([member_content(field, value) for value in column])
         if not field.is_array:
             assert isinstance(column, Ragged)
             if self._group == 1:

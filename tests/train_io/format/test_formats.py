@@ -27,7 +27,7 @@ def ids(dtype="uint32", shape=(4,)):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 3}, "format version 3, newer than the 2 .* Upgrade"),
+        ({"format_version": 4}, "format version 4, newer than the 3 .* Upgrade"),
         ({"shard": {"url": "../x.tar"}}, "outside the dataset"),
         ({"shard": {"url": "/etc/x.tar"}}, "outside the dataset"),
         ({"shard": {"url": "s3://other/x.tar"}}, "outside the dataset"),
@@ -35,7 +35,9 @@ def ids(dtype="uint32", shape=(4,)):
         ({"shard": {"rows": 4}}, "do not add up"),
         ({"fields": []}, "at least one field"),
         ({"fields": [ids(), ids()]}, "only once"),
-        ({"fields": [ids(shape=[None])]}, "cannot have the shape"),
+        ({"fields": [ids(shape=[None])]}, "must hold unsigned integers of shape"),
+        ({"fields": [ids(shape=[1] * 9)], "sequence": None}, "cannot have the shape"),
+        ({"fields": [ids(shape=[None])], "sequence": None, "group": 3}, "cannot be in groups"),
         ({"fields": [ids("float32")]}, "must hold unsigned integers"),
         ({"fields": [ids(shape=[1 << 40])], "sequence": None}, "cannot hold 3 rows"),
         ({"fields": [ids("uint16")]}, "does not hold the samples that the manifest"),
