@@ -9,11 +9,13 @@ import numpy as np
 
 from train_io.arithmetic import ceil_div
 from train_io.format.manifest import DroppedExample, Histogram, SourceCounts
+from wdsprep.errors import WdsprepError
 from wdsprep.recipe.allow import AllowWord
 
 MAX_LISTED_BAD_ROWS = 1000
 EXAMPLES_A_REASON = 4
 MAX_REASONS = 100  # Of a map function, which can give each row one of its own. Further ones are counted as "map".
+MAX_CLASSES = 10**6  # Under `classes: auto`.
 OWN_REASONS: dict[str, str | None] = {}  # Each with its advice. `own_reason` adds them.
 BARS = 24
 _SIGNIFICANT_BITS = 11  # Whole numbers stay exact up to 2,048, and others are within 0.05%.
@@ -61,10 +63,11 @@ class Tally(SourceCounts):
     findings: dict[Finding, int] = {}
     totals: dict[str, int] = {}  # Of what findings are counted among, such as "rows" or "tokens".
     empty_rows: int = 0  # Those of the blank rows that have no value in any column, so that nothing is lost with them.
-    has_side_files: bool = False  # It has a map function, or its rows name image files.
+    has_side_files: bool = False  # It has a map function, or its rows name files.
     sum_of_row_hashes: int = 0  # Where it may have. No division into tasks and batches changes a sum.
     blanks: dict[str, int] = {}  # By column path: the rows that its blanks dropped.
     filled: dict[str, int] = {}  # By a path that may be blank: the rows that have a value.
+    classes: dict[str, set[str]] = {}  # By the name of a field with `classes: auto`: those that were found.
     examples: list[DroppedExample] = []
 
     def add(self, more: "Tally") -> None:
@@ -76,9 +79,19 @@ class Tally(SourceCounts):
             add_to(getattr(self, name), getattr(more, name))
         for path, amount in more.filled.items():  # Zeros are kept, as they are what matters.
             self.filled[path] = self.filled.get(path, 0) + amount
+        self._add_classes(more.classes)
         self._limit_reasons()
         self.list_bad_rows(more.bad_rows)
         self.add_examples(more.examples)
+
+    def _add_classes(self, found: Mapping[str, set[str]]) -> None:
+        for field, names in found.items():
+            self.classes.setdefault(field, set()).update(names)
+            if len(self.classes[field]) > MAX_CLASSES:
+                raise WdsprepError(
+                    f"keep.{field} has over {MAX_CLASSES:,} classes, such as {min(names)[:60]!r}. "
+                    "Check its template, or keep it as a text."
+                )
 
     def take(self) -> "Tally":
         """Its counts, which it then starts anew."""

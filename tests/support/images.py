@@ -94,7 +94,7 @@ def broken_images():
         (png[:60] + bytes([png[60] ^ 1]) + png[61:], "is cut short or damaged"),
         (webp[:-4], "is a WebP that is cut short"),
         (png_with_garbage_pixels(10_000, 9000), "has 10,000 x 9,000 pixels, over the limit"),
-        (b"<html>Not found</html>", "is no JPEG, PNG or WebP, as it starts with b'<html>"),
+        (b"<html>Not found</html>", "is no image that Pillow decodes, as it starts with b'<html>"),
     ]
 
 

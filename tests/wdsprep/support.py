@@ -24,12 +24,14 @@ WORDS = ["naïve", "東京", "under,", "and.", "thousand\n", "it's", "12", "Seve
 
 
 def shrink(set_attribute):
-    """Make a few hundred rows take many units, spills, merge levels and buckets."""
+    """Make a few hundred rows take many units, spills, merge levels and buckets, and tiny files go by reference."""
+    from wdsprep.blobs import blob
     from wdsprep.execution import exchange
     from wdsprep.sources import limits
     from wdsprep.stages import units
     from wdsprep.storage import spill
 
+    set_attribute(blob, "HELD_BYTES", 64)
     set_attribute(spill, "GRID_BITS", 2)
     set_attribute(limits, "READ_BYTES", 4000)
     set_attribute(units, "MIN_UNIT_BYTES", 4000)

@@ -10,9 +10,10 @@ from train_io.format.manifest import Manifest, read_manifest
 from train_io.store.files import Store
 from wdsprep.console import counted, drops_text, shape_text, size_text
 from wdsprep.counts import add_to
+from wdsprep.recipe.values import MAX_LENGTH
 from wdsprep.storage.examples import with_examples
 
-_BAD_ROWS_SHOWN = 5
+_BAD_ROWS_SHOWN, _CLASSES_SHOWN = 5, 8
 
 
 def info(url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> dict[str, Any]:
@@ -41,7 +42,7 @@ def facts_of(manifest: Manifest) -> dict[str, Any]:
 
 
 def summary(facts: Mapping[str, Any]) -> str:
-    lines = [(name, _split_text(split, facts["foreign"])) for name, split in facts["splits"].items()]
+    lines = [(name, _split_text(split, has_tokens=bool(facts["sequence"]))) for name, split in facts["splits"].items()]
     if facts["fields"]:
         fields = (f"{name} {field['dtype']}{_shape(field)}" for name, field in facts["fields"].items())
         lines.append(("fields", ", ".join(fields) + (f"; {facts['group']} rows a key" if facts["group"] > 1 else "")))
@@ -51,7 +52,12 @@ def summary(facts: Mapping[str, Any]) -> str:
         truncated = "" if "image_size" in model else f"; {model['truncated_texts']:,} texts truncated"
         lines.append(("embedding", f"{name} from {model['model']}{truncated}"))
     for name, kept in facts["kept_sequences"].items():
-        lines.append(("sequence", f"{name} of up to {kept['length']:,} tokens"))
+        length = "any length" if kept["length"] == MAX_LENGTH else f"up to {kept['length']:,} tokens"
+        lines.append(("sequence", f"{name} of {length}"))
+    for name, counts in facts["summaries"].items():
+        if classes := list(counts.get("classes", ())):
+            shown = ", ".join(classes[:_CLASSES_SHOWN]) + (" ..." if len(classes) > _CLASSES_SHOWN else "")
+            lines.append(("classes", f"{len(classes):,} in {name}: {shown}"))
     if facts["sources"]:
         read, kept_tokens = (sum(counts[key] for counts in facts["sources"].values()) for key in ("read", "tokens"))
         documents, tokens = facts["truncated"]["documents"], facts["truncated"]["tokens"]
@@ -64,7 +70,9 @@ def summary(facts: Mapping[str, Any]) -> str:
             for name, rows in facts["truncated"].get("sequences", {}).items()
             if rows
         ]
-        lines += [("read", counted(read, "row")), ("truncated", "; ".join(cuts) or "nothing")]
+        lines.append(("read", counted(read, "row")))
+        if facts["sequence"] or facts["kept_sequences"]:
+            lines.append(("truncated", "; ".join(cuts) or "nothing"))
         lines.append(("dropped", ", ".join(drops) or "nothing"))
         if len(facts["sources"]) > 1 or any(counts["repeats"] for counts in facts["sources"].values()):
             lines += [("source", _source_text(name, counts, kept_tokens)) for name, counts in facts["sources"].items()]
@@ -80,9 +88,10 @@ _TOKEN_DROPS = {"tail": "the stream's tail", "limit": "a document that the limit
 
 
 def _source_text(name: str, counts: Mapping[str, Any], all_tokens: int) -> str:
-    share = counts["tokens"] / max(1, all_tokens)
-    documents = counted(counts["documents"], "document")
     repeats = f", with {counted(counts['repeats'], 'repeat')}" if counts["repeats"] else ""
+    if not all_tokens:
+        return f"{name}: {counted(counts['documents'], 'row')}{repeats}"
+    share, documents = counts["tokens"] / all_tokens, counted(counts["documents"], "document")
     return f"{name}: {share:.1%} of the tokens, {counts['tokens']:,} in {documents}{repeats}"
 
 
@@ -90,8 +99,8 @@ def _shape(field: Mapping[str, Any]) -> str:
     return f"[{shape_text(field['shape'])}]" if field["shape"] else ""
 
 
-def _split_text(split: Mapping[str, int], foreign: bool) -> str:
-    parts = [counted(split["samples"], "row")] + ([] if foreign else [f"{split['tokens']:,} tokens"])
+def _split_text(split: Mapping[str, int], has_tokens: bool) -> str:
+    parts = [counted(split["samples"], "row")] + ([f"{split['tokens']:,} tokens"] if has_tokens else [])
     if split["padding"]:
         parts.append(f"{split['padding'] / (split['padding'] + split['tokens']):.1%} padding")
     return f"{', '.join(parts)}, {size_text(split['bytes'])} in {counted(split['shards'], 'shard')}"

@@ -14,15 +14,16 @@ import yaml
 from train_io.format.manifest import Manifest, read_manifest
 from train_io.store.files import Store
 from train_io.store.filesystems import is_local
+from wdsprep.blobs.blob import BadBlobError
 from wdsprep.commands.show import show
 from wdsprep.errors import RecipeError, WdsprepError
-from wdsprep.images.found import BadImageError
 from wdsprep.images.pixels import thumbnail
 from wdsprep.storage.examples import with_examples
 
 SAMPLES_A_SPLIT = 4
 MAX_BARS = 32
 MAX_CLASSES = 40
+IMAGES_A_SAMPLE = 8
 
 
 @dataclass(frozen=True)
@@ -53,6 +54,7 @@ def report(
         drops=sum((Counter(source.dropped) for source in manifest.sources.values()), Counter[str]()).most_common(),
         samples=samples,
         most_classes=MAX_CLASSES,
+        most_images=IMAGES_A_SAMPLE,
         least_score=manifest.recipe.get("filter", {}).get("similarity", {}).get("min"),
         recipe=yaml.safe_dump(manifest.recipe, sort_keys=False, allow_unicode=True),
     )
@@ -98,7 +100,7 @@ def _thumbnail_url(image: bytes) -> str:
     """Always encoded anew, so that the page holds nothing but a small JPEG. Empty for a damaged image."""
     try:
         return f"data:image/jpeg;base64,{base64.b64encode(thumbnail(image)).decode()}"
-    except BadImageError:
+    except BadBlobError:
         return ""
 
 

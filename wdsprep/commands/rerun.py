@@ -22,7 +22,7 @@ from wdsprep.storage.replacement import finish_replacement
 def work_name(fingerprint: str, recipe: Recipe, inputs: Mapping[str, Inputs]) -> str:
     """What unfinished work is filed under. Side files are known by their paths, so where those start counts too."""
     maps = [source.map and source.map.fn for source in recipe.sources.values()]
-    files = [file for found in inputs.values() for file in found.files] if recipe.image_templates else []
+    files = [file for found in inputs.values() for file in found.files] if recipe.blob_templates else []
     folders = sorted({redact(file.url).partition("?")[0].rpartition("/")[0] for file in files})
     # A map's module and the files that it opens may be found from the working folder.
     return json_checksum([fingerprint, maps, folders, os.getcwd() if recipe.has_maps else None])
@@ -48,8 +48,9 @@ def finished_dataset(job: Job, engine: Engine, inputs: Mapping[str, Inputs], ove
         return None
     if name := _changed_source(job, engine, inputs, manifest):
         raise WdsprepError(
-            f"{job.output} holds a finished dataset, and sources.{name} now gives other rows, as after a change to an "
-            "image, a map function or what that reads. Add --overwrite to replace it, or choose another output."
+            f"{job.output} holds a finished dataset, and sources.{name} now gives other rows, as after a change to a "
+            "file that they name, a map function or what that reads. Add --overwrite to replace it, or choose another "
+            "output."
         )
     note(f"Nothing to do: {job.output} already holds this dataset, complete.")
     return manifest

@@ -7,7 +7,7 @@ import numpy as np
 
 from wdsprep.embedding.files import EmbeddingModel, ModelFiles, locate, refusal
 from wdsprep.errors import RecipeError
-from wdsprep.images.found import require_few_pixels
+from wdsprep.images.opening import require_few_pixels
 from wdsprep.images.pixels import decode
 from wdsprep.recipe.schema import Embed
 
@@ -33,7 +33,7 @@ class Preprocessing:
         return self.side * self.side * 3
 
     def pixels_of(self, data: bytes) -> np.ndarray:
-        """Rows, columns and colours, as uint8. Raises BadImageError."""
+        """Rows, columns and colours, as uint8. Raises BadBlobError."""
         image = decode(data)
         width, height = self._size_for(*image.size)
         require_few_pixels(width, height, " once it is scaled for the model")

@@ -11,9 +11,9 @@ from train_io.errors import printable
 from train_io.format.manifest import DroppedExample
 from train_io.ragged import Ragged
 from wdsprep.arrays import emptied, join_rows
+from wdsprep.blobs.blob import BadBlobError, RowBlobs
 from wdsprep.counts import Finding, Tally
 from wdsprep.errors import WdsprepError
-from wdsprep.images.found import NO_IMAGE, BadImageError, FoundImage
 from wdsprep.images.pixels import thumbnail
 from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.records import TokenColumns
@@ -22,6 +22,7 @@ from wdsprep.tokenizing.backend import Backend
 from wdsprep.tokenizing.seams import UnbrokenTextError
 
 TEXT_BYTES = 300
+CAPTION = "keep.txt"  # In a row without a text, it stands for that.
 if TYPE_CHECKING:  # Chats need Jinja, which is slow to import.
     from wdsprep.tokenizing.chats.batches import EncodedChats
 
@@ -29,7 +30,7 @@ if TYPE_CHECKING:  # Chats need Jinja, which is slow to import.
 def dropped_example(reason: str, origin: str, text: np.ndarray, image: bytes | None) -> DroppedExample:
     example = DroppedExample(reason, origin, text[:TEXT_BYTES].tobytes().decode(errors="ignore"))
     if image:
-        with contextlib.suppress(BadImageError):
+        with contextlib.suppress(BadBlobError):
             example.thumbnail = thumbnail(image)
     return example
 
@@ -52,7 +53,7 @@ class Candidates:
         # These four are by the key of their template or field. "text" is the document itself.
         self.rendered: dict[str, Ragged] = {}
         self.tokenized: dict[str, Ragged] = {}  # Those that `tokenize` was asked for.
-        self.found_images: dict[str, list[FoundImage]] = {}
+        self.found_blobs: dict[str, list[RowBlobs]] = {}
         self.stored_chats: dict[str, list[StoredChat]] = {}
         self.chats: EncodedChats | None = None  # Where the document is one.
         self.tokens: TokenColumns | None = None  # As they are stored, once they are made.
@@ -77,14 +78,10 @@ class Candidates:
         return [self, *(self.kept_sequences[key] for key in sorted(self.kept_sequences))]
 
     @property
-    def own_images(self) -> list[FoundImage] | None:
-        """Those of the recipe's first template of an image, if it has one."""
-        return next(iter(self.found_images.values()), None)
-
-    def image_digests(self, recipe: Recipe) -> list[list[bytes]]:
-        """For each template of an image, however many fields use it, and in an order that theirs does not change."""
-        keys = {template: key for key, template in recipe.image_templates.items()}
-        return [[image.digest for image in self.found_images[keys[template]]] for template in sorted(keys)]
+    def own_texts(self) -> Ragged:
+        """What an example shows of each document: its text, or else its caption, or nothing."""
+        texts = self.rendered.get("text", self.rendered.get(CAPTION))
+        return Ragged.from_bytes([b""] * self.count) if texts is None else texts
 
     def compose_text(self, recipe: Recipe, length: int) -> None:
         """Make the document's "text" from its prompt and target, or from its chat, which gets its `length` ids too."""
@@ -120,9 +117,9 @@ class Candidates:
         """As in "file:line"."""
         return printable(self._locate(row))
 
-    def images(self, key: str) -> list[FoundImage]:
-        """Each document's image for a template. A dropped one has none."""
-        return [image if kept else NO_IMAGE for image, kept in zip(self.found_images[key], self.kept, strict=True)]
+    def blobs(self, key: str) -> list[RowBlobs]:
+        """Each document's blobs for a template. A dropped one has none."""
+        return [blobs if kept else [] for blobs, kept in zip(self.found_blobs[key], self.kept, strict=True)]
 
     def texts(self, key: str) -> Ragged:
         """Each document's text for a template. That of a dropped one is empty, so it costs no more work."""

@@ -12,7 +12,8 @@ import xxhash
 
 from train_io.ragged import Ragged
 from wdsprep.arrays import from_arrow, join_rows, replaced, take, to_binary, to_texts
-from wdsprep.fields.candidates import Candidates
+from wdsprep.blobs.blob import Blob, RowBlobs
+from wdsprep.fields.candidates import CAPTION, Candidates
 from wdsprep.matching.minhash import signatures_of
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import Documents
@@ -21,30 +22,75 @@ from wdsprep.tokenizing.backend import Backend
 
 _WORD = re.compile(r"\S{1,200}")
 _FIRST_CHARACTER_ID = 1 << 31  # Above every vocabulary.
+_NOTHING = bytes(16)
 
 
 class Digests(NamedTuple):
-    # Two integers for the text with any pair, kept sequences and images. Labels change only the second.
+    # Two integers for the text with any pair, kept sequences and blobs. Labels change only the second.
     whole: np.ndarray
     for_holdout: np.ndarray | None = None  # Where that is not the first of them.
 
 
 def digests_of(candidates: Candidates, recipe: Recipe, prompts: Ragged | None, labels: np.ndarray | None) -> Digests:
-    main, *kept = map(_hashed_sequence, candidates.sequences)
+    kept = list(map(_hashed_sequence, candidates.sequences[1:]))
+    main = _hashed_sequence(candidates) if "text" in candidates.rendered else _in_place_of_text(candidates, kept)
     pair = [_hashed(candidates.rendered["pair"])] if "pair" in candidates.rendered else []
-    others = [*pair, *kept, *candidates.image_digests(recipe)]
-    joined = [xxhash.xxh3_128_digest(b"".join(parts)) for parts in zip(main, *others, strict=True)] if others else main
-    whole = as_integers(joined).copy()
+    blobs = _blob_digests(candidates, recipe)
+    others = [*pair, *kept, *blobs]
+    whole = as_integers(_joined([main, *others])).copy()
     if labels is not None:
         whole[:, 1] ^= labels
     if not recipe.holdout or (not others and prompts is None):
         return Digests(whole)
-    if (images := candidates.own_images) is not None:
-        return Digests(whole, as_integers([image.digest for image in images])[:, 0])
-    by_text = as_integers(main)[:, 0]
-    if prompts is None:
-        return Digests(whole, by_text)
-    return Digests(whole, np.where(prompts.lengths > 0, as_integers(_hashed(prompts))[:, 0], by_text))
+    known_by = as_integers(main)[:, 0]
+    if prompts is not None:
+        known_by = np.where(prompts.lengths > 0, as_integers(_hashed(prompts))[:, 0], known_by)
+    if blobs:
+        known_by = np.where(_have_blobs(candidates), as_integers(_own_blobs(candidates, recipe, blobs))[:, 0], known_by)
+    return Digests(whole, known_by)
+
+
+def _in_place_of_text(candidates: Candidates, kept_sequences: list[list[bytes]]) -> list[bytes]:
+    """A row's blobs say what it is, as its other values may be ids. One without any is known by all that it holds."""
+    if CAPTION in candidates.rendered:
+        return _hashed(candidates.rendered[CAPTION])
+    keys = sorted(key for key in candidates.rendered if key.startswith("keep.") and ":" not in key)
+    values = [_hashed(candidates.rendered[key]) for key in keys] + kept_sequences
+    everything = _joined(values) if values else [_NOTHING] * candidates.count
+    return [_NOTHING if has_blobs else own for has_blobs, own in zip(_have_blobs(candidates), everything, strict=True)]
+
+
+def _have_blobs(candidates: Candidates) -> np.ndarray:
+    columns = candidates.found_blobs.values()
+    return np.array([any(column[row] for column in columns) for row in range(candidates.count)], bool)
+
+
+def _own_blobs(candidates: Candidates, recipe: Recipe, blob_digests: list[list[bytes]]) -> list[bytes]:
+    """The digest of each row's first image, whatever goes with it; or, without one, of all its blobs."""
+    images = first_images(candidates, recipe)
+    return [image.digest if image else together for image, together in zip(images, _joined(blob_digests), strict=True)]
+
+
+def first_images(candidates: Candidates, recipe: Recipe) -> list[Blob | None]:
+    columns = [candidates.found_blobs[key] for key in recipe.image_keys]
+    return [next((column[row][0] for column in columns if column[row]), None) for row in range(candidates.count)]
+
+
+def _blob_digests(candidates: Candidates, recipe: Recipe) -> list[list[bytes]]:
+    """For each template of blobs, however many fields use it, and in an order that theirs does not change."""
+    keys = {template: key for key, template in recipe.blob_templates.items()}
+    return [list(map(_digest_of, candidates.found_blobs[keys[template]])) for template in sorted(keys)]
+
+
+def _digest_of(blobs: RowBlobs) -> bytes:
+    return blobs[0].digest if len(blobs) == 1 else xxhash.xxh3_128_digest(b"".join(blob.digest for blob in blobs))
+
+
+def _joined(columns: list[list[bytes]]) -> list[bytes]:
+    """A digest of each row's digests. That of a single one is itself."""
+    if len(columns) == 1:
+        return columns[0]
+    return [xxhash.xxh3_128_digest(b"".join(parts)) for parts in zip(*columns, strict=True)]
 
 
 def _hashed_sequence(sequence: Candidates) -> list[bytes]:
@@ -52,7 +98,7 @@ def _hashed_sequence(sequence: Candidates) -> list[bytes]:
     if not sequence.chats or "strftime_now" not in str(sequence.backend.tokenizer.chat_template):
         return _hashed(sequence.rendered["text"])
     chats = zip(sequence.stored_chats["text"], sequence.kept, strict=True)
-    return [_hashed_messages(*chat) if is_kept else bytes(16) for chat, is_kept in chats]
+    return [_hashed_messages(*chat) if is_kept else _NOTHING for chat, is_kept in chats]
 
 
 def _hashed_messages(chat: Any, tools: Any) -> bytes:
@@ -64,7 +110,7 @@ def sum_of_hashes(documents: Documents) -> int:
     """Of all that each document holds."""
     columns: list[Iterable[bytes]] = [_hashed(from_arrow(texts)) for _, texts in sorted(documents.texts.items())]
     columns += [(ascii(chat).encode() for chat in chats) for _, chats in sorted(documents.chats.items())]
-    columns += [(image.digest for image in images) for _, images in sorted(documents.images.items())]
+    columns += [map(_digest_of, column) for _, column in sorted(documents.blobs.items())]
     return sum(xxhash.xxh3_64_intdigest(b"".join(row)) for row in zip(*columns, strict=True)) % 2**64
 
 
@@ -80,15 +126,15 @@ def _hashed(texts: Ragged) -> list[bytes]:
 def near_signatures(
     candidates: Candidates, recipe: Recipe, values: Ragged, has_fixed_words: bool, labels: np.ndarray | None
 ) -> np.ndarray:
-    """Of the documents' `values`. Rows with different images or labels are never alike."""
+    """Of the documents' `values`. Rows with different blobs or labels are never alike."""
     ids = candidates.encode(values) if has_fixed_words else _ids_made_already(candidates)
     unknown_id = candidates.backend.tokenizer.unknown_id
     if unknown_id is not None and (has_unknown := ids.sums(ids.values == unknown_id) > 0).any():
         spelled = map(speller(candidates.backend), to_texts(take(values, has_unknown)))
         ids = replaced(ids, has_unknown, Ragged.concat(list(map(Ragged.single, spelled))))
     salts = np.zeros(len(ids), np.uint64) if labels is None else labels.copy()
-    if images := candidates.image_digests(recipe):
-        salts ^= np.array([xxhash.xxh3_64_intdigest(b"".join(row)) for row in zip(*images, strict=True)], np.uint64)
+    if blobs := _blob_digests(candidates, recipe):
+        salts ^= np.array([xxhash.xxh3_64_intdigest(b"".join(row)) for row in zip(*blobs, strict=True)], np.uint64)
     return signatures_of(ids, salts)
 
 

@@ -7,12 +7,12 @@ import numpy as np
 from train_io.format.manifest import DroppedExample, Field
 from train_io.ragged import Ragged
 from wdsprep.arrays import take, to_texts, truncate
+from wdsprep.blobs.column import fetch_column
 from wdsprep.counts import own_reason
 from wdsprep.errors import RecipeError
 from wdsprep.fields.candidates import TEXT_BYTES, Candidates, bad_row_error, dropped_example
 from wdsprep.fields.embedding import EmbeddingField, ImageEmbeddingField
 from wdsprep.fields.kind import FieldKind
-from wdsprep.images.column import ImageColumn
 from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.schema import Recipe
 from wdsprep.records import Columns, take_rows
@@ -45,7 +45,8 @@ class EmbeddedFilter(FieldKind):
         if not self.similarity:
             return {_ORIGIN: origins}
         embedded = [field.key for field in self.compared if field.settings.text is not None]
-        return {_ORIGIN: origins, _TEXT: truncate(candidates.texts([*embedded, "text"][0]), TEXT_BYTES)}
+        texts = candidates.texts(embedded[0]) if embedded else candidates.own_texts
+        return {_ORIGIN: origins, _TEXT: truncate(texts, TEXT_BYTES)}
 
     def to_members(self, columns: Columns) -> Columns:
         return {}
@@ -83,7 +84,7 @@ class EmbeddedFilter(FieldKind):
         """Of a row that scored too low."""
         one = take_rows(columns, slice(row, row + 1))
         keys = [field.image_key for field in self.compared if isinstance(field, ImageEmbeddingField)]
-        image = next(ImageColumn.from_columns(one, keys[0]).fetch(self._recipe)) if keys else None
+        image = next(fetch_column(one[keys[0]], self._recipe))[0] if keys else None
         example = dropped_example(SIMILARITY, _text_at(one[_ORIGIN], 0), one[_TEXT].row(0), image)
         example.score = round(float(self.scores(one)[0]), 4)
         return example

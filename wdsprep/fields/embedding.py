@@ -10,12 +10,12 @@ import numpy as np
 from train_io.format.manifest import Field
 from train_io.ragged import Ragged, offsets_of
 from wdsprep.arrays import emptied, join_rows, to_texts, truncate
+from wdsprep.blobs.blob import BadBlobError
+from wdsprep.blobs.column import blob_column, fetch_column
 from wdsprep.embedding.image_models import ImageModel, describe_image_model
 from wdsprep.embedding.text_models import TextModel, describe_text_model
 from wdsprep.fields.candidates import Candidates
 from wdsprep.fields.kind import FieldKind
-from wdsprep.images.column import ImageColumn
-from wdsprep.images.found import BadImageError
 from wdsprep.recipe.schema import Embed, Recipe
 from wdsprep.records import Columns
 from wdsprep.tokenizing.backend import Reference
@@ -122,17 +122,17 @@ class ImageEmbeddingField(EmbeddingField):
     def to_columns(self, candidates: Candidates) -> Columns:
         if self.image_key != self.key:
             return {}
-        return ImageColumn.of(candidates.images(self.key), candidates.source_number).to_columns(self.key)
+        return {self.key: blob_column(candidates.blobs(self.key), candidates.source_number)}
 
     def model_inputs(self, columns: Columns) -> ModelInputs:
         """Each row's pixels, and none where its image turns out to be damaged."""
         preprocessing, count = self.model.preprocessing, len(columns["source"])
         pixels = np.empty((count, preprocessing.side, preprocessing.side, 3), np.uint8)
         sizes, faults, decoded = np.zeros(count, np.int64), {}, 0
-        for row, data in enumerate(ImageColumn.from_columns(columns, self.image_key).fetch(self._recipe)):
+        for row, (data,) in enumerate(fetch_column(columns[self.image_key], self._recipe)):
             try:
                 pixels[decoded] = preprocessing.pixels_of(data)
-            except BadImageError as fault:
+            except BadBlobError as fault:
                 faults[row] = f"the image {self.settings.image} {fault}"
             else:
                 sizes[row], decoded = preprocessing.image_bytes, decoded + 1

@@ -1,7 +1,8 @@
 """What every kind of field answers."""
 
+import contextlib
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, ClassVar
 
 import numpy as np
@@ -11,9 +12,22 @@ from wdsprep.fields.candidates import Candidates
 from wdsprep.fields.tokens import TokenField
 from wdsprep.recipe.schema import KeptSection
 from wdsprep.records import Columns
+from wdsprep.sources import Documents
 
-LABEL_NAMES = ("label", "labels", "class", "target")
+LABEL_NAMES = ("label", "labels", "class", "cls", "target")
 _SHOWN_CHARS = 2000
+Shape = tuple[int | None, ...]  # With None for an axis along which rows differ.
+
+
+def common_shape(shapes: Collection[Shape]) -> Shape:
+    """That of all their rows together.
+
+    >>> common_shape([(80, 7), (80, 9)]), common_shape([(80,), (80, 2)])
+    ((80, None), (None, None))
+    """
+    if len(set(map(len, shapes))) > 1:
+        return (None,) * max(map(len, shapes))
+    return tuple(sizes[0] if len(set(sizes)) == 1 else None for sizes in zip(*shapes, strict=True))
 
 
 class FieldKind(ABC):
@@ -43,6 +57,10 @@ class FieldKind(ABC):
         """For a label: a uint64 for each row's value. Rows with different labels are not copies of each other."""
         return None
 
+    def shapes(self, columns: Columns) -> dict[str, Shape]:
+        """For stored fields whose shape only all rows together show: that of these, by name. They may be outlines."""
+        return {}
+
     def count(self, columns: Columns) -> Mapping[float, int]:
         """For `summary`: how often some values occur in rows that are kept. Raggeds may lack values."""
         return {}
@@ -55,10 +73,10 @@ class FieldKind(ABC):
     def describe(value: Any) -> str:
         """One row's stored value, as `show` prints it."""
         if isinstance(value, bytes):
-            try:
-                return value.decode()[:_SHOWN_CHARS]
-            except UnicodeDecodeError:
-                return f"{len(value):,} bytes"
+            with contextlib.suppress(UnicodeDecodeError):
+                if b"\0" not in value:  # Sound and other binary data can be valid UTF-8 too.
+                    return value.decode()[:_SHOWN_CHARS]
+            return f"{len(value):,} bytes"
         if isinstance(value, np.ndarray) and value.ndim:
             return f"{value.dtype}{list(value.shape)} {np.array2string(value, threshold=6, precision=3)}"
         return str(value)
@@ -79,5 +97,9 @@ class KeptField(FieldKind):
         """`describe`, for a kind that needs its `entry` of keep, as the manifest records it."""
         return cls.describe(value)
 
-    def learn_from(self, first_texts: Iterable[str]) -> None:
+    def first_values(self, documents: Documents) -> list[Any]:
+        """What `learn_from` needs of a batch."""
+        return documents.texts[self.key].to_pylist()
+
+    def learn_from(self, first_values: list[Any]) -> None:
         """Under `learns_from_rows`, the plan calls it with its template's first values, before any other method."""

@@ -16,27 +16,24 @@ import pydantic
 import xxhash
 
 from train_io.arithmetic import mix_bits
-from train_io.format.manifest import Field, Summary
+from train_io.format.manifest import Field, NumberType, Summary
 from train_io.ragged import Ragged
 from wdsprep.arrays import to_strings, to_texts
 from wdsprep.counts import Finding, coarse_counts, histogram_of, own_reason
 from wdsprep.errors import RecipeError
 from wdsprep.fields.candidates import Candidates
-from wdsprep.fields.classes import Classes, SourceNames, meaning_of
+from wdsprep.fields.classes import NO_CLASS, Classes, FoundClasses, SourceNames, hash_of, meaning_of
 from wdsprep.fields.kind import LABEL_NAMES, KeptField
 from wdsprep.fields.tokens import TokenField
 from wdsprep.recipe.schema import KeptSection
 from wdsprep.records import Columns
 from wdsprep.sources.rows import excerpt
 
-NumberType = Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "float16", "float32", "float64"]
 _TRUTH_VALUES = {"false": 0, "true": 1}
 _WHOLE = re.compile(r"[+-]?\d+(\.0*)?")  # pandas writes 7.0 for 7 in a column with a missing value.
 _EXACT_IN_FLOAT32 = 1 << 24  # Every whole number up to this is.
 _MOST_VALUES_LISTED = 100  # Whole numbers with no more values than this are counted as classes are.
-
-
-_NO_CLASS = -1  # As `datasets` marks a row without a label.
+_WHOLE_BY_DEFAULT = ("labels", "cls")
 UNLABELLED = own_reason(
     "unlabelled", "Their class is -1, which stands for none. Leave out the split that has no labels."
 )
@@ -48,6 +45,15 @@ class _BadNumberError(Exception):
 
 def _class_name(value: Any) -> Any:
     return json.dumps(value) if isinstance(value, bool) else value  # As a template renders it.
+
+
+_ClassName = Annotated[str, pydantic.BeforeValidator(_class_name)]
+
+
+def _auto_or_list(value: Any) -> Any:
+    if isinstance(value, str) and value != "auto":
+        raise ValueError("it must be auto, or a list of names")
+    return value
 
 
 def _float32_would_round(text: str, exact: Decimal) -> bool:
@@ -67,11 +73,11 @@ class NumberField(KeptField):
 
         number: str
         dtype: NumberType | None = None
-        classes: list[Annotated[str, pydantic.BeforeValidator(_class_name)]] | None = None
+        classes: Annotated[list[_ClassName] | Literal["auto"], pydantic.BeforeValidator(_auto_or_list)] | None = None
 
         @pydantic.model_validator(mode="after")
         def _check(self) -> Self:
-            if self.classes is None:
+            if not isinstance(self.classes, list):
                 return self
             if not self.classes or len({name.strip() for name in self.classes}) < len(self.classes):
                 raise ValueError("classes is empty, or has one name twice; list each class once")
@@ -87,25 +93,41 @@ class NumberField(KeptField):
         self.learn_classes([])
 
     def learn_classes(self, by_source: Sequence[SourceNames]) -> None:
-        self._classes = Classes(self.key, self.settings.classes, by_source)
-        self._class_numbers = self._classes.numbers
-        self._dtype = np.dtype(
-            self.settings.dtype or ("int64" if self._class_numbers or self.name == "labels" else "float32")
+        self.finds_classes = self.settings.classes == "auto"
+        self._classes = (
+            FoundClasses(by_source) if self.finds_classes else Classes(self.key, self.settings.classes, by_source)
         )
-        if not _can_number(self._dtype.name, len(self._class_numbers)):
-            raise RecipeError(
-                f"{self.key}: {self._dtype} cannot number {len(self._class_numbers):,} classes. Remove dtype."
-            )
+        is_whole = self._classes or self.name in _WHOLE_BY_DEFAULT
+        self._dtype = np.dtype(self.settings.dtype or ("int64" if is_whole else "float32"))
+        self._require_room_for_classes()
         # Other numbers, such as ids and times, would make every row unique.
-        self.label_form = sorted(self._class_numbers) if self._class_numbers or self.name in LABEL_NAMES else None
-        self._class_hashes = np.array(
-            [xxhash.xxh3_64_intdigest(name.encode()) for name in self._class_numbers], np.uint64
-        )
+        if self._classes or self.name in LABEL_NAMES:
+            self.label_form = "auto" if self.finds_classes else sorted(self.class_names)
 
-    def learn_from(self, first_texts: Iterable[str]) -> None:
+    @property
+    def class_names(self) -> list[str]:
+        return self._classes.numbering.names
+
+    def add_classes(self, names: Iterable[str]) -> None:
+        """Under `classes: auto`. All must have been added before any row gets its number."""
+        if isinstance(self._classes, FoundClasses):
+            self._classes.add(names)
+            self._require_room_for_classes()
+
+    def add_listed_values(self, values: Iterable[str]) -> None:
+        """The same for its template's values, in a source whose files name no classes."""
+        self.add_classes({meaning_of(value.strip()) for value in values} - {"", NO_CLASS})
+
+    def _require_room_for_classes(self) -> None:
+        if not _can_number(self._dtype.name, len(self.class_names)):
+            raise RecipeError(
+                f"{self.key}: {self._dtype} cannot number {len(self.class_names):,} classes. Remove dtype."
+            )
+
+    def learn_from(self, first_values: list[str]) -> None:
         """Whether rows hold lists, and of which length. The commonest wins, since the first row may be a bad one."""
         shapes: Counter[tuple[int, ...]] = Counter()
-        for text in first_texts:
+        for text in first_values:
             with contextlib.suppress(_BadNumberError):
                 items = self._items(text)
                 shapes[() if items is None else (len(items),)] += 1
@@ -117,24 +139,30 @@ class NumberField(KeptField):
     def to_columns(self, candidates: Candidates) -> Columns:
         numbers = self._all_at_once(candidates.rendered[self.key])
         numbers = self._one_by_one(candidates) if numbers is None else numbers
-        if self.name in ("label", "labels") and not self._shape and self._dtype.kind == "i":
+        if self.name in ("label", *_WHOLE_BY_DEFAULT) and not self._shape and numbers.dtype.kind == "i":
             problem = (
                 f"have -1 in {self.key}, which usually stands for no class. List the classes: "
                 "such rows are then dropped, unless -1 is among them."
             )
-            candidates.tally.count_finding(Finding("minus_one", problem), np.sum(numbers[candidates.kept] == _NO_CLASS))
+            candidates.tally.count_finding(
+                Finding("minus_one", problem), np.sum(numbers[candidates.kept] == int(NO_CLASS))
+            )
         return {self.key: numbers}
+
+    def to_members(self, columns: Columns) -> Columns:
+        column = columns[self.key]
+        return {self.name: self._classes.numbering.numbers_of(column).astype(self._dtype) if self._classes else column}
 
     def _one_by_one(self, candidates: Candidates) -> np.ndarray:
         texts = candidates.rendered[self.key]
-        numbers = np.zeros((candidates.count, *self._shape), self._dtype)
+        numbers = np.zeros((candidates.count, *self._shape), np.uint64 if self._classes else self._dtype)
         value_of = functools.cache(functools.partial(self._value, candidates=candidates))  # Classes come again.
         is_unlabelled = np.zeros(candidates.count, bool)
         for row, text in enumerate(to_texts(texts)):
             try:
                 numbers[row] = value_of(text)
             except _BadNumberError as fault:
-                is_unlabelled[row] = bool(self._class_numbers) and meaning_of(text.strip()) == str(_NO_CLASS)
+                is_unlabelled[row] = bool(self._classes) and meaning_of(text.strip()) == NO_CLASS
                 if not is_unlabelled[row]:
                     candidates.reject(row, f"{self.key} is {excerpt(text)}, which {fault}")
         candidates.drop(is_unlabelled, UNLABELLED)
@@ -145,11 +173,7 @@ class NumberField(KeptField):
         if self.label_form is None:
             return None
         values = columns[self.key].reshape(len(columns[self.key]), math.prod(self._shape))
-        items = (
-            self._class_hashes[values.astype(np.int64)]
-            if self._class_numbers
-            else values.astype(np.float64).view(np.uint64)
-        )
+        items = values if self._classes else values.astype(np.float64).view(np.uint64)
         hashes = np.full(len(items), xxhash.xxh3_64_intdigest(self.name.encode()), np.uint64)
         for column in items.T:
             hashes = mix_bits(hashes + column)
@@ -157,7 +181,7 @@ class NumberField(KeptField):
 
     def _all_at_once(self, texts: Ragged) -> np.ndarray | None:
         """None unless every row is plainly one number that fits."""
-        if self._shape or self._class_numbers or not len(texts):
+        if self._shape or self._classes or not len(texts):
             return None
         try:
             parsed = np.from_dlpack(to_strings(texts).cast(pa.float64()))
@@ -176,12 +200,12 @@ class NumberField(KeptField):
         if (() if items is None else (len(items),)) != self._shape:
             expected = f"lists of {self._shape[0]:,}" if self._shape else "single values"
             raise _BadNumberError(f"is unlike the first rows, since they hold {expected}")
-        convert = functools.partial(self._class_number, candidates=candidates) if self._class_numbers else self._number
+        convert = functools.partial(self._class_hash, candidates=candidates) if self._classes else self._number
         return convert(text.strip()) if items is None else [convert(item.strip()) for item in items]
 
     def _items(self, text: str) -> list[str] | None:
         """None for a single value."""
-        if not text.lstrip().startswith("[") or text.strip() in self._class_numbers:
+        if not text.lstrip().startswith("[") or text.strip() in self._classes:
             return None
         try:
             items = json.loads(text, parse_float=str, parse_int=str, parse_constant=str)
@@ -210,28 +234,30 @@ class NumberField(KeptField):
             raise _BadNumberError(f"has a fraction that {self._dtype} cannot hold. Add dtype: float32 to the field")
         return int(exact)
 
-    def _class_number(self, value: str, candidates: Candidates) -> int:
-        number = self._classes.number_of(value, candidates.source_number)
-        if number is None:
+    def _class_hash(self, value: str, candidates: Candidates) -> int:
+        name = self._classes.class_of(value, candidates.source_number)
+        if name is None:
             fix = self._classes.fix_for(
                 value, candidates.source_number, with_guess=candidates.source.on_error == "fail"
             )
             raise _BadNumberError(f"is not among its classes. {fix}")
-        return number
+        if self.finds_classes:
+            candidates.tally.classes.setdefault(self.name, set()).add(name)
+        return hash_of(name)
 
     @classmethod
     def describe_under(cls, entry: Any, value: Any) -> str:
-        if "classes" not in entry:
+        if not isinstance(entry.get("classes"), list):
             return cls.describe(value)
         return ", ".join(f"{entry['classes'][number]} ({number})" for number in np.ravel(value).tolist())
 
     def count(self, columns: Columns) -> Mapping[float, int]:
         values = columns[self.key].reshape(-1)
-        return Counter(values.tolist()) if self._class_numbers else coarse_counts(values)
+        return Counter(values.tolist()) if self._classes else coarse_counts(values)
 
     def summary(self, counts: Mapping[float, int]) -> Summary:
-        if self._class_numbers:
-            return Summary(classes={name: counts.get(number, 0) for name, number in self._class_numbers.items()})
+        if self._classes:
+            return Summary(classes={name: counts.get(hash_of(name), 0) for name in self.class_names})
         is_exact = self._dtype.kind != "f" and all(abs(value) <= 1000 for value in counts)
         if is_exact and len(counts) <= _MOST_VALUES_LISTED:
             return Summary(values={int(value): counts[value] for value in sorted(counts)})

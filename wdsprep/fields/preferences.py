@@ -42,9 +42,10 @@ def _with_history(chat: StoredChat, turns: int) -> StoredChat:
     return (unlearnt(messages[:turns]) + messages[turns:], tools) if turns else chat
 
 
-def drop_spoilt_pairs(main: Candidates, truncation_side: str) -> None:
+def drop_spoilt_pairs(main: Candidates, truncation_side: str, has_main_sequence: bool) -> None:
     """After all sequences have their tokens. `labels` are no side of a pair, however like their source they are."""
-    sides = [main, *(kept for key, kept in main.kept_sequences.items() if key != "keep.labels")]
+    sides = [main] if has_main_sequence else []
+    sides += [kept for key, kept in main.kept_sequences.items() if key != "keep.labels"]
     for first, second in combinations(sides, 2):
         cut_rows = np.flatnonzero((first.truncated_tokens + second.truncated_tokens > 0) & main.kept).tolist()
         is_spoilt = np.zeros(main.count, bool)

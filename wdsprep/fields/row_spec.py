@@ -1,16 +1,21 @@
 """What a row of this recipe is: its mode, its tokens and its other fields."""
 
+from collections.abc import Collection, Mapping
+
+from msgspec.structs import replace
+
 from train_io.format.checksums import json_checksum
-from train_io.format.layout import member_suffix, row_key
+from train_io.format.layout import member_suffix, row_key, with_stock_name
 from train_io.format.manifest import Field, Sequence, kept_member
 from wdsprep.console import warn
 from wdsprep.errors import RecipeError
 from wdsprep.fields import kept_kind
 from wdsprep.fields.embedded_filter import EmbeddedFilter
 from wdsprep.fields.embedding import EmbeddingField, ImageEmbeddingField, TextEmbeddingField
-from wdsprep.fields.kind import FieldKind
+from wdsprep.fields.kind import FieldKind, Shape
+from wdsprep.fields.number import NumberField
 from wdsprep.fields.pairs import PairedTokenField
-from wdsprep.fields.tokens import SlottedTokenField, TokenField, narrowest_dtype
+from wdsprep.fields.tokens import NoTokenField, SlottedTokenField, TokenField, narrowest_dtype
 from wdsprep.modes import mode_class
 from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.schema import Recipe
@@ -28,14 +33,16 @@ class RowSpec:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.tokenizer = recipe, _tokenizer(recipe)
-        self.tokenizer_json = self.tokenizer.json if self.tokenizer else None
+        self.tokenizer_json = (self.tokenizer.json or self.tokenizer.decoder_json) if self.tokenizer else None
         self.takes_chat_shortcuts = False  # A write turns them on, as it can start again if one is found wrong.
         self.earlier: list[EarlierDataset] = []  # Those of `dedup.against`, which the plan finds.
-        self.mode = mode_class(recipe.sequence)(_sequence(recipe, self.tokenizer))
+        self.mode = mode_class(recipe.sequence_settings)(_sequence(recipe, self.tokenizer))
         self.mode.passes = max(source.passes for source in recipe.sources.values())
+        self.sequence = self.mode.sequence if recipe.sequence else None  # The main one.
         self.tokens = _token_field(recipe)(recipe, self.mode, self.tokenizer)
         self._check_special_tokens()
         self.kept = [kept_kind(entry.model_dump())(name, entry, self.tokens) for name, entry in recipe.keep.items()]
+        self.numbers = [field for field in self.kept if isinstance(field, NumberField)]
         self.embeddings = [_embedding_field(recipe, name) for name in recipe.embed]
         has_embedded_filter = recipe.filter.similarity or any(
             embed.image is not None for embed in recipe.embed.values()
@@ -50,11 +57,19 @@ class RowSpec:
         self.kept_sequences = {field.name: field.sequence for field in self.kept if field.sequence}
         self._check_names()
 
-    def stored_fields(self, highest_id: int = 0) -> list[Field]:
+    def stored_fields(self, highest_id: int = 0, shapes: Mapping[str, Shape] | None = None) -> list[Field]:
+        """`highest_id` and `shapes` are what only all rows together show."""
         stored = self.tokens.stored_fields(highest_id)
         if len(self.recipe.sources) > 1:
             stored.append(Field("source", narrowest_dtype(len(self.recipe.sources) - 1)))
-        return stored + [each for field in self.fields for each in field.stored_fields()]
+        stored += [each for field in self.fields for each in field.stored_fields()]
+        stored = [replace(field, shape=(shapes or {}).get(field.name, field.shape)) for field in stored]
+        return list(map(with_stock_name, stored)) if self.recipe.output.group == 1 else stored
+
+    def add_classes(self, found: Mapping[str, Collection[str]]) -> None:
+        """The names that rows have shown under `classes: auto`, by their fields' names."""
+        for field in self.numbers:
+            field.add_classes(found.get(field.name, ()))
 
     @property
     def labels_checksum(self) -> str:
@@ -68,13 +83,17 @@ class RowSpec:
 
     def varied_members(self, records: Records) -> Columns:
         """Those of the fields whose size varies. `records` may be outlines, as only the lengths are used."""
-        varied = [field for field in self.fields if not all(stored.is_fixed for stored in field.stored_fields())]
+        varied = [field for field in self.fields if not all(stored.has_one_shape for stored in field.stored_fields())]
         return {name: values for field in varied for name, values in field.member_outlines(records.fields).items()}
 
     def value_counts(self, records: Records) -> dict[str, dict[float, int]]:
         """For the fields' summaries, by their names. `records` may be outlines."""
         counts = {field.name: dict(field.count(records.fields)) for field in self.fields}
         return {name: counted for name, counted in counts.items() if counted}
+
+    def shapes(self, records: Records) -> dict[str, Shape]:
+        """For `stored_fields`. `records` may be outlines."""
+        return {name: shape for field in self.fields for name, shape in field.shapes(records.fields).items()}
 
     def _check_names(self) -> None:
         """A sequence brings other fields with it, whose names follow from its own."""
@@ -109,6 +128,8 @@ class RowSpec:
 
 
 def _token_field(recipe: Recipe) -> type[TokenField]:
+    if recipe.sequence is None:
+        return NoTokenField
     if recipe.sequence.prompt_length:
         return SlottedTokenField
     return PairedTokenField if recipe.has_pairs else TokenField
@@ -131,7 +152,7 @@ def _tokenizer(recipe: Recipe) -> ResolvedTokenizer | None:
 
 
 def _sequence(recipe: Recipe, tokenizer: ResolvedTokenizer | None) -> Sequence:
-    settings = recipe.sequence
+    settings = recipe.sequence_settings
     layout = settings.mode, settings.length, settings.targets, settings.prompt_length
     if tokenizer is None:
         return Sequence(*layout)

@@ -56,7 +56,7 @@ class SequenceField(KeptField):
 
     def __init__(self, name: str, settings: Settings, tokens: TokenField) -> None:
         super().__init__(name, settings, tokens)
-        if tokens.recipe.sequence.prompt_length and not isinstance(settings.tokens, str):
+        if tokens.recipe.sequence_settings.prompt_length and not isinstance(settings.tokens, str):
             raise RecipeError(
                 f"{self.key} has no slots for its prompt, so it would be cut otherwise than the main one. "
                 "Remove sequence.prompt_length."

@@ -8,14 +8,14 @@ import pyarrow.compute as pc
 
 from train_io.ragged import Ragged
 from wdsprep.arrays import from_arrow, to_strings
+from wdsprep.blobs.column import fetch_blobs
 from wdsprep.counts import EXAMPLES_A_REASON, Tally
 from wdsprep.fields.candidates import Candidates, dropped_example
-from wdsprep.fields.digests import Digests, digests_of, near_signatures, sum_of_hashes
+from wdsprep.fields.digests import Digests, digests_of, first_images, near_signatures, sum_of_hashes
 from wdsprep.fields.own_text import OWN_PROMPTS, OWN_WORDS, OwnText
 from wdsprep.fields.preferences import drop_spoilt_pairs, without_shared_answers
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.fields.text_checks import TextChecks
-from wdsprep.images.column import fetch_images
 from wdsprep.recipe.values import TRAIN
 from wdsprep.records import Columns, KeyedRecords, TokenColumns
 from wdsprep.sources import Documents
@@ -55,11 +55,12 @@ class Shaper:
         fields: Columns = {}
         for field in self.spec.fields:
             fields |= field.to_columns(candidates)
-        self._check_texts(candidates, "texts")
+        if self.spec.sequence:
+            self._check_texts(candidates, "texts")
         for key, sequence in candidates.kept_sequences.items():
             self._check_texts(sequence, f"texts of {key}")
         tokens = candidates.tokens = self.spec.tokens.from_candidates(candidates)
-        drop_spoilt_pairs(candidates, self.spec.tokens.truncation_side)
+        drop_spoilt_pairs(candidates, self.spec.tokens.truncation_side, self.spec.sequence is not None)
         self._note_examples(candidates)
         labels = self._label_hashes(fields)
         signatures = self._signatures(documents, candidates, labels) if self.recipe.near else None
@@ -80,7 +81,7 @@ class Shaper:
             totals={"rows": documents.count},
             empty_rows=documents.empty_rows,
             has_side_files=bool(self.source.map) or documents.names_files,
-            sum_of_row_hashes=sum_of_hashes(documents) if self.source.map or documents.images else 0,
+            sum_of_row_hashes=sum_of_hashes(documents) if self.source.map or documents.blobs else 0,
             blanks=documents.blanks,
             filled=documents.filled,
         )
@@ -97,7 +98,7 @@ class Shaper:
         candidates = Candidates(documents.count, self.source, self.backend, self.tally, documents.locate)
         candidates.source_number, candidates.takes_chat_shortcuts = self._source_number, self.spec.takes_chat_shortcuts
         candidates.rendered = {key: from_arrow(texts) for key, texts in documents.texts.items()}
-        candidates.found_images, candidates.stored_chats = documents.images, without_shared_answers(documents.chats)
+        candidates.found_blobs, candidates.stored_chats = dict(documents.blobs), without_shared_answers(documents.chats)
         return candidates
 
     def records(
@@ -135,13 +136,13 @@ class Shaper:
 
     def _note_examples(self, candidates: Candidates) -> None:
         """The first rows that this shaper drops for each reason, however they were divided into batches."""
-        own_images = candidates.own_images
         first_drops = [(row, reason) for reason, rows in candidates.drops for row in rows[:EXAMPLES_A_REASON].tolist()]
         for row, reason in sorted(first_drops):
             if self._examples_noted[reason] < EXAMPLES_A_REASON:
                 self._examples_noted[reason] += 1
-                image = next(fetch_images([own_images[row]], self.source)) if own_images else None
-                text = candidates.rendered["text"].row(row)
+                blob = first_images(candidates, self.recipe)[row]
+                image = next(fetch_blobs([blob], self.source)) if blob else None
+                text = candidates.own_texts.row(row)
                 self.tally.add_examples([dropped_example(reason, candidates.origin(row), text, image)])
 
 

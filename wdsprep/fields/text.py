@@ -1,14 +1,18 @@
 """A kept text."""
 
+import json
+
 import numpy as np
 import xxhash
 
 from train_io.format.manifest import Field
-from wdsprep.arrays import to_binary
+from train_io.ragged import Ragged
+from wdsprep.arrays import to_binary, to_texts
 from wdsprep.fields.candidates import Candidates
 from wdsprep.fields.kind import LABEL_NAMES, KeptField
 from wdsprep.recipe.schema import KeptText
 from wdsprep.records import Columns
+from wdsprep.sources.rows import excerpt
 
 
 class TextField(KeptField):
@@ -18,7 +22,18 @@ class TextField(KeptField):
         return [Field(self.name, "text")]
 
     def to_columns(self, candidates: Candidates) -> Columns:
-        return {self.key: candidates.texts(self.key)}
+        texts = candidates.texts(self.key)
+        return {self.key: self._as_json(candidates, texts) if self.name == "json" else texts}
+
+    def _as_json(self, candidates: Candidates, texts: Ragged) -> Ragged:
+        """Other readers parse a member of that name, and fail on any that is no JSON."""
+        documents = [text if text.strip() else "{}" for text in to_texts(texts)]
+        for row, document in enumerate(documents):
+            try:
+                json.loads(document)
+            except (ValueError, RecursionError):
+                candidates.reject(row, f"{self.key} is {excerpt(document)}, which is no JSON. Give it another name")
+        return Ragged.from_texts(documents)
 
     @property
     def label_form(self) -> str | None:

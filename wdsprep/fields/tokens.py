@@ -55,7 +55,7 @@ class TokenField:
 
     def _eos(self, by_default: bool) -> list[int]:
         """Where a tokenizer names none, the token that it ends texts with counts as one, such as BERT's [SEP]."""
-        tokenizer, setting = self.tokenizer, self.recipe.sequence.eos
+        tokenizer, setting = self.tokenizer, self.recipe.sequence_settings.eos
         if tokenizer is None or not (by_default if setting is None else setting):
             return []
         if tokenizer.eos_id is None and not tokenizer.suffix:
@@ -112,7 +112,7 @@ class TokenField:
             is_doubled = has_id_at(ids, start, self.bos_id) & has_id_at(ids, start + 1, self.bos_id)
             ids, loss = (truncate(each, each.lengths - is_doubled, "left") for each in (ids, loss))
         # It gets an eos where nothing else stops its last answer, or where the recipe asks for one outright.
-        is_wanted = chats.needs_eos | bool(self.recipe.sequence.eos)
+        is_wanted = chats.needs_eos | bool(self.recipe.sequence_settings.eos)
         if is_wanted.any() and (eos := self._eos(by_default=True)):
             gets_none = ~is_wanted | has_id_at(ids, ids.lengths - 1, eos[0])
             ids = join_rows(ids, emptied(Ragged.from_matrix(np.full((len(ids), 1), eos, ids.values.dtype)), gets_none))
@@ -156,7 +156,7 @@ class TokenField:
         self._drop_overflows(candidates, overflows)
 
     def _drop_overflows(self, candidates: Candidates, overflows: np.ndarray) -> None:
-        if self.recipe.sequence.overflow == "drop":
+        if self.recipe.sequence_settings.overflow == "drop":
             candidates.drop(overflows, "overflow")
 
     def count_lost_tokens(self, tally: Tally, ids: Ragged, truncated: int = 0) -> None:
@@ -181,13 +181,23 @@ class TokenField:
             candidates.drop(ids.sums(ids.values >= size) > 0, "vocab_size")
 
 
+class NoTokenField(TokenField):
+    """For a recipe without a sequence. Its records have no ids, and its rows no field for them."""
+
+    def per_token_fields(self, highest_id: int) -> list[Field]:
+        return []
+
+    def from_candidates(self, candidates: Candidates) -> TokenColumns:
+        return TokenColumns(Ragged.from_matrix(np.zeros((candidates.count, 0), self.column_dtype)))
+
+
 class SlottedTokenField(TokenField):
     """With `prompt_length`: the prompt and the target are tokenized and truncated apart."""
 
     def __post_init__(self) -> None:
         super().__post_init__()
         self.has_loss_mask = False  # The slots say what is learnt.
-        prompt_slots = self.recipe.sequence.prompt_length or 0
+        prompt_slots = self.recipe.sequence_settings.prompt_length or 0
         self._prompt_room = prompt_slots - len(self.prefix) - len(self.own_suffix)
         self._target_room = self.mode.length - prompt_slots - len(self.target_eos)
 

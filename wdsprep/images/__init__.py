@@ -1,1 +1,1 @@
-"""Images: checking them, decoding them, and fetching them again from where they were found."""
+"""Images: opening, checking, converting and decoding them."""

@@ -1,15 +1,20 @@
-"""Decoding images. Each function raises BadImageError for one that cannot be decoded."""
+"""Decoding images. Each function raises BadBlobError for one that cannot be decoded."""
 
 import io
 from typing import TYPE_CHECKING
 
-from wdsprep.images.found import explaining_damage, open_image
+import numpy as np
+
+from wdsprep.blobs.blob import BadBlobError
+from wdsprep.images.opening import explaining_damage, open_image
 
 if TYPE_CHECKING:
     from PIL import Image
 
 JPEG_QUALITY = 95
 _THUMBNAIL_SIDE, _THUMBNAIL_QUALITY = 128, 80
+_PNG_MODES = ("1", "L", "LA", "P", "RGB", "RGBA")
+_PNG_COMPRESSION = 3  # The default takes three times as long, and saves a tenth.
 _ORIENTATION_TAG = 274
 _TURNS = {
     2: "FLIP_LEFT_RIGHT",
@@ -50,13 +55,43 @@ def shrunk(data: bytes, max_side: int, quality: int = JPEG_QUALITY) -> bytes:
     return encoded.getvalue()
 
 
-def _upright(image: "Image.Image") -> "Image.Image":
-    """Turned as its EXIF says, and with 8 bits a channel."""
+def as_png(data: bytes) -> bytes:
+    """Upright, and with the pixels that Pillow decodes. Colours that a PNG cannot hold, such as CMYK, become RGB."""
+    original, encoded = open_image(data), io.BytesIO()
+    with explaining_damage():
+        if getattr(original, "is_animated", False) and original.format != "PSD":  # Its frames are layers.
+            raise BadBlobError(f"is a {original.format} of several frames, and no still image. Keep it as bytes")
+        image = _in_png_mode(_turned(original))
+        colour_profile = original.info.get("icc_profile") if image.mode == original.mode else None
+        image.save(encoded, "PNG", compress_level=_PNG_COMPRESSION, icc_profile=colour_profile)
+    return encoded.getvalue()
+
+
+def _in_png_mode(image: "Image.Image") -> "Image.Image":
+    from PIL import Image
+
+    if image.mode in _PNG_MODES:
+        return image
+    if not image.mode.startswith(("I", "F")):
+        return image.convert("RGBA" if image.has_transparency_data else "RGB")
+    levels = np.asarray(image)
+    if image.mode == "F" or levels.min() < 0 or levels.max() > np.iinfo(np.uint16).max:
+        raise BadBlobError("has pixels that are floats, negative or over 16 bits, which no PNG holds. Keep it as bytes")
+    return Image.fromarray(levels.astype(np.uint16))
+
+
+def _turned(image: "Image.Image") -> "Image.Image":
+    """As its EXIF says."""
     from PIL import Image
 
     image.load()
-    if turn := _TURNS.get(_orientation(image)):
-        image = image.transpose(Image.Transpose[turn])
+    turn = _TURNS.get(_orientation(image))
+    return image.transpose(Image.Transpose[turn]) if turn else image
+
+
+def _upright(image: "Image.Image") -> "Image.Image":
+    """Turned, and with 8 bits a channel."""
+    image = _turned(image)
     if image.mode.startswith("I"):  # Converting 16-bit grey would clip nearly all of it to white.
         return image.point(lambda level: level / 256).convert("L")
     return image

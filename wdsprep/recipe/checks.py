@@ -5,39 +5,47 @@ from typing import TYPE_CHECKING
 from wdsprep.recipe.values import TRAIN
 
 if TYPE_CHECKING:
-    from wdsprep.recipe.schema import Recipe
+    from wdsprep.recipe.schema import Recipe, SequenceSection
+
+_A_TOKENIZER = "tokenizer: openai-community/gpt2"
+_A_SEQUENCE = "sequence: {mode: pack, length: 2048}"
 
 
 def check_sections_agree(recipe: "Recipe") -> None:
     """Raise a ValueError, which names the fix, for the first rule that is broken."""
     _check_fields(recipe)
-    _check_sequence(recipe)
+    if recipe.sequence:
+        _check_sequence(recipe, recipe.sequence)
+    else:
+        _check_no_sequence(recipe)
+        _check_optional_texts(recipe)
     _check_splits(recipe)
     _check_decontaminate(recipe)
 
 
 def _check_fields(recipe: "Recipe") -> None:
-    if recipe.sequence.mode in ("pack", "fit") and (recipe.embed or recipe.keep or recipe.has_pairs):
-        keys = "pair needs" if recipe.has_pairs else "embed and keep need"
-        raise ValueError(f"{keys} one document a row; use sequence.mode: pad or ragged")
     if both := recipe.embed.keys() & recipe.keep.keys():
         raise ValueError(f"{both.pop()} is a name in both embed and keep; rename one")
     if "labels" in recipe.embed or ("labels" in recipe.keep and not recipe.keep["labels"].may_be_labels):
-        raise ValueError("labels: the loader has a field of that name, which only a number or tokens can replace")
-    if recipe.output.group > 1 and any(entry.holds_image for entry in recipe.keep.values()):
-        raise ValueError("a member of a tar holds one image, so remove output.group")
+        raise ValueError(
+            "labels: the loader has a field of that name, which only a number, an array or tokens can replace"
+        )
+    if recipe.output.group > 1 and (single := [name for name, each in recipe.keep.items() if not each.may_be_grouped]):
+        raise ValueError(f"keep.{single[0]} needs a member of its own for each row, so remove output.group")
     if recipe.filter.similarity and len(recipe.embed.keys() & set(recipe.filter.similarity.of)) < 2:
         names = ", ".join(recipe.embed) or "none"
         raise ValueError(f"filter.similarity.of must name two entries of embed, which has {names}")
 
 
-def _check_sequence(recipe: "Recipe") -> None:
-    sequence = recipe.sequence
+def _check_sequence(recipe: "Recipe", sequence: "SequenceSection") -> None:
+    if sequence.mode in ("pack", "fit") and (recipe.embed or recipe.keep or recipe.has_pairs):
+        keys = "pair needs" if recipe.has_pairs else "embed and keep need"
+        raise ValueError(f"{keys} one document a row; use sequence.mode: pad or ragged")
     for name, source in recipe.sources.items():
         if source.tokens and sequence.mode != "pack":
             raise ValueError(f"sources.{name}: token files are one stream, so they need sequence.mode: pack")
         if not source.tokens and recipe.tokenizer is None:
-            raise ValueError(f"sources.{name} holds text, so add a tokenizer, as in tokenizer: openai-community/gpt2")
+            raise ValueError(f"sources.{name} holds text, so add a tokenizer, as in {_A_TOKENIZER}")
         if source.messages and sequence.mode == "pack":
             raise ValueError(f"sources.{name}: mode: pack would split chats between rows; use mode: fit")
         if source.messages and (bare := [key for key, embed in recipe.embed.items() if embed.template is None]):
@@ -48,6 +56,41 @@ def _check_sequence(recipe: "Recipe") -> None:
         raise ValueError("sequence.eos needs a tokenizer, which names the token")
     if recipe.output.group > 1 and sequence.mode == "ragged":
         raise ValueError("output.group needs rows of one length; remove it, or use sequence.mode: pad")
+
+
+def _check_no_sequence(recipe: "Recipe") -> None:
+    """Nothing may be left that only a main sequence would use."""
+    needing = [
+        f"sources.{name}.{key}"
+        for name, source in recipe.sources.items()
+        for key in ("tokens", "pair", "prompt", "messages")
+        if getattr(source, key) is not None
+    ]
+    needing += ["dedup.near"] if recipe.near else []
+    needing += ["the tokenizer"] if recipe.tokenizer and not recipe.has_kept_tokens else []
+    if needing:
+        raise ValueError(f"sequence is missing, and {needing[0]} needs it. Write it as in {_A_SEQUENCE}")
+    if not recipe.keep and not recipe.embed:
+        raise ValueError(f"a row would hold nothing. For tokens, add {_A_TOKENIZER} and {_A_SEQUENCE}; or add keep")
+    if not recipe.tokenizer and (recipe.has_kept_tokens or recipe.filter.vocab_size):
+        raise ValueError(f"kept tokens and filter.vocab_size need a tokenizer, as in {_A_TOKENIZER}")
+    if recipe.output.group > 1 and recipe.has_kept_tokens:
+        raise ValueError("output.group needs rows of one length, and without a sequence, kept ones are not padded")
+
+
+def _check_optional_texts(recipe: "Recipe") -> None:
+    """Without a sequence, a source has a text only if it names one. It is not stored, so something must use it."""
+    users = [f"embed.{name}" for name, embed in recipe.embed.items() if embed.template is None]
+    users += ["filter.min_chars"] if recipe.filter.min_chars else []
+    users += ["decontaminate"] if recipe.decontaminate else []
+    for name, source in recipe.sources.items():
+        if source.text is None and (needing := users + ["max_chars"] * bool(source.max_chars)):
+            raise ValueError(f'{needing[0]} needs a text, so give sources.{name} one, as in text: "{{caption}}"')
+        if source.text is not None and not (users or recipe.needs_digests):
+            raise ValueError(
+                f"sources.{name}.text would not be stored. For its tokens, add {_A_TOKENIZER} and {_A_SEQUENCE}; "
+                "for the text itself, move it to keep, under the name txt"
+            )
 
 
 def _check_splits(recipe: "Recipe") -> None:

@@ -20,7 +20,8 @@ def public_recipe(recipe: Recipe) -> dict[str, Any]:
         if isinstance(value, list):
             return [public(item, (*path, at)) for at, item in enumerate(value)]
         if isinstance(value, str) and is_template(path):
-            return _public_template(value) if path[-1] == "image" else value
+            names_files = ".".join(map(str, path[:2])) in recipe.blob_templates
+            return _public_template(value) if names_files else value
         return public_path(value) if isinstance(value, str) and "classes" not in path else value
 
     return public(recipe.model_dump(mode="json", exclude={"output": {"url"}}, exclude_none=True), ())
@@ -33,6 +34,6 @@ def public_path(name: str) -> str:
 
 
 def _public_template(template: str) -> str:
-    """An image's may start with a folder."""
+    """A blob's may start with a folder."""
     start, brace, rest = template.partition("{")
     return public_path(start) + brace + rest

@@ -10,6 +10,7 @@ from train_io.store.client import Client
 from wdsprep.recipe import checks
 from wdsprep.recipe.allow import AllowWord
 from wdsprep.recipe.values import (
+    MAX_LENGTH,
     TRAIN,
     VALIDATION,
     Count,
@@ -60,7 +61,7 @@ class Source(Section):
     revision: str | None = None
     split: Strings | None = None
 
-    format: Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "text"] | None = None
+    format: Literal["jsonl", "json", "csv", "tsv", "parquet", "arrow", "text", "file"] | None = None
     encoding: Encoding | None = None
     delimiter: str | None = None
     columns: Strings | None = None  # For a table without a header.
@@ -83,16 +84,32 @@ class Source(Section):
     repeat: Annotated[float, Field(gt=0, le=MAX_REPEAT), BeforeValidator(as_number)] = 1.0
 
     _patience: float | None = None  # The run's, and no key: it does not change the data.
-    _image_templates: tuple[str, ...] = ()  # Its recipe's. They decide which members of a tar are read as bytes.
-    _allow: tuple[str, ...] = ()  # Its recipe's.
+    # What its readers need to know of its recipe.
+    _blob_templates: tuple[str, ...] = ()  # They decide which members of a tar are read as bytes.
+    _copied_templates: tuple[str, ...] = ()  # Those of them that take even a text member's bytes, and no path in it.
+    _has_sequence: bool = True
+    _allow: tuple[str, ...] = ()
 
     @property
     def allow(self) -> tuple[str, ...]:
         return self._allow
 
     @property
-    def image_templates(self) -> tuple[str, ...]:
-        return self._image_templates
+    def blob_templates(self) -> tuple[str, ...]:
+        return self._blob_templates
+
+    @property
+    def copied_templates(self) -> tuple[str, ...]:
+        return self._copied_templates
+
+    @property
+    def reads_blobs(self) -> bool:
+        """Whether its rows can be large. A map function gets every member of a tar."""
+        return bool(self._blob_templates or (self.shards and self.map))
+
+    @property
+    def has_sequence(self) -> bool:
+        return self._has_sequence
 
     @property
     def passes(self) -> int:
@@ -107,10 +124,10 @@ class Source(Section):
 
     @property
     def templates(self) -> dict[str, str]:
-        """The templates of the document itself, by recipe key."""
+        """The templates of the document itself, by recipe key. A row without a sequence need have no text."""
         if self.prompt is not None and self.target is not None:
             return {"prompt": self.prompt, "target": self.target}
-        if self.messages or self.tokens:
+        if self.messages or self.tokens or (self.text is None and not self._has_sequence):
             return {}
         pair = {} if self.pair is None else {"pair": self.pair}
         return {"text": "{text}" if self.text is None else self.text} | pair
@@ -145,6 +162,8 @@ class Source(Section):
         }.items():
             if getattr(self, needed) is None and (stray := self._given(*keys)):
                 raise ValueError(f"{stray[0]} belongs to a source with {needed}; remove it")
+        if self.format == "file" and not self.files:
+            raise ValueError("format: file makes a row of each of its files, so name them in files")
         for_text = ("format", "encoding", "delimiter", "columns", "quoted", "document", "map", "clean", "max_chars")
         if self.tokens and (stray := documents + self._given(*for_text)):
             raise ValueError(f"token files hold no text, so {stray[0]} cannot apply; remove it")
@@ -226,16 +245,23 @@ class KeptSection(Section):
     may_be_blank: ClassVar[bool] = True  # Otherwise a row without a value is dropped, as one without a text is.
     may_be_labels: ClassVar[bool] = False
     is_cleaned: ClassVar[bool] = True  # Whether the source's `clean` applies to its values.
-    holds_image: ClassVar[bool] = False
+    may_be_grouped: ClassVar[bool] = True  # Whether one member can hold the values of several rows.
+    holds_blobs: ClassVar[bool] = False
+    holds_images: ClassVar[bool] = False
+    copies_members: ClassVar[bool] = False  # Whether a tar's text member is itself the blob, and holds no path.
     holds_tokens: ClassVar[bool] = False
 
     @classmethod
     def kind(cls) -> str:
         return next(iter(cls.model_fields))
 
+    @property
+    def template(self) -> str:
+        return getattr(self, self.kind())
+
     def templates(self, key: str) -> dict[str, str]:
         """By their own keys, which start with the field's."""
-        return {key: getattr(self, self.kind())}
+        return {key: self.template}
 
     @property
     def message_columns(self) -> list[str]:
@@ -279,7 +305,7 @@ class Recipe(Section):
     decontaminate: Annotated[list[SplitName], BeforeValidator(as_list)] = []
     holdout: Annotated[float, Field(ge=0, lt=1)] = 0.0
     limit: dict[SplitName, Positive] = {}
-    sequence: SequenceSection
+    sequence: SequenceSection | None = None
     embed: dict[FieldName, Annotated[Embed, shorthand_for("model")]] = {}
     keep: dict[FieldName, Annotated[pydantic.SerializeAsAny[KeptSection], BeforeValidator(_kept)]] = {}
     shuffle: bool | list[SplitName] = True  # Or the splits to shuffle.
@@ -293,6 +319,11 @@ class Recipe(Section):
     @property
     def splits(self) -> list[str]:
         return list(dict.fromkeys(split for source in self.sources.values() for split in self.splits_of(source)))
+
+    @property
+    def sequence_settings(self) -> SequenceSection:
+        """Without a main sequence, a record is a row, and any kept sequences are stored at their own lengths."""
+        return self.sequence or SequenceSection(mode="ragged", length=MAX_LENGTH)
 
     @property
     def parses_specials(self) -> bool:
@@ -327,17 +358,25 @@ class Recipe(Section):
         return templates
 
     @property
-    def image_templates(self) -> dict[str, str]:
-        """Those of them that give images. The first is the row's own image."""
-        templates: dict[str, str] = {}
-        for name, entry in self.keep.items():
-            templates |= entry.templates(f"keep.{name}") if entry.holds_image else {}
+    def blob_templates(self) -> dict[str, str]:
+        """Those of them that give images, arrays or bytes."""
+        templates = {f"keep.{name}": entry.template for name, entry in self.keep.items() if entry.holds_blobs}
         return templates | {f"embed.{name}": each.image for name, each in self.embed.items() if each.image is not None}
+
+    @property
+    def image_keys(self) -> list[str]:
+        """The keys of those that give images. The first is the row's own."""
+        others = {f"keep.{name}" for name, entry in self.keep.items() if not entry.holds_images}
+        return [key for key in self.blob_templates if key not in others]
 
     @property
     def kept_chats(self) -> dict[str, list[str]]:
         """The columns of each, by its key."""
         return {f"keep.{name}": entry.message_columns for name, entry in self.keep.items() if entry.message_columns}
+
+    @property
+    def has_kept_tokens(self) -> bool:
+        return any(entry.holds_tokens for entry in self.keep.values())
 
     @property
     def has_maps(self) -> bool:
@@ -352,13 +391,10 @@ class Recipe(Section):
         return bool(self.kept_chats) or any(source.messages for source in self.sources.values())
 
     @model_validator(mode="after")
-    def _check(self) -> Self:
-        checks.check_sections_agree(self)
-        return self
-
-    @model_validator(mode="after")
-    def _inform_sources(self) -> Self:
+    def _inform_sources_and_check(self) -> Self:
         for source in self.sources.values():
-            source._image_templates = tuple(self.image_templates.values())
-            source._allow = tuple(self.allow)
+            source._blob_templates = tuple(self.blob_templates.values())
+            source._copied_templates = tuple(entry.template for entry in self.keep.values() if entry.copies_members)
+            source._has_sequence, source._allow = self.sequence is not None, tuple(self.allow)
+        checks.check_sections_agree(self)
         return self

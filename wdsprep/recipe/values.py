@@ -7,6 +7,7 @@ from typing import Annotated, Any, Literal
 from pydantic import AfterValidator, BeforeValidator, Field
 
 TRAIN, VALIDATION = "train", "validation"
+MAX_LENGTH = 1 << 24  # Of a sequence.
 RESERVED_FIELDS = {
     *("input_ids", "attention_mask", "loss_mask", "document_starts", "prompt_token_len", "target_token_len"),
     *("targets", "position_ids", "valid", "source"),
@@ -53,7 +54,7 @@ def shorthand_for(key: str) -> BeforeValidator:
 
 Count = Annotated[int, Field(ge=0, lt=1 << 62), BeforeValidator(as_number)]
 Positive = Annotated[int, Field(ge=1, lt=1 << 62), BeforeValidator(as_number)]
-Length = Annotated[Positive, Field(le=1 << 24)]
+Length = Annotated[Positive, Field(le=MAX_LENGTH)]
 Strings = Annotated[list[str], Field(min_length=1), BeforeValidator(as_list)]
 SplitName = Annotated[str, AfterValidator(_split_name)]
 FieldName = Annotated[str, AfterValidator(_field_name)]

@@ -85,8 +85,8 @@ def _look_up_each(rows: RowBatch, values: list[Any], path: str) -> list[Any]:
 
 
 def unwrapped(column: pa.Array) -> pa.Array:
-    """The column without its dictionary or extension wrapping."""
-    if isinstance(column, pa.ExtensionArray) and not isinstance(column.type, pa.UuidType):
+    """The column without its dictionary or extension wrapping, unless the values would lose their meaning."""
+    if isinstance(column, pa.ExtensionArray) and not isinstance(column.type, pa.UuidType | pa.FixedShapeTensorType):
         column = column.storage
     return column.dictionary_decode() if pa.types.is_dictionary(column.type) else column
 

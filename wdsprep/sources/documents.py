@@ -6,25 +6,23 @@ the size of a batch, whichever files they are from. The batches follow from the 
 
 import functools
 from bisect import bisect_right
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from itertools import accumulate, chain
 from typing import Any
 
-import numpy as np
 import pyarrow as pa
 
 from wdsprep.errors import WdsprepError
-from wdsprep.images.found import FoundImage
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import limits
 from wdsprep.sources.formats.parts import read_rows
-from wdsprep.sources.formats.tars import refuse_passed_on, unread_members
+from wdsprep.sources.render.blobs import BlobFinder
 from wdsprep.sources.render.columns import absent_paths, require_columns, true_names
-from wdsprep.sources.render.images import images_of
 from wdsprep.sources.render.mapping import apply_map, load_map
-from wdsprep.sources.render.rendering import render
+from wdsprep.sources.render.named_files import folder_of
+from wdsprep.sources.render.rendering import Rendering
 from wdsprep.sources.render.templates import (
     chat_columns,
     marked_paths,
@@ -34,7 +32,7 @@ from wdsprep.sources.render.templates import (
     used_paths,
 )
 from wdsprep.sources.rows import RowBatch
-from wdsprep.sources.types import Documents, InputFile, Part
+from wdsprep.sources.types import BlobColumns, Documents, InputFile, Part
 from wdsprep.storage.folder import Folder
 
 
@@ -68,8 +66,8 @@ class FatalRowError(WdsprepError):
 class Converter:
     """Takes rows through the map function and the templates, for any file with these `true_names`.
 
-    With images it is for one `file` alone, beside which their paths lie. With `any_text`, no row is dropped for a blank
-    value or for its image.
+    With blobs it is for `file` alone, beside which their paths lie. With `any_text`, no row is dropped for a blank
+    value or for a blob.
     """
 
     def __init__(
@@ -84,22 +82,20 @@ class Converter:
         self._recipe, self._name, self._source, self._true_names = recipe, name, recipe.sources[name], true_names
         self._templates, self._paths = parse_templates(recipe, name, true_names), used_paths(recipe, name, true_names)
         self._required_paths = self._paths.keys() - optional_paths(self._templates.values())
-        self._images = {key: self._templates.pop(key) for key in recipe.image_templates}
+        blob_templates = {key: self._templates[key] for key in recipe.blob_templates}
+        self._finder = BlobFinder(recipe, self._source, blob_templates, file) if file and not any_text else None
         if recipe.holdout or recipe.near or recipe.decontaminate:
             self._templates |= own_templates(self._templates)
         if any_text:
-            self._templates = {key: replace(each, role="kept text") for key, each in self._templates.items()}
-            self._images = {}
-        self._file, self._chat_columns = file, chat_columns(recipe, name)
+            texts = {key: each for key, each in self._templates.items() if key not in blob_templates}
+            self._templates = {key: replace(each, role="kept text") for key, each in texts.items()}
+        self._chat_columns = chat_columns(recipe, name)
         self._function = load_map(self._source.map, name) if self._source.map else None
         self.needed_paths = None if self._function else list(self._paths)  # A map function gets every column.
 
     def mapped(self, rows: RowBatch) -> RowBatch:
-        if self._function:
-            unread = unread_members(rows, self._paths) if self._source.shards else {}
-            rows = apply_map(self._function, rows)
-            refuse_passed_on(rows, unread)
-        return rows
+        """The first of them, or all."""
+        return apply_map(self._function, rows) if self._function else rows
 
     def check_columns(self, mapped: RowBatch, file: InputFile) -> bool:
         """Raise RecipeError if the file lacks a column. False if no row here is good, so later ones must tell."""
@@ -111,27 +107,25 @@ class Converter:
 
     def up_to_bad_row(self, mapped: RowBatch) -> Iterator[Documents]:
         """The documents, or under `on_error: fail` those before the first bad row, and then its error."""
-        documents = self._render(mapped)
-        if mapped.faults and self._source.on_error == "fail":
-            if first_bad := min(mapped.faults):
-                yield self._render(mapped.slice(0, first_bad))
-            raise FatalRowError(
-                f"{mapped.locate(first_bad)}: {mapped.faults[first_bad]}.\n"
-                f"To drop and count such rows, add on_error: skip to sources.{self._name}."
-            )
-        yield documents
+        for rows, blobs in self._with_blobs(mapped):
+            documents = self._rendering(rows).documents(blobs)
+            if rows.faults and self._source.on_error == "fail":
+                if first_bad := min(rows.faults):
+                    earlier_blobs = {key: column[:first_bad] for key, column in blobs.items()}
+                    yield self._rendering(rows.slice(0, first_bad)).documents(earlier_blobs)
+                raise FatalRowError(
+                    f"{rows.locate(first_bad)}: {rows.faults[first_bad]}.\n"
+                    f"To drop and count such rows, add on_error: skip to sources.{self._name}."
+                )
+            yield documents
 
-    def _render(self, rows: RowBatch) -> Documents:
-        find_images = functools.partial(self._find_images, rows)
-        return render(self._source, self._templates, self._chat_columns, rows, find_images)
+    def _with_blobs(self, rows: RowBatch) -> Iterable[tuple[RowBatch, BlobColumns]]:
+        if self._finder is None:
+            return [(rows, {})]
+        return self._finder.in_batches(rows, self._rendering(rows).usable_rows())
 
-    def _find_images(self, rows: RowBatch, blank: np.ndarray) -> dict[str, list[FoundImage]]:
-        found: dict[str, list[FoundImage]] = {}  # By template, since one image is often both kept and embedded.
-        for template in self._images.values():
-            assert self._file is not None
-            if template.text not in found:
-                found[template.text] = images_of(self._source, template, rows, self._file, blank)
-        return {key: found[template.text] for key, template in self._images.items()}
+    def _rendering(self, rows: RowBatch) -> Rendering:
+        return Rendering(self._source, self._templates, self._chat_columns, rows)
 
 
 class _Batcher:
@@ -143,10 +137,11 @@ class _Batcher:
         self._has_marks = bool(marked_paths(recipe, name))
         # A trial may run before the workers fork, when Arrow must start no thread. A chat's other columns matter too.
         self._may_use_arrow = not trial and not self._source.messages
-        # A map can make rows of any size, and a short line can name a large image.
+        # A map can make rows of any size, and a short line can name a large file.
         self._most_bytes = limits.MAP_BATCH_BYTES if self._source.map else limits.BATCH_BYTES
-        self._full_rows = limits.IMAGE_BATCH_ROWS if recipe.image_templates else limits.BATCH_ROWS
+        self._full_rows = limits.BLOB_BATCH_ROWS if recipe.blob_templates else limits.BATCH_ROWS
         self._most_rows = min(limits.FIRST_TRIAL_ROWS, self._full_rows) if trial else self._full_rows
+        self._paths_start_at: InputFile | None = None
         self._held: list[RowBatch] = []
         self._held_rows = self._held_bytes = 0
         self._held_kind: tuple[Converter, object]  # Their converter and their columns.
@@ -168,7 +163,14 @@ class _Batcher:
         named = part.true_names
         if named is None:
             named = tuple(true_names(self._recipe, self._name, part.file)) if self._has_marks else ()
-        return self._new_converter(named, part.file if self._recipe.image_templates else None)
+        if self._source.blob_templates and not self._shares_folder(part.file):
+            self._paths_start_at = part.file
+        return self._new_converter(named, self._paths_start_at)
+
+    def _shares_folder(self, file: InputFile) -> bool:
+        """Where each file is one row, those of a folder must share a converter to make up a batch."""
+        previous = self._paths_start_at
+        return self._source.format == "file" and previous is not None and folder_of(previous) == folder_of(file)
 
     def _hold(self, converter: Converter, rows: RowBatch) -> Iterator[Documents]:
         kind = converter, _columns_of(rows)

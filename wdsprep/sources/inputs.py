@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Iterable, Iterator
 from typing import Any
 
 import xxhash
@@ -12,15 +12,17 @@ from train_io.store.filesystems import is_local, is_served_by_http
 from wdsprep.errors import RecipeError
 from wdsprep.recipe.schema import Recipe, Source
 from wdsprep.sources import limits
-from wdsprep.sources.column_paths import look_up
+from wdsprep.sources.column_paths import folded, look_up
 from wdsprep.sources.find.access import open_stored, read_small
 from wdsprep.sources.find.listing import list_files
 from wdsprep.sources.formats.columnar import schema_of
+from wdsprep.sources.formats.files import row_of
 from wdsprep.sources.formats.sniffing import sniff, suffix_of
 from wdsprep.sources.formats.tokens import token_layout
 from wdsprep.sources.render.columns import check_columns_of, check_header
 from wdsprep.sources.render.templates import parse_templates
-from wdsprep.sources.rows import BadRow
+from wdsprep.sources.render.values import filled_in, texts_of
+from wdsprep.sources.rows import BadRow, RowBatch
 from wdsprep.sources.types import InputFile, Inputs
 
 _HEADERS_CHECKED = 100
@@ -43,7 +45,7 @@ def find_inputs(recipe: Recipe, *, download: bool = True, own_output: Collection
                 continue
             files = folder_files(name, source, source.hf)
         _check_first_file(recipe, name, files)
-        inputs[name] = Inputs(files, _fingerprint(source, files))
+        inputs[name] = Inputs(files, _fingerprint(source, files, _used_names(recipe, name, files)))
     if on_hub:  # Last, so that no download precedes the news of a missing file.
         from wdsprep.sources.find.hub.sources import find_hub_sources
 
@@ -82,9 +84,20 @@ def _check_first_file(recipe: Recipe, name: str, files: list[InputFile]) -> None
                 check_header(name, source, file)
 
 
-def _fingerprint(source: Source, files: list[InputFile]) -> str:
+def _used_names(recipe: Recipe, name: str, files: list[InputFile]) -> Iterator[str]:
+    """Under `format: file`, the names are data: the last two steps of a path, or all of it if that is kept."""
+    if recipe.sources[name].format != "file":
+        return
+    as_text = [path for each in parse_templates(recipe, name).values() if each.role != "blob" for path in each.paths]
+    steps = slice(None if "path" in map(folded, as_text) else -2, None)
+    yield from ("/".join(redact(file.url).partition("::")[0].split("/")[steps]) for file in files)
+
+
+def _fingerprint(source: Source, files: list[InputFile], names: Iterable[str] = ()) -> str:
     by_content = sum(file.size for file in files if is_local(file.url)) <= limits.HASHED_SOURCE_BYTES
     digest = xxhash.xxh3_128()
+    for name in names:
+        digest.update(ascii(name).encode())
     for file in files:
         version = _content_hash(source, file) if by_content and is_local(file.url) else file.stamp
         digest.update(ascii((version, suffix_of(file.url), file.delimiter)).encode())  # All that decides its rows.
@@ -99,6 +112,18 @@ def _content_hash(source: Source, file: InputFile) -> str:
         while data := stream.read(min(file.size, 1 << 18)):
             digest.update(data)
     return digest.hexdigest()
+
+
+def listed_values(recipe: Recipe, name: str, key: str, files: list[InputFile]) -> set[str]:
+    """What the template `key` gives for all of a source's rows, where the list of its files shows that."""
+    source, template, values = recipe.sources[name], parse_templates(recipe, name)[key], set()
+    if source.format != "file" or source.map:
+        return set()
+    for start in range(0, len(files), limits.BATCH_ROWS):
+        rows = RowBatch.from_rows(list(map(row_of, files[start : start + limits.BATCH_ROWS])), str, 0)
+        texts = {path: texts_of(rows, path, objects=False) for path in template.paths}
+        values.update(filled_in(template, texts, rows.count).to_pylist())
+    return values
 
 
 def class_names(recipe: Recipe, name: str, key: str, files: list[InputFile]) -> list[str] | None:

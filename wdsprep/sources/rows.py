@@ -32,7 +32,7 @@ class RowBatch:
     drop_reasons: dict[int, str] = field(default_factory=dict)  # Rows that the map function dropped, likewise.
     has_unread_columns: bool = False  # The file has more than `data`, which the recipe does not use.
     empty_before_map: set[int] | None = None  # After a map function: the rows that had no value in any column.
-    names_files: bool = False  # Finding the rows' images sets it, if one gives a path.
+    names_files: bool = False  # Finding the rows' blobs sets it, if one gives a path.
 
     @classmethod
     def header(cls, types: Mapping[str, pa.DataType]) -> "RowBatch":
@@ -63,6 +63,7 @@ class RowBatch:
             {row - start: reason for row, reason in self.drop_reasons.items() if start <= row < stop},
             self.has_unread_columns,
             None if empty is None else {row - start for row in empty if start <= row < stop},
+            self.names_files,
         )
 
 

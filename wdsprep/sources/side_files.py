@@ -1,7 +1,7 @@
 """Side files: those that decide a source's rows, and that its recipe does not name.
 
-They are its image files, and the modules and files that its map function opens. Each process notes them as it goes,
-so that a write which resumes can tell whether its finished work still holds.
+They are the files that its rows name, and the modules and files that its map function opens. Each process notes them
+as it goes, so that a write which resumes can tell whether its finished work still holds.
 """
 
 import ast

@@ -7,9 +7,10 @@ from typing import Any
 
 import pyarrow as pa
 
+from wdsprep.blobs.blob import RowBlobs
 from wdsprep.counts import Finding
-from wdsprep.images.found import FoundImage
 
+BlobColumns = dict[str, list[RowBlobs]]  # By the keys of `Recipe.blob_templates`.
 BY_CONTENT = "content-"  # Starts a stamp that is a hash of the file, which a server's headers cannot confirm.
 
 
@@ -73,6 +74,6 @@ class Documents:
     blanks: Counter[str] = field(default_factory=Counter)  # By column path: the rows that its blanks dropped.
     filled: Counter[str] = field(default_factory=Counter)  # By a path that may be blank: the rows that have a value.
     findings: Counter[Finding] = field(default_factory=Counter)
-    images: dict[str, list[FoundImage]] = field(default_factory=dict)  # By the keys of `Recipe.image_templates`.
+    blobs: BlobColumns = field(default_factory=dict)
     empty_rows: int = 0  # As `Tally` counts them.
-    names_files: bool = False  # Some row, kept or not, gives the path of an image.
+    names_files: bool = False  # Some row, kept or not, gives the path of a blob.

@@ -12,14 +12,13 @@ from wdsprep.counts import Tally
 from wdsprep.execution.exchange import exchange
 from wdsprep.execution.job import Job
 from wdsprep.execution.tasks import Result, Runner, Task
-from wdsprep.modes.mode import token_members
+from wdsprep.fields.kind import Shape
 from wdsprep.records import KeyedRecords, Records
 from wdsprep.stages.intake import Intake, Tombstones
 from wdsprep.stages.limit import Cutoff, find_cutoff, limit_weights
 from wdsprep.stages.ordinals import is_repeat
-from wdsprep.stages.segments import Segment, Selected, Selection, select
+from wdsprep.stages.segments import Segment, Selected, Selection, row_sizes, select
 from wdsprep.storage.spill import Range, read_columns, read_outlines, write_columns
-from wdsprep.storage.tar import sample_sizes
 
 EMBEDDED_ROWS_A_SEGMENT = 8192  # A segment is embedded by one task, and a kill loses no more than that.
 _MARKS_A_SHARD = 32
@@ -35,7 +34,8 @@ class ArrangeResult(Result):
     tallies: dict[int, Tally] = {}  # By the source's index in the recipe.
     tokens_past_limit: int = 0
     highest_id: int = 0  # Known only for token files, whose ids may be above the tokenizer's.
-    value_counts: dict[str, dict[float, int]] = {}  # For the manifest's summaries, by their names.
+    shapes: dict[str, Shape] = {}  # Of the arrays that are kept, by their fields' names.
+    value_counts: dict[str, dict[int | float, int]] = {}  # For the manifest's summaries, by their names.
     truncated_texts: dict[str, int] = {}  # By the name of their embedding, once they are embedded.
 
 
@@ -114,7 +114,7 @@ def counted(job: Job, selection: Selection, selected: Selected, bucket_sources: 
     if len(selected.records):
         arranged = job.spec.mode.arrange(selected.records.without_keys(), job.recipe.shuffles(selection.split))
         result.segments = [Segment(selection, _position_count(job, arranged), _marks(job, arranged))]
-        result.value_counts = job.spec.value_counts(arranged)
+        result.shapes, result.value_counts = job.spec.shapes(arranged), job.spec.value_counts(arranged)
     return result
 
 
@@ -157,11 +157,9 @@ def _sums_by_source(sources: np.ndarray, amounts: np.ndarray | None = None) -> l
 
 def _marks(job: Job, records: Records) -> list[tuple[int, int]]:
     """Enough for the driver to cut shards near their size, without knowing every row's."""
-    fields, output = job.spec.stored_fields(), job.recipe.output
-    if all(field.is_fixed for field in fields):
+    if all(field.is_fixed for field in job.spec.stored_fields()):
         return []
-    members = token_members(records) | job.spec.varied_members(records)  # Padding them would change no size.
-    offsets = offsets_of(sample_sizes(members, len(records), fields, output.group))
-    bytes_a_mark = output.shard_size // _MARKS_A_SHARD + 1
+    offsets = offsets_of(row_sizes(job, records))
+    bytes_a_mark = job.recipe.output.shard_size // _MARKS_A_SHARD + 1
     stretches = itertools.pairwise(group_starts(offsets[1:] // bytes_a_mark))
     return [(end - start, int(offsets[end] - offsets[start])) for start, end in stretches]

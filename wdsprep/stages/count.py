@@ -6,13 +6,14 @@ from typing import Any
 import msgspec
 
 from train_io.format.checksums import json_checksum
-from train_io.format.manifest import Manifest, Summary
+from train_io.format.manifest import Field, Manifest, Summary
 from wdsprep import __version__
-from wdsprep.console import drops_text
+from wdsprep.console import drops_text, shape_text
 from wdsprep.counts import Tally, add_to, histogram_of
-from wdsprep.errors import WdsprepError
+from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.execution.job import Job
 from wdsprep.fields.embedded_filter import SCORES
+from wdsprep.fields.kind import common_shape
 from wdsprep.recipe.allow import Problem, stop_unless_allowed
 from wdsprep.recipe.public import public_path, public_recipe
 from wdsprep.recipe.schema import Recipe
@@ -22,7 +23,15 @@ from wdsprep.stages import limit
 from wdsprep.stages.arrange import ArrangeResult, row_count
 from wdsprep.stages.compare import against, dedup, near
 from wdsprep.stages.intake import Intake
-from wdsprep.stages.stops import advice_on, empty_columns, empty_source, empty_split, problems_of, warn_of_the_rest
+from wdsprep.stages.stops import (
+    advice_on,
+    doubtful_classes,
+    empty_columns,
+    empty_source,
+    empty_split,
+    problems_of,
+    warn_of_the_rest,
+)
 
 _LOSING_NOTHING = (dedup.REASON, against.REASON, near.REASON, limit.REASON)
 _MOST_SURPLUS_SHARE, _MOST_SURPLUS_ROWS = 0.1, 50  # That holdout may take beyond its share.
@@ -46,12 +55,13 @@ def count_rows(
         total.add(tally)
 
     every_result = [result for results in arranged.values() for result in results]
+    job.spec.add_classes(total.classes)
     manifest = Manifest(
         writer=f"wdsprep {__version__}",
         fingerprint=job.fingerprint,
-        fields=job.spec.stored_fields(max((result.highest_id for result in every_result), default=0)),
+        fields=_stored_fields(job, every_result),
         group=job.recipe.output.group,
-        sequence=job.spec.mode.sequence,
+        sequence=job.spec.sequence,
         kept_sequences=job.spec.kept_sequences,
         tokenizer=_describe_tokenizer(job),
         models=_describe_models(job, every_result),
@@ -76,10 +86,22 @@ def count_rows(
         *_empty_sources(recipe, whole),
         *(empty_split(recipe, name, split.documents) for name, split in manifest.splits.items() if not split.samples),
         *_swollen_holdout(recipe, intake),
+        *doubtful_classes(job.spec, tallies),
     )
     for name, tally in tallies.items():
         warn_of_the_rest(recipe, name, tally)
     return manifest
+
+
+def _stored_fields(job: Job, results: list[ArrangeResult]) -> list[Field]:
+    names = {name for result in results for name in result.shapes}
+    shapes = {name: common_shape([result.shapes[name] for result in results if result.shapes]) for name in names}
+    if job.recipe.output.group > 1 and (varying := sorted(name for name in shapes if None in shapes[name])):
+        raise RecipeError(
+            f"keep.{varying[0]} has the shape {shape_text(shapes[varying[0]])}, and output.group needs rows of one "
+            "shape. Remove it, or have a map function pad the arrays."
+        )
+    return job.spec.stored_fields(max((result.highest_id for result in results), default=0), shapes)
 
 
 def _describe_models(job: Job, results: list[ArrangeResult]) -> dict[str, dict[str, Any]]:
@@ -162,6 +184,6 @@ def _swollen_holdout(recipe: Recipe, intake: Intake) -> Iterator[Problem]:
     if held_out > (recipe.holdout + _MOST_SURPLUS_SHARE) * (training + held_out) + _MOST_SURPLUS_ROWS:
         problem = (
             f"holdout: {recipe.holdout:g} sends {held_out:,} of {training + held_out:,} rows to validation, since many "
-            "have the same prompt, text or image. Try another seed, or split the data yourself and use into."
+            "have the same prompt, text, image or file. Try another seed, or split the data yourself and use into."
         )
         yield "holdout", problem

@@ -239,7 +239,7 @@ class ReadPiecesTask(_LongDocumentTask, frozen=True):
         spills = super().kept_spills(spec, results, tally)
         if tokens := sum(spill.weight for spill in spills):
             tally.count_lengths(np.array([tokens]), spec.mode.length)
-        if spec.recipe.sequence.overflow == "drop" and tokens > spec.mode.length:
+        if spec.recipe.sequence_settings.overflow == "drop" and tokens > spec.mode.length:
             tally.count_drops("overflow")
             return []
         return spills

@@ -11,16 +11,16 @@ from train_io.store.filesystems import real_url
 from wdsprep import __version__
 from wdsprep.console import note
 from wdsprep.execution import exchange
-from wdsprep.fields.number import NumberField
+from wdsprep.fields.kind import KeptField
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import InputFile, Inputs, Part, find_inputs, read_documents
 from wdsprep.sources.formats import compression
-from wdsprep.sources.inputs import class_names
+from wdsprep.sources.inputs import class_names, listed_values
 from wdsprep.sources.render.mapping import apart_if_mapped
 from wdsprep.stages.compare.earlier import find_earlier
-from wdsprep.stages.units import input_bytes, is_worth_cutting
+from wdsprep.stages.units import MAX_FILES_A_UNIT, input_bytes, is_worth_cutting
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.output import read_ledger
 from wdsprep.storage.spill import GRID_BITS
@@ -61,11 +61,14 @@ def plan(recipe: Recipe, output: Folder | None, stream: bool) -> tuple[RowSpec, 
 def _learn_classes(spec: RowSpec, inputs: Mapping[str, Inputs]) -> None:
     """A map may or may not keep a column's numbers, so its source's names cannot be used."""
     recipe = spec.recipe
-    for field in (field for field in spec.kept if isinstance(field, NumberField)):
+    for field in spec.numbers:
         names = {name: class_names(recipe, name, field.key, found.files) for name, found in inputs.items()}
         field.learn_classes([None if recipe.sources[name].map else names[name] for name in inputs])
+        if field.finds_classes:  # So that neither a limit nor a damaged file changes the numbers of class folders.
+            for name, found in inputs.items():
+                field.add_listed_values(listed_values(recipe, name, field.key, found.files))
         mapped = [name for name in inputs if names[name] and recipe.sources[name].map]
-        lists_names = not all(map(str.isdecimal, field.settings.classes or []))
+        lists_names = not field.finds_classes and not all(map(str.isdecimal, field.settings.classes or []))
         if mapped and not lists_names and len({tuple(each) for each in names.values() if each}) > 1:
             problem = (
                 f"{field.key}: the sources number their classes differently, and after the map of sources.{mapped[0]} "
@@ -79,19 +82,22 @@ def _learn_from_first_rows(spec: RowSpec, inputs: Mapping[str, Inputs]) -> None:
     learners = [field for field in spec.kept if field.learns_from_rows]
     if not learners:
         return
-    first_texts = (
-        apart_if_mapped(source, _first_texts, spec.recipe, name, inputs[name], [field.key for field in learners])
+    by_source = (
+        apart_if_mapped(source, _first_values, spec.recipe, name, inputs[name], learners)
         for name, source in spec.recipe.sources.items()
     )
-    first = next(filter(None, first_texts), {})
+    first = next(filter(None, by_source), {})
     for field in learners:
         field.learn_from(first.get(field.key, []))
 
 
-def _first_texts(recipe: Recipe, name: str, found: Inputs, keys: list[str]) -> dict[str, list[str]]:
-    batches = (batch for file in found.files for batch in read_documents(recipe, name, Part.whole(file), trial=True))
+def _first_values(recipe: Recipe, name: str, found: Inputs, learners: list[KeptField]) -> dict[str, list[Any]]:
+    """Where each file is one row, a batch takes many."""
+    step = MAX_FILES_A_UNIT if recipe.sources[name].format == "file" else 1
+    groups = (map(Part.whole, found.files[start : start + step]) for start in range(0, len(found.files), step))
+    batches = (batch for parts in groups for batch in read_documents(recipe, name, *parts, trial=True))
     first = next((documents for documents in batches if documents.count), None)
-    return {key: first.texts[key].to_pylist() for key in keys} if first else {}
+    return {field.key: field.first_values(first) for field in learners} if first else {}
 
 
 def _own_files(recipe: Recipe, output: Folder) -> set[str]:
@@ -107,7 +113,7 @@ def _own_files(recipe: Recipe, output: Folder) -> set[str]:
 def fingerprint(spec: RowSpec, inputs: Mapping[str, Inputs]) -> str:
     """Of all that decides the stored bytes, as far as that is known before the rows are read.
 
-    Files, tokenizers and models count by content, and not by name. rerun.py sees to map functions and image files.
+    Files, tokenizers and models count by content, and not by name. rerun.py sees to map functions and side files.
     """
     recipe = spec.recipe
     located: Any = {"files": True, "shards": True, "tokens": True, "hf": True, "revision": True, "map": {"fn"}}
@@ -156,7 +162,7 @@ def _unpacked_bytes(file: InputFile) -> int:
 
 
 def _record_bytes(spec: RowSpec, inputs: Mapping[str, Inputs]) -> float:
-    if spec.recipe.image_templates:  # Most of the input is pixels, and only those in a table are sure to be stored.
+    if spec.recipe.blob_templates:  # Most of the input is blobs, and only those in a table are sure to be stored.
         return sum(file.size for found in inputs.values() for file in found.files if file.url.endswith(_TABLES))
     tokens = 0.0
     for name, found in inputs.items():

@@ -21,7 +21,8 @@ from wdsprep.stages.units import Units, input_bytes
 def read_sources(runner: Runner, inputs: Mapping[str, Inputs], quotas: Mapping[str, int]) -> Intake:
     """`quotas` has the weight to read for each split that has a limit."""
     stage = _ReadStage(runner, inputs)
-    with progress("tokenize", None if quotas else input_bytes(inputs), "row" if quotas else "B") as bar:
+    title = "tokenize" if runner.job.spec.tokenizer or runner.job.spec.sequence else "read"
+    with progress(title, None if quotas else input_bytes(inputs), "row" if quotas else "B") as bar:
         if quotas:
             for name in inputs:
                 stage.read_up_to(quotas, name, bar)

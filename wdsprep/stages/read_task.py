@@ -128,7 +128,7 @@ def _divide_into_splits(recipe: Recipe, into: str, records: KeyedRecords) -> dic
 
 
 def _spill(job: Job, task: ReadTask, held: dict[str, list[KeyedRecords]], result: ReadResult) -> None:
-    save_noted(job.scratch)  # So that a task with millions of image files does not hold all their names.
+    save_noted(job.scratch)  # So that a task with millions of side files does not hold all their names.
     for split in list(held):
         name, records = f"{task.name}-{len(result.spills)}", KeyedRecords.concat(held.pop(split))
         digests = texts = None

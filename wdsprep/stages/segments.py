@@ -11,10 +11,12 @@ import numpy as np
 from wdsprep.arrays import truncate
 from wdsprep.execution.exchange import Bucket
 from wdsprep.execution.job import Job
+from wdsprep.modes.mode import token_members
 from wdsprep.records import Columns, KeyedRecords, Records, take_rows
 from wdsprep.stages.limit import Cutoff
 from wdsprep.stages.ordinals import is_repeat
 from wdsprep.storage.spill import Range, key_order, read_columns
+from wdsprep.storage.tar import sample_sizes
 
 
 class Selection(msgspec.Struct, frozen=True):
@@ -44,6 +46,12 @@ def load_segment(job: Job, stored: Range | Selection) -> Records:
         return Records.from_columns(read_columns(job.scratch, [stored]))
     records = select(job, stored, read_columns(job.scratch, stored.bucket.ranges)).records
     return job.spec.mode.arrange(records.without_keys(), job.recipe.shuffles(stored.split))
+
+
+def row_sizes(job: Job, records: Records) -> np.ndarray:
+    """The tar bytes of each record, where it is a row. They may be outlines."""
+    members = token_members(records) | job.spec.varied_members(records)  # Padding them would change no size.
+    return sample_sizes(members, len(records), job.spec.stored_fields(), job.recipe.output.group)
 
 
 def select(job: Job, selection: Selection, columns: Columns) -> Selected:

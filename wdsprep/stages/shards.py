@@ -22,7 +22,7 @@ from wdsprep.execution.job import Job
 from wdsprep.execution.tasks import Result, Task
 from wdsprep.modes import Mode
 from wdsprep.records import Records
-from wdsprep.stages.segments import Segment, Selection, load_segment
+from wdsprep.stages.segments import Segment, Selection, load_segment, row_sizes
 from wdsprep.storage.spill import Range
 from wdsprep.storage.tar import TarEncoder
 
@@ -44,6 +44,7 @@ class ShardTask(Task, frozen=True):
     segments: list[Range | Selection]
     skip: int  # Positions of the first segment that belong to earlier shards.
     positions: list[int]  # Of each segment, as they were counted.
+    classes: dict[str, list[str]]  # By the name of a field with `classes: auto`. Only the driver has seen them all.
     threads: int = 1
 
     def identity(self) -> Any:
@@ -72,13 +73,15 @@ def plan_shards(
         cuts, sizes = _cut_evenly(rows, fixed_layout(fields, group)[1], room, group)
     else:
         cuts, sizes = _cut_by_marks([mark for segment in segments for mark in segment.marks], room, group)
+    classes = {field.name: field.class_names for field in job.spec.numbers if field.finds_classes}
     for number, (first_row, end_row) in enumerate(pairwise(cuts)):
         start, end = first_row * mode.stride, end_row * mode.stride + mode.overlap
         overlapped = overlapping(starts, start, end)
         ranges, skip = [segment.stored for segment in segments[overlapped]], start - int(starts[overlapped.start])
         name, size = f"{split}-{number:06d}.tar", sizes[number] + TAR_END
         positions = [segment.positions for segment in segments[overlapped]]
-        yield ShardTask(split, subfolder, name, first_row, end_row - first_row, size, fields, ranges, skip, positions)
+        count = end_row - first_row
+        yield ShardTask(split, subfolder, name, first_row, count, size, fields, ranges, skip, positions, classes)
 
 
 def overlapping(offsets: np.ndarray, start: int, end: int) -> slice:
@@ -124,6 +127,7 @@ class _Stretch(NamedTuple):
 
 def write_shard(job: Job, task: ShardTask) -> ShardResult:
     group, folder = job.recipe.output.group, job.output.sub(task.subfolder)
+    job.spec.add_classes(task.classes)
     index = _IndexBuilder(block_bytes(task.size), group)
     stamp, checksum = folder.publish(task.file_name, _slabs(job, task, index))
     index_data = index.to_bytes()
@@ -146,7 +150,7 @@ def _slabs(job: Job, task: ShardTask, index: "_IndexBuilder") -> Iterator[np.nda
     segments = _in_threads(functools.partial(_load_remembered, job), task.segments, task.threads)
     reader = _RowReader(job.spec.mode, zip(segments, task.positions, strict=True), task.first_row, task.skip)
     stretches = (reader.take(rows) for rows in _slab_row_counts(task, job.recipe.output.group))
-    if any(field.dtype == "image" for field in task.fields):
+    if job.recipe.output.group == 1 and any(entry.holds_blobs for entry in job.recipe.keep.values()):
         stretches = (part for stretch in stretches for part in _cut_by_size(job, stretch))
     for slab, sample_offsets, rows in _in_threads(encode, zip(stretches, cycle(encoders)), task.threads):
         index.add(slab.data, sample_offsets, rows)
@@ -164,9 +168,9 @@ def _slab_row_counts(task: ShardTask, group: int) -> list[int]:
 
 
 def _cut_by_size(job: Job, stretch: _Stretch) -> list[_Stretch]:
-    """For rows with images, where a record is a row. A few neighbours may hold most of a shard's bytes."""
+    """For rows with blobs, where a record is a row. A few neighbours may hold most of a shard's bytes."""
     records = Records.concat(stretch.parts)
-    offsets = offsets_of(sum(member.lengths for member in job.spec.varied_members(records).values()))
+    offsets = offsets_of(row_sizes(job, records))
     starts = group_starts(offsets[:-1] // (2 * _SLAB_BYTES))
     return [
         _Stretch([records.select(slice(start, end))], 0, stretch.first_row + start, end - start)

@@ -5,6 +5,8 @@ from collections.abc import Iterator, Mapping
 
 from wdsprep.console import drops_text, warn
 from wdsprep.counts import OWN_REASONS, Finding, Tally
+from wdsprep.fields.classes import is_numeral
+from wdsprep.fields.row_spec import RowSpec
 from wdsprep.recipe.allow import AllowWord, Problem
 from wdsprep.recipe.schema import Recipe
 from wdsprep.recipe.values import VALIDATION
@@ -29,7 +31,6 @@ _FINDINGS_SHOWN = 3
 _SAMPLE_MARGIN = 1.5  # A sample must be so far over a limit, since the whole source may be just under it.
 _WORTH_A_WARNING = 0.1  # Of a source's rows, under a reason that the recipe asks for.
 _MAP_RETURNS_TEXT = 'To keep them, have the map function return a dict, as in {"text": text}. A string drops the row.'
-_UNREAD_MEMBER = "Check its name. A map function gets None for a member that is not text, so it cannot pass one on."
 _MEMBERS_APART = "If they do have it, their members are not adjacent: make the tars again with `tar --sort=name`."
 
 
@@ -76,7 +77,7 @@ def _shares(recipe: Recipe, name: str, tally: Tally) -> Iterator[tuple[AllowWord
 
 
 def _is_meant(recipe: Recipe, word: AllowWord | None) -> bool:
-    return word in recipe.allow or (word == "truncation" and "overflow" in recipe.sequence.model_fields_set)
+    return word in recipe.allow or (word == "truncation" and "overflow" in recipe.sequence_settings.model_fields_set)
 
 
 def _amount(count: int, total: int, noun: str = "rows") -> str:
@@ -98,11 +99,26 @@ def empty_columns(recipe: Recipe, tallies: Mapping[str, Tally]) -> Iterator[Prob
         for template in parse_templates(recipe, name).values():
             for path in template.paths if template.role == "kept text" else sorted(template.optional):
                 filled[template.setting, path] += tallies[name].filled.get(path, 1) if is_known else 1
-    maps_tars = any(source.shards and source.map for source in recipe.sources.values())
     for (setting, path), count in filled.items():
         if not count:
-            fix = _UNREAD_MEMBER if maps_tars else "Check its name."
-            yield "empty_column", f"{setting}: {{{path}}} is blank in every row. {fix}"
+            yield "empty_column", f"{setting}: {{{path}}} is blank in every row. Check its name."
+
+
+def doubtful_classes(spec: RowSpec, tallies: Mapping[str, Tally]) -> Iterator[Problem]:
+    """Under `classes: auto`, one class that is written in two ways would silently become two."""
+    for field in (field for field in spec.numbers if field.finds_classes):
+        spellings = defaultdict(list)
+        for name in field.class_names:
+            spellings[name.casefold()].append(name)
+        if twins := next((names for names in spellings.values() if len(names) > 1), None):
+            fix = "If they are one, mend the data, or have a map function give it one spelling."
+            yield "classes", f"{field.key} has the classes {twins[0]} and {twins[1]}. {fix}"
+        found = {source: tally.classes[field.name] for source, tally in tallies.items() if field.name in tally.classes}
+        with_numbers = [source for source, names in found.items() if all(map(is_numeral, names))]
+        with_words = [source for source, names in found.items() if not any(map(is_numeral, names))]
+        if with_numbers and with_words:
+            cause = f"sources.{with_numbers[0]} gives numbers, and sources.{with_words[0]} names"
+            yield "classes", f"{field.key}: {cause}, so they share no class. Have a map function give names to both."
 
 
 def empty_source(recipe: Recipe, name: str, tally: Tally) -> Problem:

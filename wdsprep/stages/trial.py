@@ -27,7 +27,7 @@ from wdsprep.tokenizing.backend import Backend
 WORTH_A_TRIAL_BYTES = 8 << 20  # Less is read whole in a moment.
 _REGIONS = 4
 _REGION_BYTES = 1 << 20
-_BATCHES, _SLOW_BATCHES = 8, 2  # At most, of a region. They double in size. A map function or images make them slow.
+_BATCHES, _SLOW_BATCHES = 8, 2  # At most, of a region. They double in size. A map function or blobs make them slow.
 
 
 class TrialTask(Task, frozen=True):
@@ -45,7 +45,7 @@ class TrialResult(Result):
 
 def try_sources(runner: Runner, inputs: Mapping[str, Inputs]) -> None:
     recipe = runner.job.recipe
-    if recipe.limit or (input_bytes(inputs) < WORTH_A_TRIAL_BYTES and not recipe.image_templates):
+    if recipe.limit or (input_bytes(inputs) < WORTH_A_TRIAL_BYTES and not recipe.blob_templates):
         return
 
     def tally_of(task: TrialTask) -> Tally:
@@ -90,7 +90,7 @@ def run_trial(job: Job, task: TrialTask) -> TrialResult:
 def trial_tally(spec: RowSpec, backend: Backend | None, task: TrialTask) -> Tally:
     """That of the first batch without a problem, or else of all that were read."""
     recipe, shaper, total = spec.recipe, Shaper(spec, backend, task.source, Tally()), Tally()
-    is_slow = recipe.sources[task.source].map or recipe.image_templates
+    is_slow = recipe.sources[task.source].map or recipe.blob_templates
     batches = read_documents(recipe, task.source, *task.parts, trial=True)
     with contextlib.suppress(WdsprepError):  # The read stage meets errors in their order.
         for documents in islice(batches, _SLOW_BATCHES if is_slow else _BATCHES):

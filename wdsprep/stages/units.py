@@ -18,7 +18,7 @@ from wdsprep.stages.read_task import ReadTask
 
 MIN_UNIT_BYTES = 4 << 20
 MAX_UNIT_BYTES = 128 << 20
-MIN_SLOW_UNIT_BYTES = 256 << 10  # Where each row costs a call of a map function, or the reading of an image file.
+MIN_SLOW_UNIT_BYTES = 256 << 10  # Where each row costs a call of a map function, or the reading of a file.
 MAX_UNCUT_BYTES = 1 << 30
 MAX_FILES_A_UNIT = 256
 _REMOTE_FILES_AT_ONCE = 16
@@ -30,14 +30,16 @@ def input_bytes(inputs: Mapping[str, Inputs]) -> int:
 
 def unit_bytes(source: Source, all_bytes: int) -> int:
     """Small enough to keep many cores busy, and for large inputs large enough to keep the tasks few."""
-    is_slow = source.map or (source.image_templates and not source.shards)
+    is_slow = source.map or (source.blob_templates and not source.shards)
     least = min(MIN_UNIT_BYTES, MIN_SLOW_UNIT_BYTES) if is_slow else MIN_UNIT_BYTES
     return min(max(all_bytes // 256, least), MAX_UNIT_BYTES)
 
 
 def is_worth_cutting(source: Source, size: int, all_bytes: int) -> bool:
     """For a part that cannot be divided. Cutting costs a copy, and many such parts keep the workers busy."""
-    enough_parts = 16 if source.image_templates else 32  # Copying images adds a tenth to the time; text, next to none.
+    if source.format == "file":  # Its one row holds only its name.
+        return False
+    enough_parts = 16 if source.reads_blobs else 32  # Copying images adds a tenth to the time; text, next to none.
     return size > min(max(all_bytes // enough_parts, 2 * unit_bytes(source, all_bytes)), MAX_UNCUT_BYTES)
 
 
@@ -77,7 +79,8 @@ class Units:
 
         files = parts_by_file(recipe, name, self._inputs[name].files, size)
         begun: deque[Iterator[tuple[int, list[Part]]]] = deque()  # So that several files are cut at once.
-        for file_number, parts in _grouped(files, 0 if has_quota else size // 2, needs_cut):
+        least_bytes = 0 if has_quota and source.format != "file" else size // 2
+        for file_number, parts in _grouped(files, least_bytes, needs_cut):
             begun.append(begin(file_number, parts))
             if has_quota or len(begun) >= self._runner.cores():
                 yield from begun.popleft()

@@ -28,20 +28,23 @@ def data_card(manifest: Manifest, other_files: Collection[str]) -> str:
 
     data_files = [{"split": name, "path": files(name)} for name, split in manifest.splits.items() if split.samples]
     front = {"configs": [{"config_name": "default", "data_files": data_files}], "tags": ["webdataset"]}
-    tokenizer = f"the tokenizer {_inert(manifest.tokenizer['name'])}" if manifest.tokenizer else "token files"
-    lines = [
-        f"---\n{yaml.safe_dump(front, sort_keys=False)}---\n",
-        "# Tokenized WebDataset shards\n",
-        f"Written by wdsprep from {tokenizer}. `manifest.json` has the recipe, the counts and the checksums.\n",
-        "| split | rows | tokens |\n|---|---|---|",
-        *(f"| `{name}` | {split.samples:,} | {split.tokens:,} |" for name, split in manifest.splits.items()),
-        "\n| member | type | shape of a row |\n|---|---|---|",
-        *(f"| `{member_suffix(f, manifest.group)}` | {f.dtype} | {shape_text(f.shape)} |" for f in manifest.fields),
-        *([f"\nEach key holds up to {manifest.group} rows, along a first axis."] if manifest.group > 1 else []),
-        "\n| source | documents | tokens |\n|---|---|---|",
-        *(
-            f"| {_inert(name)} | {counts.documents:,} | {counts.tokens:,} |"
-            for name, counts in manifest.sources.items()
-        ),
+    tokenizer = f" with the tokenizer {_inert(manifest.tokenizer['name'])}" if manifest.tokenizer else ""
+    splits = [[f"`{name}`", f"{split.samples:,}", f"{split.tokens:,}"] for name, split in manifest.splits.items()]
+    sources = [[_inert(name), f"{each.documents:,}", f"{each.tokens:,}"] for name, each in manifest.sources.items()]
+    members = [[f"`{member_suffix(f, manifest.group)}`", f.dtype, shape_text(f.shape)] for f in manifest.fields]
+    width = 3 if manifest.sequence else 2  # Without the column of tokens.
+    paragraphs = [
+        f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
+        "# WebDataset shards",
+        f"Written by wdsprep{tokenizer}. `manifest.json` has the recipe, the counts and the checksums.",
+        _table(["split", "rows", "tokens"][:width], splits),
+        _table(["member", "type", "shape of a row"], members),
+        *([f"Each key holds up to {manifest.group} rows, along a first axis."] if manifest.group > 1 else []),
+        _table(["source", "documents", "tokens"][:width], sources),
     ]
-    return "\n".join(lines) + "\n"
+    return "\n\n".join(paragraphs) + "\n"
+
+
+def _table(titles: list[str], rows: list[list[str]]) -> str:
+    """Of as many columns as there are titles."""
+    return "\n".join(f"| {' | '.join(row[: len(titles)])} |" for row in [titles, ["---"] * len(titles), *rows])

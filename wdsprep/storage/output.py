@@ -25,6 +25,8 @@ from wdsprep.storage.hashes import HASHES_FOLDER, hash_files
 
 # The names of our files at the top of the folder. It is written before they are, so it also covers a killed run's.
 _LEDGER_NAME = f"{PRIVATE_FOLDER}/files.json"
+_SIZES_NAME = "sizes.json"  # Each shard's samples, from which open_clip knows how long an epoch is.
+_TOP_FILES = {MANIFEST_NAME, CARD_NAME, _SIZES_NAME}
 
 
 def read_ledger(folder: Folder) -> set[str]:
@@ -52,6 +54,7 @@ class OutputFolder:
             self._ours.add(MANIFEST_NAME)
             if not self._manifest.foreign:
                 self._ours |= {CARD_NAME, *(shard.url for shard in self._manifest.all_shards)}
+                self._ours |= {_SIZES_NAME} if self._manifest.format_version >= 3 else set()
 
     @property
     def has_dataset(self) -> bool:
@@ -92,7 +95,7 @@ class OutputFolder:
         return {f"{HASHES_FOLDER}/{name}" for name in self._folder.listing(HASHES_FOLDER)}
 
     def require_free(self, shard_names: Collection[str]) -> None:
-        if taken := sorted({MANIFEST_NAME, CARD_NAME, *shard_names} & self._files.keys() - self._ours):
+        if taken := sorted({*_TOP_FILES, *shard_names} & self._files.keys() - self._ours):
             raise WdsprepError(
                 f"{self._folder.url_of(taken[0])} exists, and wdsprep did not write it and will not replace it. "
                 "Move it away, or choose another output."
@@ -102,7 +105,7 @@ class OutputFolder:
         """Withdraw the manifest, and remove those of our files that the new dataset will not replace."""
         self._files = self._folder.listing()
         self.require_free(shard_names)
-        wanted = {MANIFEST_NAME, CARD_NAME, *shard_names}
+        wanted = {*_TOP_FILES, *shard_names}
         self._write_ledger(self._ours | wanted)
         self._folder.remove({MANIFEST_NAME} & self._files.keys())
         if MANIFEST_NAME in self._files and MANIFEST_NAME in self._folder.listing():
@@ -145,6 +148,8 @@ class OutputFolder:
             self._folder.publish(TOKENIZER_NAME, [tokenizer_json.encode()])
         else:
             self._folder.remove([TOKENIZER_NAME])
+        sizes = {shard.url: shard.nsamples for shard in manifest.all_shards}
+        self._folder.publish(_SIZES_NAME, [json.dumps(sizes, indent=1).encode()])
         self._folder.publish(CARD_NAME, [data_card(manifest, self._files.keys() - self._ours).encode()])
         for name in (INDEX_FOLDER, HASHES_FOLDER, PRIVATE_FOLDER, ""):
             self._folder.sync(name)

@@ -15,6 +15,7 @@ _sections = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _LONG_PARTS = ("vocab", "merges")
 _NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
 _MODEL_OPTIONS = ("byte_fallback", "ignore_merges")
+_WORD_START = "\u2581"  # As SentencePiece writes a space.
 _FILE = "tokenizer.json"
 
 
@@ -30,6 +31,17 @@ def outline(text: str) -> dict[str, Any]:
     content, model = _raw_sections(text)
     options = {key: msgspec.json.decode(raw) for key, raw in model.items() if key not in _LONG_PARTS}
     return {key: msgspec.json.decode(raw) for key, raw in content.items()} | {"model": model | options}
+
+
+def decoder_json(vocabulary: dict[str, int]) -> str:
+    """A tokenizer.json that only decodes. SentencePiece's tokens are joined to text, and any others by spaces."""
+    from tokenizers import Tokenizer, decoders, models
+
+    tokenizer = Tokenizer(models.WordLevel(vocabulary))
+    if any(token.startswith(_WORD_START) for token in vocabulary):
+        steps = [decoders.Replace(_WORD_START, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+        tokenizer.decoder = decoders.Sequence(steps)
+    return tokenizer.to_str()
 
 
 def load_tokenizer(text: str) -> Any:

@@ -19,7 +19,7 @@ from wdsprep import __version__
 from wdsprep.cache import cache_folder
 from wdsprep.errors import RecipeError, WdsprepError, first_line
 from wdsprep.storage.folder import Folder
-from wdsprep.tokenizing.pipeline_json import differing_own_json, load_tokenizer
+from wdsprep.tokenizing.pipeline_json import decoder_json, differing_own_json, load_tokenizer
 
 _PROBE = 'Hello,  wörld 12345!\n\tsay "it\'s" 你好 🙂 e\u0301 '
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf", ".ot", ".tar")
@@ -58,7 +58,8 @@ class ResolvedTokenizer(msgspec.Struct, frozen=True, kw_only=True):
     named_tokens: dict[str, Any]  # Such as bos_token, which chat templates print.
     vocabulary: str  # A checksum of what each id means, which no upgrade of a library changes.
     probe_ids: list[int]  # Where `json` is None, these stand for it in the fingerprint.
-    # These two decide no id, and are left out of the fingerprint.
+    # These three decide no id, and are left out of the fingerprint.
+    decoder_json: str | None  # Where `json` is None: one that can only turn ids into text, for `show`.
     own_json: str | None  # The model's tokenizer.json, where AutoTokenizer builds another pipeline.
     template_file: str | None = None  # Where `chat_template` is from, if the recipe replaces the model's.
 
@@ -124,7 +125,7 @@ def with_chat_template(resolved: ResolvedTokenizer, file: str) -> ResolvedTokeni
 
 def _fingerprint(resolved: ResolvedTokenizer) -> str:
     hashed = msgspec.structs.asdict(resolved) | {"name": "", "revision": None, "fingerprint": ""}
-    del hashed["own_json"], hashed["template_file"]
+    del hashed["decoder_json"], hashed["own_json"], hashed["template_file"]
     return file_checksum(msgspec.json.encode(hashed))
 
 
@@ -193,6 +194,7 @@ def _inspect(tokenizer: Any, name: str, revision: str | None) -> ResolvedTokeniz
         named_tokens=tokenizer.special_tokens_map,
         vocabulary=json_checksum(vocabulary),
         probe_ids=body,
+        decoder_json=None if serialised else decoder_json(vocabulary),
         own_json=differing_own_json(name, revision, pipeline) if pipeline else None,
     )
     return msgspec.structs.replace(resolved, fingerprint=_fingerprint(resolved))

@@ -102,7 +102,7 @@ def test_a_broken_image_ends_a_write_by_default(tmp_path):
         (None, "is missing"),
         ("nowhere.jpg", "nowhere.jpg, which does not exist"),
         (".", "which does not exist"),
-        ("https://127.0.0.1:1/a.jpg", "Download such images first, with img2dataset"),
+        ("https://127.0.0.1:1/a.jpg", "Download such files first, as img2dataset does"),
         (7, "is of the type int"),
     ],
 )
@@ -137,7 +137,9 @@ def test_images_that_can_be_read_by_range_stay_out_of_the_scratch_files(tmp_path
     assert 0 < sum(sizes.values()) < sum(map(len, images)) / 20
 
 
-def test_an_image_that_changes_during_the_write_is_an_error_and_the_rerun_stores_the_new_one(tmp_path, monkeypatch):
+def test_an_image_that_changes_during_the_write_is_an_error_and_the_rerun_stores_the_new_one(
+    tmp_path, monkeypatch, small_units
+):
     recipe, plan_shards = image_recipe(beside_a_metadata_file(tmp_path, PHOTOS, CAPTIONS)), publish.plan_shards
 
     def after_a_change(*arguments):
@@ -205,7 +207,7 @@ def test_a_near_copy_needs_the_same_image_and_a_repeat_keeps_its_image(tmp_path)
 
 
 @pytest.mark.parametrize("layout", [in_a_tar, beside_a_metadata_file])
-def test_images_on_s3_give_the_shards_that_they_give_on_a_disk(tmp_path, bucket, s3, layout):
+def test_images_on_s3_give_the_shards_that_they_give_on_a_disk(tmp_path, bucket, s3, small_units, layout):
     (tmp_path / "in").mkdir()
     [(kind, path)] = layout(tmp_path / "in", PHOTOS[:40], CAPTIONS[:40]).items()
     s3.pipe({f"{bucket}/in/{name}": data for name, data in files_of(tmp_path / "in").items()})
@@ -236,7 +238,7 @@ def test_stock_webdataset_and_datasets_read_the_images_and_numbers(tmp_path):
 
 @pytest.mark.parametrize("layout", [in_a_tar, in_a_binary_column, beside_a_metadata_file])
 def test_a_preview_describes_images_and_estimates_the_whole(tmp_path, monkeypatch, layout):
-    monkeypatch.setattr("wdsprep.commands.preview._MAX_ROWS_WITH_IMAGES", 100)
+    monkeypatch.setattr("wdsprep.commands.preview._MAX_ROWS_WITH_BLOBS", 100)
     recipe = image_recipe(layout(tmp_path, PHOTOS * 4, CAPTIONS * 4))
     preview, first = wdsprep.preview(recipe), Image.open(io.BytesIO(PHOTOS[0]))
     assert f"photo: JPEG, {first.width} x {first.height}, {len(PHOTOS[0]):,} bytes" in str(preview)

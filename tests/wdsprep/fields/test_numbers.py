@@ -109,7 +109,7 @@ def test_numbers_stay_with_their_rows_and_the_manifest_counts_those_that_are_kep
 @pytest.mark.parametrize(
     ("keys", "message"),
     [
-        ({"keep": {"labels": "{x}"}}, "only a number or tokens can replace"),
+        ({"keep": {"labels": "{x}"}}, "only a number, an array or tokens can replace"),
         ({"keep": {"x": {"number": "{x}", "classes": ["a", "a"]}}}, "one name twice"),
         ({"keep": {"x": {"number": "{x}", "dtype": "int"}}}, "keep.x.dtype is 'int', but it should be 'int8'"),
         ({"keep": {"x": {"number": "{y}"}}}, "keep.x uses {y}, but the columns"),

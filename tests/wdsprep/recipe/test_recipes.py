@@ -89,7 +89,10 @@ BOMB = "a: &a [x, x]\n" + "".join(
         (RECIPE.replace("128", "-1"), r":5: sequence\.length is '?-1"),
         (RECIPE.replace("128", "true"), r":5: sequence\.length is 'true'"),
         (RECIPE.replace("pad", "packed"), r":5: sequence\.mode is 'packed', but it should be 'pad', "),
-        (RECIPE.replace("sequence: {mode: pad, length: 128}\n", ""), r"sequence is missing\. Write it as in"),
+        (
+            RECIPE.replace("sequence: {mode: pad, length: 128}\n", ""),
+            r"sequence is missing, and the tokenizer needs it\. Write it as in",
+        ),
         (RECIPE + "limit: {test: 5}\n", "limit names the split test, but the splits are train"),
         (RECIPE + "keep: {Word: x}\n", r":7: keep\.Word is 'Word', but .* lower-case"),
         (RECIPE.replace("pad", "pack") + "keep: {word: x}\n", "need one document a row"),

@@ -172,10 +172,10 @@ def test_members_that_lie_apart_are_an_error_where_the_recipe_needs_both(save):
     assert read(shards=path).texts == ["a", "b", "c"]
 
 
-def test_a_member_that_a_map_never_saw_is_not_stored_empty(save):
+def test_a_binary_member_that_a_map_passes_on_is_not_stored_as_text(save):
     path = save("a.tar", tar([("0.jpg", b"\xff\xd8"), ("0.txt", b"a")]))
     code = save("m.py", "def same(row):\n    return row\ndef own(row):\n    return row | {'jpg': 'mine'}\n")
-    with pytest.raises(WdsprepError, match=r"sample 0: \{jpg\} is a member that is not text"):
+    with pytest.raises(WdsprepError, match=r"sample 0: \{jpg\} holds bytes that are not UTF-8 text"):
         read(shards=path, map=f"{code}:same", recipe={"keep": {"jpg": "{jpg}"}})
     assert read(shards=path, map=f"{code}:own", recipe={"keep": {"jpg": "{jpg}"}}).columns["keep.jpg"] == ["mine"]
 

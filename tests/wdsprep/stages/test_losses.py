@@ -32,7 +32,7 @@ def test_blanks_name_their_column_and_the_fix_keeps_them(tmp_path, capsys):
     [
         (["x"], {"filter": {"min_chars": 2}}, "as min_chars. They are shorter than filter.min_chars"),
         (["word " * 200], {"sequence": {"overflow": "drop"}}, "as overflow. They are longer than sequence.length"),
-        (TEXTS[:1], {"dedup": True}, "as duplicate. Their text occurs earlier"),
+        (TEXTS[:1], {"dedup": True}, "as duplicate. They occur earlier"),
     ],
 )
 def test_over_a_tenth_that_the_recipe_drops_is_a_warning_and_less_is_not(tmp_path, capsys, more_rows, keys, advice):
@@ -81,12 +81,10 @@ def test_a_value_that_may_be_blank_and_always_is_stops_the_write(tmp_path):
     assert "keep.note: {note} is blank in every row" in second
 
 
-def test_blank_samples_of_a_tar_point_to_members_that_lie_apart_or_were_not_read(tmp_path):
+def test_blank_samples_of_a_tar_point_to_members_that_lie_apart(tmp_path):
     (tmp_path / "a.tar").write_bytes(tar([("0.jpg", b"\xff"), ("1.jpg", b"\xff"), ("0.txt", b"a"), ("1.txt", b"b")]))
-    (tmp_path / "m.py").write_text("def f(row):\n    return {'text': row.get('txt'), 'image': row.get('jpg')}\n")
+    (tmp_path / "m.py").write_text("def f(row):\n    return {'text': row.get('txt')}\n")
     source = {"shards": str(tmp_path / "a.tar"), "map": f"{tmp_path}/m.py:f"}
-    recipe = recipe_for(tmp_path, TEXTS, keep={"image": "{image}"}) | {"sources": {"a": source}}
+    recipe = recipe_for(tmp_path, TEXTS) | {"sources": {"a": source}}
     with pytest.raises(wdsprep.WdsprepError, match=r"2 of 4 rows .* their members are not adjacent.*allow: \[blank\]"):
         wdsprep.write(recipe, tmp_path / "out")
-    with pytest.raises(wdsprep.WdsprepError, match=r"gets None for a member that is not text.*allow: \[empty_column\]"):
-        wdsprep.write(recipe | {"allow": ["blank"]}, tmp_path / "out")

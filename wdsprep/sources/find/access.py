@@ -9,12 +9,12 @@ from typing import Any, BinaryIO
 from train_io.errors import ChangedError, DatasetError
 from train_io.store.files import RemoteFile
 from train_io.store.filesystems import Stamp, is_hub_repository, is_local, is_on_hub, is_web
+from wdsprep.blobs.blob import Location
 from wdsprep.errors import WdsprepError
-from wdsprep.images.found import Location
 from wdsprep.recipe.schema import Source
 from wdsprep.sources.types import BY_CONTENT, InputFile
 
-_IMAGE_BUFFER_BYTES = 1 << 18  # Several samples of a tar. Where its images are skipped, most of that would be in vain.
+_TAR_BUFFER_BYTES = 1 << 18  # Several samples. Where large members are skipped, most of that would be in vain.
 _bytes_read = 0
 
 
@@ -50,8 +50,8 @@ def open_stored(source: Source, file: InputFile, until: int | None = None) -> It
     try:
         _check_unchanged(file)
         raw = _MeteredFile(file.url) if is_local(file.url) else _MeteredRemoteFile(source, file, until)
-        reads_images = is_local(file.url) and source.shards and source.image_templates
-        with io.BufferedReader(raw, _IMAGE_BUFFER_BYTES if reads_images else io.DEFAULT_BUFFER_SIZE) as stream:
+        reads_members = is_local(file.url) and source.shards and source.reads_blobs
+        with io.BufferedReader(raw, _TAR_BUFFER_BYTES if reads_members else io.DEFAULT_BUFFER_SIZE) as stream:
             yield stream
         _check_unchanged(file)
     except OSError as error:

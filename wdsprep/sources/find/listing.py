@@ -27,7 +27,7 @@ from wdsprep.sources.types import BY_CONTENT, InputFile
 _HIDDEN = re.compile(r"(^|/)(\.|~\$|(__MACOSX|__pycache__|_temporary|_delta_log)/)")
 _SIDE_FILE = re.compile(
     r"(?i)(readme|licen[cs]e|copying|notice|changelog|citation|(md5|sha\d+|check)sums?)(\.(md|txt|rst|cff))?"
-    r"|_SUCCESS|_(common_)?metadata|thumbs\.db|desktop\.ini|(dataset_(info|infos|dict)|manifest)\.json"
+    r"|_SUCCESS|_(common_)?metadata|thumbs\.db|desktop\.ini|(dataset_(info|infos|dict)|manifest|sizes)\.json"
 )
 _DATASETS_CACHE = re.compile(r"/cache-[0-9a-f]{16}[^/]*\.arrow$")  # What `Dataset.map` leaves beside saved data.
 _SUFFIXES = {"shards": (".tar", ".tgz"), "tokens": (".npy", ".bin")}  # Other sources take those of the formats.
@@ -183,7 +183,11 @@ class _Lister:
         others = [path[len(root) :].lstrip("/") for path in sorted(visible - data)]
         listed = ", ".join(others[:3]) + (f" and {len(others) - 3:,} more" if len(others) > 3 else "")
         if not data:
-            fix = f"It has {listed}: match them by extension, or set format" if others else "It has no files to read"
+            fix = (
+                f"It has {listed}: match them by extension, or set format, as in format: file"
+                if others
+                else "It has no files to read"
+            )
             raise WdsprepError(f"{self._setting}: {pattern} has no data files. {fix}")
         if others:
             note(f"{self._setting}: leaving out {listed}: not data")

@@ -101,7 +101,7 @@ def read_parquet(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) 
         for group, position in enumerate(_group_positions(file.metadata, sniffed.file.size)):
             end_row = first_row + file.metadata.row_group(group).num_rows
             if part.start <= position < part.end:
-                count = 1 if sniffed.source.image_templates else _FIRST_PARQUET_ROWS
+                count = 1 if sniffed.source.blob_templates else _FIRST_PARQUET_ROWS
                 for batch in file.iter_batches(count, [group], columns, use_threads=False):
                     yield from _rows(sniffed, batch, columns, len(file.schema_arrow), first_row, int)
                     first_row += len(batch)

@@ -21,6 +21,8 @@ from wdsprep.storage.folder import Folder
 
 def divide_into_parts(source: Source, file: InputFile, size: int) -> list[Part]:
     """Parts of about `size` stored bytes, which together hold each row of the file once, in order."""
+    if source.format == "file":
+        return [Part.whole(file)]
     if source.tokens:
         layout = token_layout(source, file)
         step = max(size // layout.dtype.itemsize, 1) * layout.dtype.itemsize

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 
-from wdsprep.sources.formats import columnar, json_lines, json_stream, lines, tables, tars, text
+from wdsprep.sources.formats import columnar, files, json_lines, json_stream, lines, tables, tars, text
 from wdsprep.sources.formats.sniffed import SniffedFile
 from wdsprep.sources.rows import Lines, RowBatch
 from wdsprep.sources.types import Part
@@ -36,6 +36,7 @@ FORMATS = {
     ),
     "json": Format(json_stream.read),  # Chosen in place of jsonl by the content.
     "tar": Format(tars.read),  # Chosen by the source's kind.
+    "file": Format(files.read),  # Only ever by name.
     "arrow": Format(columnar.read_arrow, (".arrow", ".feather"), columnar.arrow_starts, columnar.ARROW_MAGIC),
     "parquet": Format(columnar.read_parquet, (".parquet", ".pq", ".parq"), columnar.parquet_starts, (b"PAR1\x15",)),
 }

@@ -57,6 +57,8 @@ def refuse_strangers(head: bytes, url: str, *, pages: bool = True) -> None:
 
 def sniff(source: Source, file: InputFile) -> SniffedFile | None:
     """None for a file that holds nothing."""
+    if source.format == "file":  # Its content is no concern of its row's.
+        return SniffedFile(source, file, "file", None)
     whole = read_small(source, file) if file.size <= limits.SMALL_FILE_BYTES else None
     with open_unless_held(source, file, whole) as stored:
         head = stored.read(_HEAD_BYTES)
@@ -82,13 +84,14 @@ def sniff(source: Source, file: InputFile) -> SniffedFile | None:
     # Also UTF-16 with neither a mark nor a Latin letter at its start, which could pass for UTF-8.
     if not source.encoding and text.count(0) > max(1, len(text) // 50):
         raise WdsprepError(
-            f"{file.url} holds binary data, not text. Remove it, or give the source an encoding, such as utf-16-le"
+            f"{file.url} holds binary data, not text. Remove it, or give the source an encoding, such as utf-16-le. "
+            "For a row of each image, sound or other file, set format: file"
         )
     if format in ("json", "jsonl") or (format is None and text.lstrip().startswith((b'{"', b"[{"))):
         may_wrap_rows = (source.format == "json" or suffix_of(file.url) == ".json") and _LONE_LINE_WITH_ROWS.match(text)
         format = "jsonl" if _is_one_value_a_line(text.decode(errors="replace")) and not may_wrap_rows else "json"
     if format is None:
-        names = ", ".join(dict.fromkeys(FORMAT_OF_SUFFIX.values()))
+        names = ", ".join(dict.fromkeys([*FORMAT_OF_SUFFIX.values(), "file"]))
         raise RecipeError(f"cannot tell the format of {file.url} from its name. Add format: to its source: {names}")
     document = document_of(source, file.url)
     return SniffedFile(source, file, format, compression, encoding, whole, document)
@@ -105,7 +108,9 @@ def _is_shard(source: Source, file: InputFile, head: bytes) -> bool:
     if is_tar:
         raise RecipeError(f"{file.url} is a tar archive. Unpack it; or, for WebDataset, write shards: for files:")
     if head.startswith(b"\x93NUMPY"):
-        raise RecipeError(f"{file.url} is a NumPy array. For token ids, write tokens: for files:")
+        raise RecipeError(
+            f"{file.url} is a NumPy array. For token ids, write tokens: for files:, and for arrays add format: file"
+        )
     if compression_of(head):
         raise WdsprepError(f"{file.url} is compressed twice. Unpack it once")
     return False
@@ -125,4 +130,6 @@ def _is_one_value_a_line(head: str) -> bool:
 
 def document_of(source: Source, url: str) -> str:
     """What a document of a text file is. Markdown's lines mean nothing alone."""
+    if source.format == "file":
+        return "file"
     return source.document or ("file" if suffix_of(url) in MARKDOWN_SUFFIXES else "line")

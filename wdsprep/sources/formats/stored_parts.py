@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from train_io.errors import NotFoundError
 from train_io.format.checksums import block_checksum
-from wdsprep.images.found import LocatedBytes, Location
+from wdsprep.blobs.blob import LocatedBytes, Location, OversizedMember
 from wdsprep.sources.column_paths import unwrapped
 from wdsprep.sources.rows import Lines, Locator, Row, RowBatch
 from wdsprep.storage.folder import Folder
@@ -21,6 +21,7 @@ from wdsprep.storage.slices import DamagedScratchError
 # The id of the run that stored the part, the bytes of the input file that it covers, and how many batches follow.
 _HEADER = struct.Struct("<32sQQ")
 _BATCH_HEADER = struct.Struct("<QQ")  # Its size and its checksum.
+_MEMBER_TYPES = {LocatedBytes, OversizedMember}
 _MARSHAL_VERSION = 4  # Unlike MessagePack, marshal holds all that JSON can: lone surrogates, and integers of any size.
 
 
@@ -95,24 +96,27 @@ def _decode(encoded: memoryview, file_name: str) -> RowBatch | Lines:
 
 
 def _plain_row(row: Row) -> Row:
-    """An image from a tar becomes a tuple with its location, as no reader gives tuples otherwise."""
-    if LocatedBytes not in map(type, row.values()):
+    """A tar's member that is not parsed becomes a tuple, as no reader gives tuples otherwise."""
+    if _MEMBER_TYPES.isdisjoint(map(type, row.values())):
         return row
-    return {
-        name: (value, value.location and tuple(value.location)) if isinstance(value, LocatedBytes) else value
-        for name, value in row.items()
-    }
+    return {name: _plain_member(value) if type(value) in _MEMBER_TYPES else value for name, value in row.items()}
+
+
+def _plain_member(member: LocatedBytes | OversizedMember) -> tuple[Any, ...]:
+    return () if isinstance(member, OversizedMember) else (member, member.location and tuple(member.location))
 
 
 def _located_row(row: Row) -> Row:
-    images: dict[int, LocatedBytes] = {}  # One image can be in two columns, and is copied only once.
+    members: dict[int, LocatedBytes] = {}  # One member can be in two columns, and is copied only once.
     for name, value in row.items():
-        if isinstance(value, tuple):
+        if value == ():
+            row[name] = OversizedMember()
+        elif isinstance(value, tuple):
             data, location = value
-            if id(data) not in images:
-                images[id(data)] = LocatedBytes(data)
-                images[id(data)].location = location and Location(*location)
-            row[name] = images[id(data)]
+            if id(data) not in members:
+                members[id(data)] = LocatedBytes(data)
+                members[id(data)].location = location and Location(*location)
+            row[name] = members[id(data)]
     return row
 
 

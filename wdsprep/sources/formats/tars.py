@@ -1,20 +1,21 @@
-"""WebDataset tars: each sample's text and JSON members, and the images that the recipe uses, as columns."""
+"""WebDataset tars: each sample's members as columns. Text and JSON are parsed, and others are bytes."""
 
 import functools
 import gzip
 import io
 import zlib
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby
 from typing import NamedTuple
 
 from train_io.errors import DatasetError
 from train_io.format.tars import TarMember, TarReader
+from wdsprep.blobs.blob import LocatedBytes, OversizedMember
 from wdsprep.errors import WdsprepError
-from wdsprep.images.found import LocatedBytes
+from wdsprep.images.opening import COMMON_EXTENSIONS, has_image_extension
 from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.sources import limits
-from wdsprep.sources.column_paths import folded, look_up, match_column, row_dicts
+from wdsprep.sources.column_paths import folded, match_column
 from wdsprep.sources.find.access import location_in
 from wdsprep.sources.formats.json_lines import parse_json
 from wdsprep.sources.formats.sniffed import SniffedFile, as_utf8, encoding_fault, encoding_of
@@ -23,24 +24,37 @@ from wdsprep.sources.types import Part
 
 _JSON_EXTENSIONS = ("json", "jsn")
 _TEXT_EXTENSIONS = ("txt", "text", "transcript", "caption", "cls", "cls2", "index", "inx", "id", *_JSON_EXTENSIONS)
-_IMAGE_EXTENSIONS = ("jpg", "jpeg", "png", "webp")
 _ANY_IMAGE = "image"
-_LEAST_SAMPLE_BYTES = 256  # Images lie between the captions, so a batch must not wait for its fill of text.
+_LEAST_SAMPLE_BYTES = 256  # Other members lie between the captions, so a batch must not wait for its fill of text.
 
 
 class _Wanted(NamedTuple):
     paths: tuple[str, ...] | None  # None for a map function, which may use any.
-    image_templates: tuple[str, ...]
+    blob_templates: tuple[str, ...]
+    copied_templates: tuple[str, ...]
+
+
+class _Forms(NamedTuple):
+    """How a member is read."""
+
+    as_text: bool
+    as_bytes: bool
+
+
+def copied_column(suffix: str) -> str:
+    """The column with the bytes of a member that is parsed too."""
+    return f"{folded(suffix)} as bytes"
 
 
 def read(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) -> Iterator[RowBatch]:
-    batch_bytes = limits.BATCH_BYTES if sniffed.source.image_templates else None  # Or a batch would have few rows.
+    batch_bytes = limits.BATCH_BYTES if sniffed.source.reads_blobs else None  # Or a batch would have few rows.
     return in_batches(_samples(sniffed, paths), sniffed.name, batch_bytes)
 
 
 def _samples(sniffed: SniffedFile, paths: Sequence[str] | None) -> Iterator[FoundRow]:
     used_before: dict[str, frozenset[str]] = {}  # For each key, the members that the recipe has had from it.
-    wanted = _Wanted(None if paths is None else tuple(paths), sniffed.source.image_templates)
+    source = sniffed.source
+    wanted = _Wanted(None if paths is None else tuple(paths), source.blob_templates, source.copied_templates)
     try:
         with sniffed.open() as stream:
             tar = TarReader(stream, sniffed.name, seekable=not sniffed.compression)
@@ -63,51 +77,58 @@ def _sample(sniffed: SniffedFile, tar: TarReader, members: Iterable[TarMember], 
     row: Row = {}
     nbytes = 0
     for member in members:
-        suffix = member.suffix
+        suffix, size = member.suffix, member.header.size
         if suffix in row or suffix == "__key__":
             raise BadRow(f"its member {suffix}: it occurs twice")
         row[suffix] = None
-        if _is_image(suffix, wanted.image_templates, wanted.paths is None):
-            row[suffix] = _image_bytes(sniffed, tar, member)
-            nbytes += member.header.size
-            continue
-        if not _is_read(suffix, wanted.paths):
-            continue
-        try:
+        as_text, as_bytes = _forms_of(suffix, wanted)
+        if as_bytes and nbytes + size > limits.ROW_BYTES:
+            row[suffix] = OversizedMember()
+        elif as_text or as_bytes:
             data = tar.read(member, limits.ROW_BYTES + 1)
-            text = _text(sniffed, _unzipped(data) if suffix.endswith(".gz") else data)
-            row[suffix] = parse_json(text) if _extension(suffix) in _JSON_EXTENSIONS else text
-        except BadRow as fault:
-            if wanted.paths is None and suffix.endswith(".gz"):  # A map function may have no use for it.
-                continue
-            raise BadRow(f"its member {suffix}: {fault}") from None
-        nbytes += member.header.size
+            row[suffix] = _located(data, sniffed, member) if as_bytes else None
+            nbytes += size
+            if as_text:
+                _add_parsed(row, suffix, data, sniffed, wanted)
     return row, nbytes
 
 
-@functools.lru_cache(maxsize=256)
-def _is_image(suffix: str, image_templates: tuple[str, ...], has_map: bool) -> bool:
-    """Whether to read its bytes. A map function gets every image, if the recipe has any."""
-    named = {folded(template.strip("{}?")) for template in image_templates}
-    if suffix in named:
-        return _extension(suffix) not in _TEXT_EXTENSIONS  # That holds a path.
-    return suffix.rpartition(".")[2] in _IMAGE_EXTENSIONS and (_ANY_IMAGE in named or (has_map and bool(named)))
-
-
-def _image_bytes(sniffed: SniffedFile, tar: TarReader, member: TarMember) -> bytes:
-    data = LocatedBytes(tar.read(member, limits.ROW_BYTES + 1))
+def _located(data: bytes, sniffed: SniffedFile, member: TarMember) -> LocatedBytes:
+    located = LocatedBytes(data)
     lies_as_it_is = not sniffed.compression and not member.header.issparse()
-    data.location = location_in(sniffed.file, member.header.offset_data) if lies_as_it_is else None
-    return data
+    located.location = location_in(sniffed.file, member.header.offset_data) if lies_as_it_is else None
+    return located
+
+
+def _add_parsed(row: Row, suffix: str, data: bytes, sniffed: SniffedFile, wanted: _Wanted) -> None:
+    """A member that is wanted as bytes too stays so if it is no text."""
+    as_bytes = row[suffix]
+    try:
+        text = _text(sniffed, _unzipped(data) if suffix.endswith(".gz") else data)
+        row[suffix] = parse_json(text) if _extension(suffix) in _JSON_EXTENSIONS else text
+    except BadRow as fault:
+        if as_bytes is None:
+            raise BadRow(f"its member {suffix}: {fault}") from None
+    if as_bytes is not None and wanted.paths is not None:
+        row[copied_column(suffix)] = as_bytes
 
 
 @functools.lru_cache(maxsize=256)
-def _is_read(suffix: str, paths: tuple[str, ...] | None) -> bool:
-    """Whatever a template names is read, and so is text. Gzipped text is read only if the recipe may use it."""
-    if suffix in map(folded, paths or ()):
-        return True
-    may_be_used = not suffix.endswith(".gz") or bool(_used_suffixes((suffix,), paths))
-    return _extension(suffix) in _TEXT_EXTENSIONS and may_be_used
+def _forms_of(suffix: str, wanted: _Wanted) -> _Forms:
+    """A map function gets every member. Without one, text is read, and so is whatever a template names."""
+    is_text, is_zipped = _extension(suffix) in _TEXT_EXTENSIONS, suffix.endswith(".gz")
+    if wanted.paths is None:  # It may have no use for a zipped text that is damaged.
+        return _Forms(as_text=is_text, as_bytes=not is_text or is_zipped)
+    named = _named_by(wanted.blob_templates)
+    if not is_text and (suffix in named or (_ANY_IMAGE in named and has_image_extension(suffix))):
+        return _Forms(as_text=False, as_bytes=True)
+    may_be_used = is_text and (not is_zipped or bool(_used_suffixes((suffix,), wanted.paths)))
+    as_text = may_be_used or suffix in map(folded, wanted.paths)
+    return _Forms(as_text, as_bytes=suffix in _named_by(wanted.copied_templates))
+
+
+def _named_by(templates: tuple[str, ...]) -> set[str]:
+    return {folded(template.strip("{}?")) for template in templates}
 
 
 def _extension(suffix: str) -> str:
@@ -116,12 +137,14 @@ def _extension(suffix: str) -> str:
 
 def _with_short_names(row: Row) -> Row:
     """A member txt.gz is also txt, txt is also text, and a sample's own image is also image."""
+    as_bytes = [suffix for suffix, value in row.items() if isinstance(value, LocatedBytes | OversizedMember)]
     for suffix in [suffix for suffix in row if suffix.endswith(".gz") and row[suffix] is not None]:
-        row.setdefault(suffix.removesuffix(".gz"), row[suffix])
+        if suffix not in as_bytes:
+            row.setdefault(suffix.removesuffix(".gz"), row[suffix])
     if "txt" in row:
         row.setdefault("text", row["txt"])
-    images = [suffix for suffix, value in row.items() if isinstance(value, LocatedBytes)]
-    own_images = [suffix for suffix in images if suffix in _IMAGE_EXTENSIONS] or images  # Not depth.png beside jpg.
+    images = [suffix for suffix in as_bytes if has_image_extension(suffix)]
+    own_images = [suffix for suffix in images if suffix in COMMON_EXTENSIONS] or images  # Not depth.png beside jpg.
     if len(own_images) == 1:
         row.setdefault(_ANY_IMAGE, row[own_images[0]])
     return row
@@ -157,25 +180,6 @@ def _require_adjacent(
         raise BadRow(problem)
     if used:
         used_before[key] = used
-
-
-def unread_members(rows: RowBatch, paths: Collection[str]) -> dict[int, list[str]]:
-    """Before a map function: for each sample, the members that a template names and that were not read."""
-    suffixes = {path: folded(path) for path in paths}
-    return {
-        number: [path for path, suffix in suffixes.items() if row.get(suffix, "") is None]
-        for number, row in enumerate(row_dicts(rows))
-    }
-
-
-def refuse_passed_on(mapped: RowBatch, unread: dict[int, list[str]]) -> None:
-    """After it: such a member that is still None would be stored as an empty text."""
-    rows = row_dicts(mapped)
-    for number, paths in unread.items():
-        for path in paths:
-            if look_up(rows[number], path) is None:
-                problem = f"{{{path}}} is a member that is not text, so the map function got None for it"
-                mapped.faults.setdefault(number, f"{problem}. Remove it from the recipe's templates")
 
 
 def _unzipped(data: bytes) -> bytes:

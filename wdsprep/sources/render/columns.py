@@ -181,8 +181,11 @@ def _rows_for_templates(recipe: Recipe, name: str, file: InputFile, paths: list[
         return
     function = load_map(source.map, name)
     for rows in read_rows(source, Part.whole(file), None):
-        for start in range(0, rows.count, _MAPPED_AT_ONCE):
-            yield apply_map(function, rows.slice(start, start + _MAPPED_AT_ONCE))
+        start = 0
+        while start < rows.count:
+            mapped = apply_map(function, rows.slice(start, start + _MAPPED_AT_ONCE))
+            start += mapped.count
+            yield mapped
 
 
 def _types(columns: Mapping[str, pa.Array]) -> dict[str, pa.DataType]:

@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 import xxhash
 
+from wdsprep.blobs.column import BYTES_AT_ONCE
 from wdsprep.errors import RecipeError, WdsprepError, closest
 from wdsprep.processes import ProcessEndedError, run_apart
 from wdsprep.recipe.schema import Map, Source
@@ -26,6 +27,7 @@ from wdsprep.sources.rows import Row, RowBatch, excerpt
 T = TypeVar("T")
 _MAX_REASON_CHARS = 100
 _LONGEST_CODE = 3  # So short a value, such as a language's, may be part of a reason.
+_BYTES_A_NUMBER = 32  # In a list.
 _ONE_WORD = re.compile(r"[\w-]{1,40}", re.ASCII)
 
 
@@ -110,8 +112,9 @@ def _describe(error: BaseException, path: str | None = None) -> str:
 
 @side_files.watching()
 def apply_map(function: MapFunction, rows: RowBatch) -> RowBatch:
+    """The first rows, mapped: all of them, unless it returns many bytes or large arrays."""
     mapped: list[Row] = []
-    unmapped = row_dicts(rows)
+    unmapped, held_bytes = row_dicts(rows), 0
     empty = {row for row, values in enumerate(unmapped) if is_no_value(values)}
     for row, values in enumerate(unmapped):
         result: Any = {}
@@ -130,4 +133,18 @@ def apply_map(function: MapFunction, rows: RowBatch) -> RowBatch:
         elif not isinstance(result, Mapping):
             rows.faults[row] = f"{function.name} returned {excerpt(result)}, not a dict or the reason for a drop"
         mapped.append(dict(result) if isinstance(result, Mapping) else {})
-    return replace(rows, data=mapped, empty_before_map=empty)
+        held_bytes += sum(map(_blob_bytes, mapped[-1].values()))
+        if held_bytes >= BYTES_AT_ONCE:
+            break
+    done = replace(rows, empty_before_map=empty).slice(0, len(mapped))
+    return replace(done, data=mapped, nbytes=max(done.nbytes, held_bytes))
+
+
+def _blob_bytes(value: Any) -> int:
+    """About the memory of a value that may become a blob."""
+    if isinstance(value, bytes | bytearray):
+        return len(value)
+    if isinstance(value, list | tuple):
+        holds_numbers = bool(value) and isinstance(value[0], int | float)
+        return _BYTES_A_NUMBER * len(value) if holds_numbers else sum(map(_blob_bytes, value))
+    return getattr(value, "nbytes", 0)

@@ -13,7 +13,7 @@ from wdsprep.sources.rows import excerpt
 _PIECE = re.compile(r"(?P<escape>\{\{|\}\})|\{(?P<path>[^{}]*)\}|(?P<stray>[{}])|[^{}]+")
 _MAX_PATH_CHARS = 500
 # A row needs a value for a "text". A "prompt" may be empty, and a "kept text" also leave out any column.
-Role = Literal["text", "prompt", "kept text", "image"]
+Role = Literal["text", "prompt", "kept text", "blob"]
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def parse_templates(recipe: Recipe, name: str, true_names: Collection[str] = ())
         setting = key if "." in key else f"sources.{name}.{key}"
         role = _role_of(recipe, key)
         if key.startswith("embed."):
-            setting += ".image" if role == "image" else ".text"
+            setting += ".image" if role == "blob" else ".text"
         kept = recipe.keep[key.split(".")[1]] if key.startswith("keep.") else None
         templates[key] = replace(
             parse_template(text, setting, true_names),
@@ -133,8 +133,8 @@ def _without_system_prompt(template: Template) -> Template:
 
 
 def _role_of(recipe: Recipe, key: str) -> Role:
-    if key in recipe.image_templates:
-        return "image"
+    if key in recipe.blob_templates:
+        return "blob"
     if key == "prompt" or key.endswith(".tokens.prompt"):
         return "prompt"
     return "kept text" if key.startswith("keep.") and recipe.keep[key.split(".")[1]].may_be_blank else "text"

@@ -3,7 +3,8 @@
 import datetime
 import json
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from decimal import Decimal
 from itertools import zip_longest
 from typing import Any
@@ -13,6 +14,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from wdsprep.arrays import take
 from wdsprep.sources import limits, strings
 from wdsprep.sources.column_paths import MISSING, to_python, values_of
 from wdsprep.sources.render.templates import Template
@@ -39,7 +41,7 @@ def texts_of(rows: RowBatch, path: str, *, objects: bool) -> pa.LargeStringArray
         try:
             if isinstance(value, Mapping) and value and not objects:
                 raise BadRow(f"is an object, not text. Name one of its keys, as in {{{path}.{next(iter(value))}}}")
-            encoded.append(_encode(_as_text(value)))
+            encoded.append(_encode(as_text(value)))
         except BadRow as fault:
             rows.faults.setdefault(row, f"{{{path}}} {fault}")
             encoded.append(b"")
@@ -61,10 +63,29 @@ def filled_in(template: Template, values: dict[str, pa.LargeStringArray], count:
 
 def is_no_value(value: Any) -> bool:
     if isinstance(value, str | bytes):
-        return not value.strip()
+        return not value or value.isspace()
     if isinstance(value, list | dict):
         return all(map(is_no_value, value.values() if isinstance(value, dict) else value))
-    return value is None or (isinstance(value, float) and math.isnan(value))
+    return value is None or value is MISSING or (isinstance(value, float) and math.isnan(value))
+
+
+def are_empty(rows: RowBatch, numbers: Sequence[int]) -> list[bool]:
+    """For those rows: whether they have no value in any column, as the lines between paragraphs do."""
+    if rows.empty_before_map is not None:
+        return [row in rows.empty_before_map for row in numbers]
+    if rows.has_unread_columns or not numbers:
+        return [False] * len(numbers)
+    if isinstance(rows.data, list):
+        return [is_no_value(rows.data[row]) for row in numbers]
+    columns = [to_python(_rows_of(column, numbers), replace(rows, faults={})) for column in rows.data.values()]
+    return [all(map(is_no_value, cells)) for cells in zip(*columns, strict=True)]
+
+
+def _rows_of(column: pa.Array, numbers: Sequence[int]) -> pa.Array:
+    try:
+        return take(column, np.array(numbers))
+    except pa.ArrowNotImplementedError:  # As for string_view.
+        return pa.concat_arrays([column[row : row + 1] for row in numbers])
 
 
 def _cast(column: pa.Array) -> pa.LargeStringArray | None:
@@ -90,13 +111,13 @@ def _encode(text: str) -> bytes:
         raise BadRow(f"holds {text[error.start]!a}, a lone half of a surrogate pair, which is no character") from None
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, str):
         return value
     if value is None or value is MISSING or (isinstance(value, float) and math.isnan(value)):
         return ""
     if not isinstance(value, int | float | list | tuple | dict):
-        return _as_text(_simplify(value))
+        return as_text(_simplify(value))
     try:
         text = json.dumps(value, ensure_ascii=False, default=_simplify)
     except RecursionError:

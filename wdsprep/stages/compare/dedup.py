@@ -14,7 +14,11 @@ from wdsprep.stages.intake import Intake, Tombstones
 from wdsprep.stages.tombstones import TombstoneResult, by_split, gathered, write_tombstones
 from wdsprep.storage.spill import Range, Spill, read_columns, write_sorted
 
-REASON = own_reason("duplicate", "Their text occurs earlier, or in a held-out split. To keep them, remove dedup.")
+REASON = own_reason(
+    "duplicate",
+    "They occur earlier, or in a held-out split. If they differ in a kept text, make that part of the source's text; "
+    "or remove dedup.",
+)
 
 
 class DigestColumns(NamedTuple):

@@ -1,6 +1,7 @@
 """Finding the datasets that `dedup.against` names, and whether their hashes can match this write's."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any
 
@@ -9,7 +10,9 @@ from train_io.format.checksums import json_checksum
 from train_io.format.manifest import Hashes, Manifest, read_manifest
 from train_io.store.files import Store
 from train_io.store.filesystems import real_url
+from wdsprep.blobs.blob import BlobSection
 from wdsprep.errors import RecipeError, WdsprepError
+from wdsprep.fields import kept_kind
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.matching.word_runs import word_count
 from wdsprep.recipe.allow import stop_unless_allowed
@@ -64,16 +67,25 @@ def _other_parts(spec: RowSpec, manifest: Manifest) -> str | None:
 
 
 def _hashed_parts(recipe: RecordedRecipe) -> str:
-    """What goes into a row's hashes. Several sequences or images go in by their names, so those matter too."""
-    entries = {name: entry for key in ("keep", "embed") for name, entry in recipe.get(key, {}).items()}
-    entries = {name: entry for name, entry in entries.items() if isinstance(entry, dict)}
-    sequences = sorted(name for name, entry in entries.items() if "tokens" in entry)
-    images = sorted({entry["image"] for entry in entries.values() if "image" in entry})
-    has_pairs = any("pair" in source for source in recipe.get("sources", {}).values())
-    parts = ["a text", "a pair"] if has_pairs else ["a text"]
-    for names, noun in ((sequences, "kept sequence"), (images, "image")):
+    """What goes into a row's hashes. Several sequences or blobs go in by their names, so those matter too."""
+    sources, kept = recipe.get("sources", {}).values(), recipe.get("keep", {})
+    sequences, templates = [], defaultdict(set)  # The templates are by what their blobs are called.
+    for name, entry in kept.items():
+        section = kept_kind(entry).Settings
+        sequences += [name] if section.holds_tokens else []
+        if issubclass(section, BlobSection):
+            templates[section.noun].add(entry[section.kind()])
+    for embed in recipe.get("embed", {}).values():
+        if "image" in embed:
+            templates["image"].add(embed["image"])
+    has_text = "sequence" in recipe or any("text" in source for source in sources) or isinstance(kept.get("txt"), str)
+    parts = ["a text"] if has_text else []
+    parts += ["a pair"] if any("pair" in source for source in sources) else []
+    for noun, names in [("kept sequence", sequences), *sorted(templates.items())]:
         if names:
-            parts.append(f"one {noun}" if len(names) == 1 else f"the {noun}s {' and '.join(names)}")
+            parts.append(f"one {noun}" if len(names) == 1 else f"the {noun}s {' and '.join(sorted(names))}")
+    if not has_text and not templates:
+        parts.append(f"the values of {' and '.join(sorted(kept))}")
     return ", ".join(parts)
 
 
