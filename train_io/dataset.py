@@ -16,6 +16,7 @@ from train_io.format.manifest import read_manifest
 from train_io.reading.blocks import KeptFiles, ShardFile, read_index
 from train_io.reading.codecs import codec_for
 from train_io.reading.columns import Columns, Recycler, take_rows
+from train_io.reading.folders import ShardFolder
 from train_io.store import DEFAULT_PATIENCE
 from train_io.store.files import Store
 
@@ -25,6 +26,8 @@ class Dataset:
 
     >>> Dataset("s3://corpora/web").row(7)["input_ids"]  # As it is stored.
     >>> Dataset("s3://corpora/web", fields=["input_ids", "labels"])[7]  # As a model takes it.
+
+    `listed_with` has the URLs of all datasets that share these `storage_options`, which go to no other remote store.
     """
 
     def __init__(
@@ -36,6 +39,7 @@ class Dataset:
         fields: Iterable[str] | None = None,
         attend_across: bool = False,
         patience: float | None = DEFAULT_PATIENCE,
+        listed_with: Iterable[str] = (),
     ) -> None:
         self.store = Store(url, storage_options, patience)
         self.split = split
@@ -44,6 +48,9 @@ class Dataset:
             raise DatasetError(f"{self.store} has no split {split!r}. Its splits: {', '.join(self.manifest.splits)}.")
         self.codec = codec_for(self.manifest, split)
         self.shards = self.manifest.shards(split)
+        self.folder = ShardFolder(self.store, self.manifest, split, listed_with)
+        if self.shards and self.folder.tars is not self.store:
+            self.folder.require_reachable(self.shards[0])
         self.shard_rows = np.array([shard.rows for shard in self.shards], np.int64)
         self._starts = np.append(0, np.cumsum(self.shard_rows))
         self._files = KeptFiles()
@@ -94,6 +101,6 @@ class Dataset:
 
     def _file(self, shard: int) -> ShardFile:
         def open_file(number: int) -> ShardFile:
-            return ShardFile(self.store, self.shards[number], read_index(self.store, self.shards[number]))
+            return ShardFile(self.folder, self.shards[number], read_index(self.folder, self.shards[number]))
 
         return self._files.get([shard], open_file, 1, threading.Event())[shard]

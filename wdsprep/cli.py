@@ -149,7 +149,7 @@ def verify(url: str) -> None:
 
 @_verb
 @click.argument("patterns", nargs=-1, required=True, metavar="PATTERN...")
-@click.option("-o", "--output", required=True, metavar="URL", help="A folder that contains the shards.")
+@click.option("-o", "--output", required=True, metavar="URL", help="The tars' folder, or any other.")
 @click.option("--split", default="train", show_default=True)
 @click.option("--overwrite", is_flag=True, help="Index the split anew.")
 def index(patterns: tuple[str, ...], output: str, split: str, overwrite: bool) -> None:

@@ -32,6 +32,7 @@ with atheris.instrument_imports(include=["train_io"]):
     from train_io.loader import Loader
     from train_io.loading.mix import Mix
     from train_io.reading.codecs import codec_for
+    from wdsprep.commands.index import index as index_tars
     from wdsprep.commands.tar_scan import scan_tar
 
 MEMORY_BYTES = 4 << 30
@@ -89,7 +90,16 @@ def read_all_ways(folder):
             list(itertools.islice(loader, 5))
 
 
+def write_indexed_seed(folder):
+    members = [tar_member(f"{row}.x.npy", npy(np.full(2, row))) for row in range(5)]
+    (folder / "0.tar").write_bytes(b"".join(members) + bytes(1024))
+    index_tars(folder / "0.tar", folder / "indexed")
+    return folder / "indexed"
+
+
 def manifest_target(datasets):
+    datasets = [*datasets, write_indexed_seed(datasets[0].parent)]
+
     def run(data):
         with contextlib.suppress(DatasetError):
             parse_manifest(data, "manifest.json")
@@ -97,7 +107,7 @@ def manifest_target(datasets):
             content = json.loads(data)
         except (ValueError, RecursionError):
             return
-        if isinstance(content, dict):
+        if isinstance(content, dict) and "://" not in json.dumps(content.get("inputs")):  # Contact no host.
             folder = next((each for each in datasets if each.name == content.get("writer")), datasets[0])
             save_manifest(folder, content)
             read_all_ways(folder)

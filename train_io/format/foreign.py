@@ -42,9 +42,13 @@ def field_names(suffixes: Collection[str]) -> dict[str, str]:
     return {suffix if (short := suffix.removesuffix(".npy")) in taken else short: suffix for suffix in suffixes}
 
 
+def is_array_member(suffix: str) -> bool:
+    return suffix == "npy" or suffix.endswith(".npy")
+
+
 def decode_member(sample: dict[str, Any], suffix: str) -> np.ndarray | bytes:
     """An array for a .npy member, and the bytes of any other."""
-    if suffix != "npy" and not suffix.endswith(".npy"):
+    if not is_array_member(suffix):
         return sample[suffix]
     try:
         return np.lib.format.read_array(io.BytesIO(sample[suffix]), allow_pickle=False)

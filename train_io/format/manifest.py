@@ -28,6 +28,7 @@ Checksum = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
 NumberType = Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "float16", "float32", "float64"]
 ArrayType = Literal[NumberType, "bool"]
 Dtype = Literal[ArrayType, "text", "image", "images", "bytes"]
+TensorType = Literal["bool", "int64", "uint64", "float16", "float32", "float64", "complex64", "complex128"]
 ARRAY_TYPES = frozenset(get_args(ArrayType))
 
 
@@ -147,9 +148,25 @@ class Hashes(Struct):
     labels: str = ""  # A checksum of the labels' names and classes, if the rows have any.
 
 
+class Tensor(Struct, frozen=True):
+    """A .npy member that all samples have in one shape, and the type that holds all its values in a batch."""
+
+    dtype: TensorType
+    shape: tuple[Count, ...]
+
+
+class IndexedTars(Struct):
+    """What `wdsprep index` found in one split."""
+
+    files: Count = 0
+    members: list[str] = []  # Their suffixes.
+    folder: str = ""  # Where the shards' URLs start from, as `store.pointers` has it.
+    tensors: dict[str, Tensor] | None = None  # By suffix. Versions 1 and 2 do not say.
+
+
 class Manifest(Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
-    wids_version: int = 1
+    wids_version: int = 1  # Or 0, which wids refuses, if it would look for `shardlist` in the wrong folder.
     writer: str = ""
     fingerprint: str = ""  # Of the recipe, tokenizer, models, map functions and inputs.
     # Another tool wrote the tars, so their members are whatever it chose, and `fields` is empty.
@@ -160,7 +177,7 @@ class Manifest(Struct, kw_only=True):
     kept_sequences: dict[str, Sequence] = {}  # By the name of their field.
     tokenizer: dict[str, Any] | None = None  # name, revision, fingerprint, backend, ...
     models: dict[str, dict[str, Any]] = {}  # For each embedding: model, revision, pooling, normalize, ...
-    inputs: dict[str, dict[str, Any]] = {}  # For each source: fingerprint, files, bytes, revision.
+    inputs: dict[str, dict[str, Any]] = {}  # For each source: fingerprint, files, bytes, revision. See also `tars`.
     recipe: dict[str, Any] = {}
     splits: dict[str, Split]
     source_names: list[str] = []  # The stored field `source` counts in this list.
@@ -179,6 +196,10 @@ class Manifest(Struct, kw_only=True):
 
     def shards(self, split: str) -> list[Shard]:
         return [shard for shard in self.all_shards if shard.split == split]
+
+    def tars(self, split: str) -> IndexedTars:
+        """A `foreign` dataset has one in `inputs` for each split."""
+        return msgspec.convert(self.inputs.get(split, {}), IndexedTars) if self.foreign else IndexedTars()
 
     def to_bytes(self) -> bytes:
         content = json.loads(msgspec.json.encode(self))
@@ -215,9 +236,11 @@ def parse_manifest(data: bytes, place: str) -> Manifest:
 def _fault_in_fields(manifest: Manifest) -> str | None:
     """Readers size their arrays by the fields, so these must agree with each other before any shard is read."""
     if manifest.foreign:
-        for suffixes in (each.get("members", []) for each in manifest.inputs.values()):
-            if not isinstance(suffixes, list) or not all(isinstance(suffix, str) for suffix in suffixes):
-                return "the members of its samples must be a list of names"
+        for split in manifest.inputs:
+            try:
+                manifest.tars(split)
+            except ValueError as error:
+                return f"the tars of the split {split!r} are described wrongly ({error})"
         return "shards of another tool cannot have fields or groups" if manifest.fields or manifest.group > 1 else None
     fields = {field.name: field for field in manifest.fields}
     if not fields or len(fields) != len(manifest.fields):

@@ -45,7 +45,8 @@ class Corpus:
     def __init__(self, data: Data, split: str, options: Mapping[str, Any] | None, patience: float) -> None:
         self.kind, urls = _kind_and_urls(data)
         self.is_held_out = split != "train"
-        listed = _open_all(urls, lambda each: Dataset(each, split, options, patience=patience))
+        named = [os.fspath(url) for url in urls]
+        listed = _open_all(urls, lambda each: Dataset(each, split, options, patience=patience, listed_with=named))
         self.fingerprint_before_v4 = _fingerprint_before_v4(listed, data) if isinstance(data, Mix) else None
         if self.kind == "mix" and self.is_held_out:  # Weights would count some rows many times, and others never.
             self.kind, listed = "list", list({dataset.fingerprint: dataset for dataset in listed}.values())
@@ -60,7 +61,7 @@ class Corpus:
             weights, self.size = list(data.weights.values()), data.epoch_size
         self.datasets, weights = _sorted(listed, weights)
         self.manifest = self.datasets[0].manifest
-        self.is_local = all(dataset.store.local for dataset in self.datasets)
+        self.is_local = all(dataset.folder.tars.local for dataset in self.datasets)
         self.group = max(dataset.manifest.group for dataset in self.datasets)
         self._rounded_quotas = apportion(weights, self.size)
         self._period = period_of(weights, self.size)

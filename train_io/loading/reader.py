@@ -46,7 +46,7 @@ class Reader:
 
     def __init__(self, datasets: Sequence[Dataset], wanted: Mapping[str, str], cache: Cache | None = None) -> None:
         self._wanted, self._cache = wanted, cache
-        self._local = all(dataset.store.local for dataset in datasets)
+        self._local = all(dataset.folder.tars.local for dataset in datasets)
         self._shards = [(dataset, shard) for dataset in datasets for shard in dataset.shards]
         self._starts = np.append(0, np.cumsum(np.concatenate([dataset.shard_rows for dataset in datasets])))
         self._first_rows = np.cumsum([0] + [len(dataset) for dataset in datasets[:-1]])
@@ -107,7 +107,7 @@ class Reader:
         def open_file(number: int) -> ShardFile:
             dataset, shard = self._shards[number]
             address = self._addresses[number] if self._cache else 0
-            return ShardFile(dataset.store, shard, read_index(dataset.store, shard, cancelled), self._cache, address)
+            return ShardFile(dataset.folder, shard, read_index(dataset.folder, shard, cancelled), self._cache, address)
 
         return self._files.get(shards, open_file, 1 if self._local else CONNECTIONS, cancelled)
 
@@ -137,7 +137,7 @@ def _ranges(dataset: Dataset, file: ShardFile, rows: np.ndarray, destinations: n
     index = file.index
     before = np.searchsorted(rows, index.rows)  # For each block, the wanted rows that precede it.
     blocks = np.flatnonzero(before[1:] > before[:-1])
-    limit = LOCAL_RANGE_BYTES if file.store.local else REMOTE_RANGE_BYTES
+    limit = LOCAL_RANGE_BYTES if file.folder.tars.local else REMOTE_RANGE_BYTES
     for first, stop in consecutive(blocks):
         pieces = max(1, round(int(index.offsets[stop] - index.offsets[first]) / limit))
         cuts = sorted({first + (stop - first) * piece // pieces for piece in range(pieces + 1)})

@@ -7,25 +7,25 @@ from itertools import pairwise
 
 import numpy as np
 
-from train_io.errors import DamagedError, NotFoundError
+from train_io.errors import DamagedError, DatasetError, NotFoundError
 from train_io.format.checksums import block_checksum, file_checksum
 from train_io.format.index import MAX_INDEX_BYTES, ShardIndex, index_bytes, index_name, parse_index
 from train_io.format.manifest import Shard
 from train_io.reading.cache import Cache
 from train_io.reading.columns import Recycler
-from train_io.store.files import Store
+from train_io.reading.folders import ShardFolder
 from train_io.threads import map_in_threads
 
 FETCHES = 3  # Bytes that a network damaged come right when fetched again; damaged files never do.
 SPARE_INDEXES = 64
 
 
-def read_index(store: Store, shard: Shard, cancelled: threading.Event | None = None) -> ShardIndex:
-    place, name = store.url_of(shard.url), index_name(shard.index)
+def read_index(folder: ShardFolder, shard: Shard, cancelled: threading.Event | None = None) -> ShardIndex:
+    place, name = folder.tars.url_of(shard.url), index_name(shard.index)
     largest = index_bytes(blocks=shard.rows)  # Asking for a range bounds memory, and spares s3fs a HEAD request.
     try:
         for _ in range(FETCHES):
-            data = store.read(name, None, min(largest, MAX_INDEX_BYTES) + 1, cancelled)
+            data = folder.dataset.read(name, None, min(largest, MAX_INDEX_BYTES) + 1, cancelled)
             if file_checksum(data) == shard.index:
                 break
     except NotFoundError as error:
@@ -46,7 +46,7 @@ def consecutive(numbers: np.ndarray) -> Iterator[tuple[int, int]]:
 
 @dataclass(frozen=True)
 class ShardFile:
-    store: Store
+    folder: ShardFolder
     shard: Shard
     index: ShardIndex
     cache: Cache | None = None
@@ -54,7 +54,7 @@ class ShardFile:
 
     @property
     def place(self) -> str:
-        return self.store.url_of(self.shard.url)
+        return self.folder.tars.url_of(self.shard.url)
 
     def read(self, first: int, stop: int, scratch: Recycler, cancelled: threading.Event | None = None) -> memoryview:
         """The bytes of blocks `first` up to `stop`."""
@@ -71,13 +71,22 @@ class ShardFile:
         return data
 
     def _fetch(self, first: int, stop: int, scratch: Recycler, cancelled: threading.Event | None) -> memoryview:
-        start, end = int(self.index.offsets[first]), int(self.index.offsets[stop])
+        try:
+            return self._fetch_verified(first, stop, scratch, cancelled)
+        except DatasetError as error:
+            self.folder.add_advice(error)
+            raise
+
+    def _fetch_verified(
+        self, first: int, stop: int, scratch: Recycler, cancelled: threading.Event | None
+    ) -> memoryview:
+        start, end, tars = int(self.index.offsets[first]), int(self.index.offsets[stop]), self.folder.tars
         for _ in range(FETCHES):
-            if self.store.local:
+            if tars.local:
                 data = scratch.empty((end - start,), np.uint8).data
-                self.store.read_into(self.shard.url, start, data)
+                tars.read_into(self.shard.url, start, data)
             else:
-                data = memoryview(self.store.read(self.shard.url, start, end, cancelled))
+                data = memoryview(tars.read(self.shard.url, start, end, cancelled))
             if not (bad := self._bad_blocks(data, first, stop)):
                 return data
         raise DamagedError(

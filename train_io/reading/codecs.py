@@ -12,12 +12,12 @@ from msgspec.structs import replace
 from train_io.errors import DatasetError
 from train_io.format.foreign import decode_member, field_names, parse_samples
 from train_io.format.layout import member_suffix, row_key, with_stock_name
-from train_io.format.manifest import Field, Manifest, per_token_names
+from train_io.format.manifest import Field, Manifest, Tensor, per_token_names
 from train_io.format.manifest import Sequence as TokenSequence
 from train_io.format.members import member_content
 from train_io.reading.columns import Columns, objects, value_at
 from train_io.reading.decode import decode_fields, layout_error
-from train_io.reading.values import is_numeric, stacked, widened
+from train_io.reading.values import common_tensor, is_numeric, listed, stacked, widened
 
 MASKS = ("attention_mask", "loss_mask")  # In a Mix, a dataset that stores none has all ones.
 _BOOKKEEPING = ("document_starts", "source")
@@ -154,11 +154,13 @@ class ForeignCodec(Codec):
 
     def __init__(self, manifest: Manifest, split: str) -> None:
         super().__init__(manifest, split)
-        self.stored = field_names(manifest.inputs.get(split, {}).get("members", []))
+        tars = manifest.tars(split)
+        self.stored, self._tensors = field_names(tars.members), tars.tensors
 
     def mixed_with(self, others: Sequence[Self]) -> Self:
         mixed = copy.copy(self)
         mixed.stored = field_names([suffix for codec in (self, *others) for suffix in codec.stored.values()])
+        mixed._tensors = _common_tensors([codec._tensors for codec in (self, *others)])
         return mixed
 
     def field_names(self) -> list[str]:
@@ -183,7 +185,15 @@ class ForeignCodec(Codec):
         if field == "__key__":
             return [sample["__key__"] for sample in samples]
         suffix = self.stored[field]
-        return stacked([decode_member(sample, suffix) if suffix in sample else None for sample in samples])
+        members: list[Any] = [decode_member(sample, suffix) if suffix in sample else None for sample in samples]
+        if self._tensors is None:  # Only these rows can tell.
+            return stacked(members)
+        if (tensor := self._tensors.get(suffix)) is None:
+            return listed(members)
+        for sample, member in zip(samples, members, strict=True):
+            if not is_numeric(member) or member.shape != tensor.shape:
+                raise layout_error(sample["__url__"])
+        return np.array(members, tensor.dtype)
 
     def stored_row(self, columns: Columns, row: int) -> dict[str, Any]:
         sample = columns["samples"][row]
@@ -197,6 +207,16 @@ class ForeignCodec(Codec):
 
 def codec_for(manifest: Manifest, split: str) -> Codec:
     return ForeignCodec(manifest, split) if manifest.foreign else OwnCodec(manifest, split)
+
+
+def _common_tensors(of_datasets: list[dict[str, Tensor] | None]) -> dict[str, Tensor] | None:
+    """The members that are one tensor over all the datasets; or None, if one's manifest does not say."""
+    known = [tensors for tensors in of_datasets if tensors is not None]
+    if len(known) < len(of_datasets):
+        return None
+    shared = set(known[0]).intersection(*known)
+    kinds = {suffix: [(each[suffix].dtype, each[suffix].shape) for each in known] for suffix in shared}
+    return {suffix: tensor for suffix in shared if (tensor := common_tensor(kinds[suffix]))}
 
 
 def _without_stock_name(field: Field) -> Field:

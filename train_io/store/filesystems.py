@@ -47,6 +47,10 @@ def is_web(url: str) -> bool:
     return url.startswith(("http://", "https://"))
 
 
+def is_bucket(url: str) -> bool:
+    return url.startswith(_BUCKET_SCHEMES)
+
+
 def is_s3(url: str) -> bool:
     return url.startswith(_S3_SCHEMES)
 
@@ -90,7 +94,7 @@ def filesystem(url: str, options: Mapping[str, Any] | None = None) -> tuple[Any,
     if is_local(url):
         return fsspec.filesystem("file"), local_path(url)
     options = dict(options or {})
-    if url.startswith(_BUCKET_SCHEMES):
+    if is_bucket(url):
         # A cached listing hides files that other processes wrote.
         options.setdefault("use_listings_cache", False)
     if is_hub_repository(url):

@@ -21,11 +21,14 @@ WILDCARD = re.compile(r"[*?\[]")
 _RANGE = re.compile(r"\{-?(\d{1,99})\.\.-?(\d{1,99})")
 
 
+def as_list(pattern: Pattern) -> list[str]:
+    return [os.fspath(each) for each in ([pattern] if isinstance(pattern, str | os.PathLike) else pattern)]
+
+
 def expand(pattern: Pattern, options: Mapping[str, Any] | None = None, patience: float | None = None) -> list[str]:
     """The URLs that braces and globs stand for, each once. Local ones are absolute paths."""
-    patterns = [os.fspath(each) for each in ([pattern] if isinstance(pattern, str | os.PathLike) else pattern)]
     try:
-        names = [name for each in patterns for name in expand_braces(each)]
+        names = [name for each in as_list(pattern) for name in expand_braces(each)]
     except ValueError as error:
         raise DatasetError(f"{error}. Write a range of shards as in shard-{{000..127}}.tar.") from error
     if not names:

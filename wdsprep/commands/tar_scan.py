@@ -7,10 +7,11 @@ import numpy as np
 
 from train_io.errors import DatasetError
 from train_io.format.checksums import FileHasher, block_checksum
-from train_io.format.foreign import whole_members
+from train_io.format.foreign import is_array_member, whole_members
 from train_io.format.index import MAX_BLOCK_BYTES, ShardIndex, block_bytes
 from train_io.format.layout import TAR_BLOCK, TAR_END
 from train_io.format.tars import TarReader, cut_short
+from wdsprep.commands.array_scan import ArrayScan
 
 MAX_SUFFIXES = 1000
 _READ_BYTES = 8 << 20
@@ -29,6 +30,7 @@ class Scan:
     index: ShardIndex
     checksum: str
     suffixes: list[str]
+    arrays: ArrayScan
 
 
 class _HashingFile:
@@ -76,6 +78,7 @@ def scan_tar(stream: BinaryIO, size: int, place: str) -> Scan:
     offsets, first_rows, checksums = [0], [0], []
     seen: dict[str, set[str]] = {}
     suffixes: dict[str, None] = {}
+    arrays = ArrayScan()
     rows, current = 0, None
     for key, suffix, header in whole_members(tar, place):
         if key != current:
@@ -99,6 +102,8 @@ def scan_tar(stream: BinaryIO, size: int, place: str) -> Scan:
                 f"{place} has over {MAX_SUFFIXES:,} kinds of member, such as {header.name!r}. "
                 "A key ends at the first dot of a name, so rename the files to have no dot in their keys."
             )
+        if is_array_member(suffix):
+            arrays.add(suffix, file.peek, header.offset_data, header.size)
     end = tar.offset
     last_block = file.take(end)
     if rows:
@@ -109,7 +114,7 @@ def scan_tar(stream: BinaryIO, size: int, place: str) -> Scan:
         raise cut_short(place)
     tar.require_end()
     index = ShardIndex(np.array(offsets), np.array(first_rows), np.array(checksums, np.uint64))
-    return Scan(index, file.hasher.hexdigest(), list(suffixes))
+    return Scan(index, file.hasher.hexdigest(), list(suffixes), arrays)
 
 
 def _refuse_compressed(head: bytes, place: str) -> None:

@@ -9,6 +9,7 @@ from train_io.errors import DatasetError, UnreachableError
 from train_io.format.checksums import FileHasher
 from train_io.format.manifest import Manifest, Shard, read_manifest
 from train_io.reading.blocks import read_index
+from train_io.reading.folders import ShardFolder
 from train_io.store import DEFAULT_PATIENCE
 from train_io.store.client import concurrently
 from train_io.store.files import Store
@@ -24,20 +25,23 @@ def verify(url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | 
     """Return the manifest if all shards, indexes and hashes match it, or raise an error that names the others."""
     store = Store(url, storage_options, DEFAULT_PATIENCE)
     manifest = read_manifest(store)
+    folders = {split: ShardFolder(store, manifest, split) for split in manifest.splits}
 
     def problem(shard: Shard, cancelled: threading.Event) -> str | None:
+        tars = folders[shard.split].tars
         try:
-            if (size := store.size(shard.url)) != shard.filesize:
-                return f"{store.url_of(shard.url)} has {size:,} bytes, and should have {shard.filesize:,}"
+            if (size := tars.size(shard.url)) != shard.filesize:
+                return f"{tars.url_of(shard.url)} has {size:,} bytes, and should have {shard.filesize:,}"
             hasher = FileHasher()
             for start in range(0, size, _READ_BYTES):
-                data = store.read(shard.url, start, min(size, start + _READ_BYTES), cancelled)
+                data = tars.read(shard.url, start, min(size, start + _READ_BYTES), cancelled)
                 hasher.update(data)
                 bar.update(len(data))
             if hasher.hexdigest() != shard.checksum:
-                return f"{store.url_of(shard.url)} does not match its checksum"
-            read_index(store, shard, cancelled)
+                return f"{tars.url_of(shard.url)} does not match its checksum"
+            read_index(folders[shard.split], shard, cancelled)
         except UnreachableError as error:
+            folders[shard.split].add_advice(error)
             raise WdsprepError(str(error)) from error
         except DatasetError as error:
             return str(error)
@@ -45,11 +49,11 @@ def verify(url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | 
 
     shards = manifest.all_shards
     with progress("verify", sum(shard.filesize for shard in shards), "B") as bar:
-        problems = list(filter(None, concurrently(problem, shards, 8)))
-    if problems:
-        heading = (
-            f"{len(problems):,} of {len(shards):,} shards are damaged. Copy them again, or write with --overwrite."
-        )
+        found = concurrently(problem, shards, 8)
+    if problems := list(filter(None, found)):
+        advice = dict.fromkeys(folders[shard.split].advice for shard, each in zip(shards, found, strict=True) if each)
+        fix = " ".join(advice) or "Copy them again, or write with --overwrite."
+        heading = f"{len(problems):,} of {len(shards):,} shards are damaged. {fix}"
         raise WdsprepError("\n  ".join([heading, *problems[:_PROBLEMS_SHOWN]]))
     _verify_hashes(store, manifest)
     return manifest

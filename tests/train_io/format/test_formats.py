@@ -42,7 +42,7 @@ def ids(dtype="uint32", shape=(4,)):
         ({"fields": [ids(shape=[1 << 40])], "sequence": None}, "cannot hold 3 rows"),
         ({"fields": [ids("uint16")]}, "does not hold the samples that the manifest"),
         ({"group": 3}, "does not hold the samples that the manifest"),
-        ({"foreign": True, "fields": [], "inputs": {"train": {"members": [1]}}}, "a list of names"),
+        ({"foreign": True, "fields": [], "inputs": {"train": {"members": [1]}}}, "described wrongly.*members"),
     ],
 )
 def test_a_manifest_that_contradicts_itself_or_its_shards_is_refused(tmp_path, changes, message):

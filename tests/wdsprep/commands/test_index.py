@@ -161,9 +161,9 @@ def test_a_tar_that_cannot_be_read_exactly_is_refused_and_gets_no_manifest(tmp_p
     assert not (tmp_path / "manifest.json").exists()
 
 
-def test_index_stays_inside_its_folder_and_replaces_no_other_manifest(tmp_path):
+def test_index_replaces_no_other_manifest(tmp_path):
     ours, theirs = write_counting(tmp_path / "ours", [3]), stock_shards(tmp_path / "theirs")
-    with pytest.raises(WdsprepError, match="is not inside"):
+    with pytest.raises(WdsprepError, match="needs no index"):
         index(f"{theirs}/*.tar", ours)
     with pytest.raises(WdsprepError, match="needs no index"):
         index(f"{ours}/*.tar", ours, overwrite=True)
