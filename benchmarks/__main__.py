@@ -83,6 +83,7 @@ PARTS: dict[str, Callable[[Bench, int, Results], None]] = {
     "embed-host": embed_gpu.on_host,
     "embed-images": embed_images.embed_images,
     "write-images": write_images.write_images,
+    "write-bytes": write_images.write_bytes,
     "write-gzip": inputs.one_gzip_file,
     "write-csv": inputs.one_table,
     "write-small-files": inputs.small_files,

@@ -27,7 +27,7 @@ from wdsprep.records import KeyedRecords
 from wdsprep.sources import InputFile, Inputs, Part
 from wdsprep.sources.formats.parts import read_rows
 from wdsprep.sources.render.mapping import apart_if_mapped
-from wdsprep.sources.render.templates import used_paths
+from wdsprep.sources.render.templates import reader_paths
 from wdsprep.stages.limit import require_no_weights
 from wdsprep.stages.long_documents import Measures, long_document_tasks
 from wdsprep.stages.plan import load_env_file, plan
@@ -232,8 +232,7 @@ def _read(
 def _share_of_rows(recipe: Recipe, name: str, part: Part, rows: int) -> float:
     """Of the part's bytes, about how much its first `rows` take, where their tokens do not tell."""
     source, seen_rows, seen_bytes = recipe.sources[name], 0, 0
-    paths = None if source.map else list(used_paths(recipe, name))
-    for batch in read_rows(source, part, paths):
+    for batch in read_rows(source, part, reader_paths(recipe, name)):
         seen_rows, seen_bytes = seen_rows + batch.count, seen_bytes + batch.nbytes
         if seen_bytes >= _MEASURED_BYTES:
             headers = _TAR_BYTES_A_SAMPLE if source.shards else 0

@@ -78,7 +78,8 @@ class FieldKind(ABC):
                     return value.decode()[:_SHOWN_CHARS]
             return f"{len(value):,} bytes"
         if isinstance(value, np.ndarray) and value.ndim:
-            return f"{value.dtype}{list(value.shape)} {np.array2string(value, threshold=6, precision=3)}"
+            values = np.array2string(value.reshape(-1), threshold=6, precision=3)  # On one line, whatever its axes.
+            return f"{value.dtype}{list(value.shape)} {values}"
         return str(value)
 
 

@@ -29,6 +29,7 @@ from wdsprep.sources.render.templates import (
     optional_paths,
     own_templates,
     parse_templates,
+    reader_paths,
     used_paths,
 )
 from wdsprep.sources.rows import RowBatch
@@ -91,7 +92,7 @@ class Converter:
             self._templates = {key: replace(each, role="kept text") for key, each in texts.items()}
         self._chat_columns = chat_columns(recipe, name)
         self._function = load_map(self._source.map, name) if self._source.map else None
-        self.needed_paths = None if self._function else list(self._paths)  # A map function gets every column.
+        self.needed_paths = reader_paths(recipe, name, true_names)
 
     def mapped(self, rows: RowBatch) -> RowBatch:
         """The first of them, or all."""

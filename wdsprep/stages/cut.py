@@ -17,7 +17,7 @@ from wdsprep.sources import Part
 from wdsprep.sources.find.access import bytes_read
 from wdsprep.sources.formats import stored_parts
 from wdsprep.sources.formats.parts import read_unparsed
-from wdsprep.sources.render.templates import used_paths
+from wdsprep.sources.render.templates import reader_paths
 from wdsprep.sources.rows import RowBatch
 
 _LOCAL_POLL_SECONDS, _REMOTE_POLL_SECONDS = 0.005, 0.2
@@ -60,7 +60,7 @@ def cut(job: Job, task: CutTask) -> CutResult:
 def _encoded_parts(job: Job, task: CutTask) -> Iterator[tuple[list[bytes], int]]:
     """Each with about how many bytes of the input file it covers."""
     source = job.recipe.sources[task.source]
-    paths = None if source.map else list(used_paths(job.recipe, task.source, task.whole.true_names or ()))
+    paths = reader_paths(job.recipe, task.source, task.whole.true_names or ())
     encoded: list[bytes] = []
     held_bytes, read_before = 0, bytes_read()
     for batch in read_unparsed(source, task.whole, paths):

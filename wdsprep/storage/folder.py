@@ -3,7 +3,6 @@
 import contextlib
 import copy
 import errno
-import io
 import os
 import shutil
 import tempfile
@@ -258,9 +257,11 @@ class Folder(Store):
 
 def read_local(path: str, offset: int, size: int) -> bytes:
     """In one read, which may give fewer bytes. The caller checks them, and explains an OSError."""
-    with io.FileIO(path) as file:
-        file.seek(offset)
-        return file.read(size)
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        return os.pread(descriptor, size, offset)
+    finally:
+        os.close(descriptor)
 
 
 def _remove_local_tree(root: str) -> None:

@@ -161,6 +161,27 @@ def used_paths(recipe: Recipe, name: str, true_names: Collection[str] = ()) -> d
     return used
 
 
+def reader_paths(recipe: Recipe, name: str, true_names: Collection[str] = ()) -> list[str] | None:
+    """Those to ask a format's reader for, or None for all, as a map function gets.
+
+    The reader of tars knows which members are copied, and parses one only if it is asked for it too.
+    """
+    source = recipe.sources[name]
+    if source.map:
+        return None
+    if source.shards:
+        parsed = {
+            key: each for key, each in recipe.keep.items() if not each.copies_members or not _is_bare(each.template)
+        }
+        recipe = recipe.model_copy(update={"keep": parsed})
+    return list(used_paths(recipe, name, true_names))
+
+
+def _is_bare(template: str) -> bool:
+    """Whether it is one whole column, as {txt} is, and {json.path} is not."""
+    return bool(re.fullmatch(r"\{[^{}.]*\}", template))
+
+
 def optional_paths(templates: Collection[Template]) -> set[str]:
     """Those that every template which uses them allows to be blank."""
     required = {path for template in templates for path in template.paths if path not in template.optional}
