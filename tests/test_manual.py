@@ -104,7 +104,8 @@ def test_the_recipes_in_the_manual_are_valid():
     recipes = [example for example in examples if "sources" in example]
     assert len(recipes) >= 6
     for recipe in recipes:
-        load_recipe({"tokenizer": "a/b", "sequence": {"mode": "pack", "length": 8}} | recipe)
+        is_whole = "output" in recipe
+        load_recipe(recipe if is_whole else {"tokenizer": "a/b", "sequence": {"mode": "pack", "length": 8}} | recipe)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

@@ -1,4 +1,4 @@
-"""Turn text and images into WebDataset tar shards. Each verb of the command line is a function here."""
+"""Turn text and media into WebDataset tar shards. Each verb of the command line is a function here."""
 
 import importlib
 from typing import TYPE_CHECKING, Any

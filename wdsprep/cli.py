@@ -37,7 +37,7 @@ _set = click.option(
 @click.version_option(wdsprep.__version__)
 @_debug
 def cli() -> None:
-    """Turn text and images into WebDataset tar shards of token ids and embeddings."""
+    """Turn text, images, sound and arrays into WebDataset tar shards."""
 
 
 def _verb(function: Callable[..., None]) -> click.Command:

@@ -44,6 +44,8 @@ def save_inputs(folder):
     for name, first in {"a": 0, "b": 400, "copy": 0}.items():
         (folder / f"books/{name}.txt").write_text("\n".join(text(first + line) for line in range(400)))
     (folder / "books/short.txt").write_text(text(1))
+    values = [{"line": text(n % 90), "grid": [[n % 90, 0.5]] * (n % 3), "kind": WORDS[n % 5]} for n in range(99)]
+    jsonl(folder / "values.jsonl", values)
     np.save(folder / "ids.npy", np.arange(60_000, 70_007))
 
 
@@ -70,6 +72,7 @@ CHATS = {"chats": {"files": "chats.jsonl", "messages": "messages"}}
 BOOKS = {"books": {"files": "books", "document": "file"}}
 DIRTY = {"dirty": {"files": "broken.jsonl", "on_error": "skip", "map": "map.py:no_sevens"}}
 DROP = {"overflow": "drop"}
+KINDS = {"txt": "{line}", "grid": {"array": "{grid}"}, "cls": {"number": "{kind}", "classes": "auto"}}
 
 RECIPES = {
     "pad": recipe("pad", 32, TEXTS | OTHERS),
@@ -91,6 +94,7 @@ RECIPES = {
     "fit-unshuffled-drop": recipe("fit", 64, OTHERS | BOOKS | TEXTS, sequence=DROP, shuffle=False),
     "fit-limit": recipe("fit", 64, OTHERS | TEXTS, limit={"train": 150}),
     "fit-chats": recipe("fit", 96, CHATS | TEXTS, tokenizer=SMOL),
+    "no-tokens": {"sources": {"values": {"files": "values.jsonl"}}, "keep": KINDS, "dedup": True, "holdout": 0.2},
 }
 # These run with the real sizes of units and buckets. The others run with tiny ones, to reach a merge level.
 FULL_SIZE = {"large-fit": recipe("fit", 512, {"large": {"files": "large.jsonl"}}, output={"shard_size": "16MB"})}

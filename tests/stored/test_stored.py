@@ -6,11 +6,12 @@ import shutil
 import warnings
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch.distributed.checkpoint
 
 import wdsprep
-from tests.stored import make_hashes, make_states, make_v2, make_v3_states, make_v4_states
+from tests.stored import make_hashes, make_states, make_v2, make_v3, make_v3_states, make_v4_states
 from tests.stored.make import loader_for
 from tests.train_io.helpers import epoch_ids
 from tests.wdsprep.support import samples_of
@@ -106,6 +107,28 @@ def test_a_stored_dataset_with_every_kind_of_field_opens_whole_and_its_state_goe
             assert batch[name].tolist() == [sample[name].tolist()]
     assert "labels: odd (1)" in "".join(map(str, wdsprep.show(folder, count=99)))
     saved, loader = json.loads((HERE / "v2/states.json").read_text())[mode], make_v2.loader_for(folder)
+    loader.load_state_dict(saved["state"])
+    assert make_v2.next_rows(loader.forever(), len(saved["next"])) == saved["next"]
+
+
+def test_a_stored_dataset_without_tokens_opens_whole():
+    folder = HERE / "v3/media"
+    wdsprep.verify(folder)
+    samples = samples_of(folder)
+    assert len(samples) == 5
+    for sample, batch in zip(samples, Loader(folder, 1, shuffle=False), strict=True):
+        assert json.loads(batch.pop("json")[0]) == sample["json"] == sample["grid"].tolist()
+        for name in batch.keys() - {"valid"}:
+            np.testing.assert_equal(
+                batch[name][0].numpy() if name in ("cls", "grid", "flags") else batch[name][0], sample[name]
+            )
+    assert "cls: odd (1)" in "".join(map(str, wdsprep.show(folder, count=99)))
+
+
+@pytest.mark.parametrize("name", ["media", "indexed"])
+def test_a_stored_state_of_rows_without_tokens_or_of_tars_in_another_folder_goes_on(name):
+    wdsprep.verify(HERE / "v3" / name)
+    saved, loader = json.loads((HERE / "v3/states.json").read_text())[name], make_v3.loader_for(HERE / "v3" / name)
     loader.load_state_dict(saved["state"])
     assert make_v2.next_rows(loader.forever(), len(saved["next"])) == saved["next"]
 

@@ -100,21 +100,29 @@ def files_of(url):
     return {path.removeprefix(root + "/"): fs.cat_file(path) for path in fs.find(root)}
 
 
+def contents_of(tar_bytes):
+    with tarfile.open(fileobj=io.BytesIO(tar_bytes)) as tar:
+        return {member.name: tar.extractfile(member).read() for member in tar}
+
+
+DECODERS = {
+    "npy": lambda content: np.load(io.BytesIO(content)),
+    "txt": bytes.decode,
+    "json": json.loads,
+    "cls": int,
+    "tar": lambda content: list(contents_of(content).values()),
+}
+
+
 def samples_of(url, split="train"):
+    """Each field is under its member's name without any extension."""
     samples = {}
     for name, data in sorted(files_of(url).items()):
         if re.fullmatch(rf"{split}-\d{{6}}\.tar", name):
-            with tarfile.open(fileobj=io.BytesIO(data)) as tar:
-                for member in tar:
-                    key, field, extension = member.name.split(".")
-                    content = tar.extractfile(member).read()
-                    load = {
-                        "npy": lambda b: np.load(io.BytesIO(b)),
-                        "txt": bytes.decode,
-                        "json": json.loads,
-                        "jpg": bytes,
-                    }[extension]
-                    samples.setdefault(key, {"__key__": key})[field] = load(content)
+            for member, content in contents_of(data).items():
+                key, field, *_ = member.split(".")
+                decode = DECODERS.get(member.rpartition(".")[2], bytes)
+                samples.setdefault(key, {"__key__": key})[field] = decode(content)
     return list(samples.values())
 
 

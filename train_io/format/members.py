@@ -8,7 +8,7 @@ import io
 import re
 import tarfile
 from collections.abc import Sequence
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 
@@ -48,6 +48,15 @@ def array_in(npy: bytes | memoryview, dtype: str | np.dtype) -> np.ndarray:
         raise ValueError("it has no shape")
     shape = tuple(map(int, re.findall(rb"\d+", found[1])))
     return np.frombuffer(npy, np.dtype(dtype).newbyteorder("<"), offset=NPY_HEADER).reshape(shape)
+
+
+def read_npy_header(file: IO[bytes]) -> tuple[tuple[int, ...], bool, np.dtype]:
+    """Of anyone's .npy file: its shape, whether it is stored column by column, and its type; or a ValueError."""
+    npy = np.lib.format
+    try:
+        return (npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0)(file)
+    except Exception as error:  # NumPy parses the header as Python, which can fail in many ways.
+        raise ValueError(str(error)) from error
 
 
 def images_tar(images: Sequence[bytes]) -> bytes:

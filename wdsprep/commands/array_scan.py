@@ -8,6 +8,7 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from train_io.format.manifest import Tensor
+from train_io.format.members import read_npy_header
 from train_io.reading.values import common_tensor, exceeds_int64
 
 Kind = tuple[str, tuple[int, ...]]  # A type and a shape, as `common_tensor` takes them.
@@ -62,11 +63,9 @@ def _kind_of(peek: Peek, start: int, end: int) -> Kind:
 
 @functools.lru_cache(maxsize=1024)
 def _parse_header(header: bytes) -> tuple[Kind, np.dtype]:
-    file, npy = io.BytesIO(header), np.lib.format
     try:
-        read = npy.read_array_header_1_0 if npy.read_magic(file) == (1, 0) else npy.read_array_header_2_0
-        shape, _, dtype = read(file)
-    except Exception:  # NumPy parses the header as Python, which can fail in many ways.
+        shape, _, dtype = read_npy_header(io.BytesIO(header))
+    except ValueError:
         return _UNREADABLE, np.dtype(object)
     is_sound = dtype.kind in "biufc" and all(type(size) is int and 0 <= size < 1 << 62 for size in shape)
     return (dtype.name, shape) if is_sound else _UNREADABLE, dtype

@@ -2,7 +2,6 @@
 
 import io
 import math
-import tokenize
 from collections import Counter
 from typing import Any, NamedTuple
 
@@ -11,7 +10,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from train_io.format.manifest import ARRAY_TYPES, MAX_AXES, ArrayType, Field
-from train_io.format.members import array_in, npy_file
+from train_io.format.members import array_in, npy_file, read_npy_header
 from wdsprep.blobs.blob import BadBlobError, Blob, BlobSection, Location, RowBlobs
 from wdsprep.blobs.column import fetch_blobs
 from wdsprep.errors import first_line
@@ -128,13 +127,13 @@ def _loaded(npy: bytes) -> np.ndarray:
         raise BadBlobError(f"{what}. Save one array with numpy.save, or have a map function load it")
     file = io.BytesIO(npy)
     try:
-        is_first_version = np.lib.format.read_magic(file) == (1, 0)
-        read_header = np.lib.format.read_array_header_1_0 if is_first_version else np.lib.format.read_array_header_2_0
-        shape, by_columns, dtype = read_header(file)
+        shape, by_columns, dtype = read_npy_header(file)
+        if min(shape, default=0) < 0:  # To `reshape`, -1 would mean any size.
+            raise ValueError(f"its shape is {shape}")
         if dtype.hasobject:
             raise BadBlobError("holds pickled objects, which are never loaded. Save an array of numbers")
         return np.frombuffer(npy, dtype, offset=file.tell()).reshape(shape, order="F" if by_columns else "C")
-    except (ValueError, TypeError, SyntaxError, OverflowError, RecursionError, tokenize.TokenError) as error:
+    except (ValueError, OverflowError) as error:
         raise BadBlobError(f"is cut short or damaged ({first_line(error)})") from None
 
 

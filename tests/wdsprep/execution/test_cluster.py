@@ -15,6 +15,7 @@ import pytest
 import wdsprep
 from tests.support.encoders import save_clip
 from tests.support.images import recipe_over_tars, with_image_processor
+from tests.support.media import recipe_without_tokens
 from tests.support.processes import wait_until
 from tests.wdsprep.killing import recipe_of_a_growing_corpus, recipe_with_every_phase
 from tests.wdsprep.support import column, files_of, jsonl, recipe_for, samples_of, sentences
@@ -91,6 +92,16 @@ def test_images_with_embeddings_and_a_filter_give_the_local_engines_shards(clust
         for name in recipe["embed"]:  # Their last bits depend on the number of threads.
             np.testing.assert_allclose(on_ray.pop(name), expected.pop(name), atol=1e-5)
         np.testing.assert_equal(on_ray, expected)
+
+
+def test_rows_without_tokens_on_ray_give_the_local_engines_bytes(cluster, tmp_path, bucket, monkeypatch):
+    recipe = recipe_without_tokens(tmp_path)
+    manifest = wdsprep.write(recipe, f"{bucket}/out", engine="ray")
+    assert list(manifest.summaries["cls"].classes) == ["ant", "owl", "yak"]
+    assert set(column(f"{bucket}/out", "number") + column(f"{bucket}/out", "number", "validation")) == set(range(60))
+    monkeypatch.setattr("ray.is_initialized", lambda: False)
+    wdsprep.write(recipe, tmp_path / "local")
+    assert files_of(f"{bucket}/out") == files_of(tmp_path / "local")
 
 
 def test_comparing_documents_on_ray_gives_the_local_engines_bytes(cluster, tmp_path, bucket, s3, monkeypatch):

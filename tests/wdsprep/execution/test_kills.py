@@ -6,6 +6,7 @@ import pytest
 import wdsprep
 from tests.support.encoders import save_clip
 from tests.support.images import recipe_over_tars, with_image_processor
+from tests.support.media import recipe_without_tokens
 from tests.wdsprep.killing import kill_and_rerun, recipe_of_a_growing_corpus, recipe_with_every_phase, watch
 from tests.wdsprep.support import files_of, shrink
 
@@ -57,6 +58,12 @@ def with_images(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
+def without_tokens(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("without_tokens")
+    return written_cleanly(folder, recipe_without_tokens(folder))
+
+
+@pytest.fixture(scope="module")
 def with_filter(tmp_path_factory, devices_in_threads):
     folder = tmp_path_factory.mktemp("filter")
     return written_cleanly(folder, recipe_over_tars(folder, with_image_processor(save_clip(folder / "clip"))))
@@ -93,6 +100,7 @@ def test_a_kill_after_comparing_documents_loses_no_finished_task(tmp_path, growi
         *(("clean", seed) for seed in range(KILLS)),
         *(("growing", seed) for seed in range(KILLS // 3)),
         *(("with_images", seed) for seed in range(KILLS)),
+        *(("without_tokens", seed) for seed in range(KILLS)),
         *(("with_filter", seed) for seed in range(1, 1 + KILLS // 3)),  # Fewer, as each imports torch.
     ],
 )

@@ -3,12 +3,12 @@
 import io
 import math
 import struct
-import tokenize
 from dataclasses import dataclass
 
 import numpy as np
 
 from train_io.arithmetic import ceil_div
+from train_io.format.members import read_npy_header
 from train_io.store.filesystems import is_local
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.schema import Source
@@ -64,10 +64,8 @@ def token_layout(source: Source, file: InputFile) -> TokenLayout:
 def _npy_layout(file: InputFile, head: bytes, declared: np.dtype | None) -> TokenLayout:
     header = io.BytesIO(head)
     try:
-        old = np.lib.format.read_magic(header) == (1, 0)
-        read_header = np.lib.format.read_array_header_1_0 if old else np.lib.format.read_array_header_2_0
-        shape, by_columns, dtype = read_header(header)
-    except (ValueError, TypeError, SyntaxError, tokenize.TokenError) as error:
+        shape, by_columns, dtype = read_npy_header(header)
+    except ValueError as error:
         raise WdsprepError(f"{file.url} has a damaged NumPy header ({str(error)[:200]}). Copy it again") from error
     count = math.prod(shape)
     if dtype.kind not in "iu" and count:
