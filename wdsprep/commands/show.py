@@ -39,7 +39,7 @@ def show(
     if state is None or key is not None or not urls:
         raise RecipeError("give one URL and at most one key; or a state, the URLs of its datasets, and no key.")
     found = find_states(state)
-    names = list(map(os.fspath, urls))
+    names = [os.fspath(each) for each in urls]
     datasets = [Dataset(each, split or "train", storage_options, patience=None, listed_with=names) for each in names]
     printers = {dataset: _printer_of(dataset) for dataset in datasets}
     step, samples = next_step(datasets, found, count), []
