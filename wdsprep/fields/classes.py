@@ -4,6 +4,7 @@ A class passes through the shuffle as the hash of its name, since under `classes
 """
 
 import re
+import unicodedata
 from collections.abc import Iterable, Sequence
 from decimal import Decimal
 
@@ -27,6 +28,12 @@ def hash_of(name: str) -> int:
 
 def is_numeral(name: str) -> bool:
     return bool(re.fullmatch(r"[+-]?\d+(\.\d+)?", name))
+
+
+def loose_form(name: str) -> str:
+    """The same for names that differ only in case, Unicode form, the mark between words, or a final full stop."""
+    folded = unicodedata.normalize("NFKC", name).casefold()
+    return re.sub(r"(?<=\w)[\s_-]+(?=\w)", " ", folded).removesuffix(".")
 
 
 class Numbering:

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 
 from wdsprep.console import drops_text, warn
 from wdsprep.counts import OWN_REASONS, Finding, Tally
-from wdsprep.fields.classes import is_numeral
+from wdsprep.fields.classes import is_numeral, loose_form
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.recipe.allow import AllowWord, Problem
 from wdsprep.recipe.schema import Recipe
@@ -109,10 +109,10 @@ def doubtful_classes(spec: RowSpec, tallies: Mapping[str, Tally]) -> Iterator[Pr
     for field in (field for field in spec.numbers if field.finds_classes):
         spellings = defaultdict(list)
         for name in field.class_names:
-            spellings[name.casefold()].append(name)
+            spellings[loose_form(name)].append(name)
         if twins := next((names for names in spellings.values() if len(names) > 1), None):
             fix = "If they are one, mend the data, or have a map function give it one spelling."
-            yield "classes", f"{field.key} has the classes {twins[0]} and {twins[1]}. {fix}"
+            yield "classes", f"{field.key} has the classes {twins[0]!a} and {twins[1]!a}. {fix}"
         found = {source: tally.classes[field.name] for source, tally in tallies.items() if field.name in tally.classes}
         with_numbers = [source for source, names in found.items() if all(map(is_numeral, names))]
         with_words = [source for source, names in found.items() if not any(map(is_numeral, names))]

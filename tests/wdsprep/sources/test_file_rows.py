@@ -140,7 +140,9 @@ def test_the_names_of_a_class_label_count_and_not_its_numbers(tmp_path):
 @pytest.mark.parametrize(
     ("labels", "message"),
     [
-        ({"a": ["Owl", "owl"]}, r"has the classes Owl and owl\..*allow: \[classes\]"),
+        ({"a": ["Owl", "owl"]}, r"has the classes 'Owl' and 'owl'\..*allow: \[classes\]"),
+        ({"a": ["barn owl", "barn_owl."]}, r"'barn owl' and 'barn_owl\.'"),
+        ({"a": ["cafe\u0301", "café"]}, r"'cafe\\u0301' and 'caf\\xe9'"),
         ({"a": [0], "b": ["owl"]}, r"sources\.a gives numbers, and sources\.b names.*allow: \[classes\]"),
     ],
 )
