@@ -8,6 +8,8 @@ from huggingface_hub.errors import HfHubHTTPError
 
 SIGLIP = "google/siglip-base-patch16-224"
 SIGLIP_2 = "google/siglip2-base-patch16-224"
+SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"
+WHISPER = "openai/whisper-tiny"
 _ATTEMPTS = 3  # A mirror can name a commit that it does not hold yet.
 
 

@@ -1,10 +1,12 @@
 """For the workflows whose example trains: their recipe for local files, and the example as real processes."""
 
+import importlib
 import json
 import re
 import subprocess
 import sys
 
+import pytest
 import yaml
 
 from tests.train_io.helpers import torchrun
@@ -28,6 +30,12 @@ def publish_splits(hub, dataset, config, **splits):
     data_files = [{"split": split, "path": f"{config}/{split}-*"} for split in splits]
     card = f"---\n{yaml.safe_dump({'configs': [{'config_name': config, 'data_files': data_files}]})}---\n"
     hub.publish(dataset, {"README.md": card} | {paths[split]: parquet(rows) for split, rows in splits.items()})
+
+
+def import_example(name):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.syspath_prepend(ROOT / "examples")
+        return importlib.import_module(name)
 
 
 def run_example(name, *arguments, ranks=1):
