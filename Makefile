@@ -60,9 +60,11 @@ bench: .venv/.installed-dev
 	$(PIP) --editable .
 	touch $@
 
-# The tests take only CLIP's vocabulary from open_clip_torch, and so none of what it depends on. mistral-common would hold
-# NumPy back, so the extra dev lists what else it needs.
+# mistral-common would hold NumPy back, so the extra dev lists what else it needs. Only one test imports open_clip_torch,
+# and what that needs goes in a folder apart: an older webdataset, and torchvision, which transformers would prefer to Pillow.
 .venv/.installed-dev: .venv/.installed
 	$(PIP) --editable '.[dev,ray,accelerate,lightning]'
 	$(PIP) --no-deps open_clip_torch mistral-common
+	$(PIP) --no-deps --upgrade --target .venv/for-open-clip ftfy torchvision wcwidth
+	$(BIN)/pip install --quiet --no-deps --upgrade --target .venv/for-open-clip webdataset==0.2.86
 	touch $@

@@ -12,4 +12,6 @@ install=("$environment/bin/uv" pip install --quiet --python "$environment/bin/py
 "${install[@]}" --constraint "$environment/lowest.txt" --editable '.[accelerate,lightning]' \
     hypothesis matplotlib pillow pysbd pytest pytest-xdist torchdata trl
 "${install[@]}" --no-deps open_clip_torch
+# As in the Makefile, with the torchvision of torch 2.6.
+"${install[@]}" --no-deps --target "$environment/for-open-clip" ftfy torchvision==0.21.0 wcwidth webdataset==0.2.86
 PATH="$PWD/$environment/bin:$PATH" pytest --numprocesses 2 --dist loadfile --s3-server minio -m 'not cluster' "$@"
