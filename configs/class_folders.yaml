@@ -4,6 +4,7 @@
 #   python examples/train_image_classifier.py out/class_folders out/vit   # It needs wdsprep[trainer].
 #
 # Under the names jpg and cls, stock webdataset reads the shards too, with .decode("pil").to_tuple("jpg", "cls").
+# A `limit` keeps the first files, and so only the first classes.
 
 sources:  # A row for each file. One that is broken, or no image, is dropped.
   train: {files: "../data/pets/train/*/*", format: file, on_error: skip}

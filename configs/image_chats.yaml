@@ -16,3 +16,5 @@ keep:
   images: {images: "{images}", max_side: 2048}  # The processor would shrink larger ones to that.
 holdout: 0.05  # It goes by the images, so all chats about the same ones land in one split.
 output: ../out/image_chats
+
+# With `dedup: true`, also give the source text: "{messages}", or other chats about the same images would count as copies.

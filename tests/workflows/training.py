@@ -2,6 +2,7 @@
 
 import importlib
 import json
+import os
 import re
 import subprocess
 import sys
@@ -43,7 +44,10 @@ def run_example(name, *arguments, ranks=1):
     command = [ROOT / f"examples/{name}.py", *arguments]
     if ranks > 1:
         return torchrun(ranks, *command)
-    done = subprocess.run([sys.executable, *map(str, command)], capture_output=True, text=True, timeout=600)
+    environment = os.environ | {"OMP_NUM_THREADS": "1"}  # As torchrun sets it. More threads crawl on busy cores.
+    done = subprocess.run(
+        [sys.executable, *map(str, command)], env=environment, capture_output=True, text=True, timeout=600
+    )
     assert done.returncode == 0, done.stderr[-5000:]
     return done.stdout
 
