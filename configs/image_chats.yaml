@@ -14,7 +14,6 @@ sources:
 keep:
   messages: "{messages}"  # As JSON.
   images: {images: "{images}", max_side: 2048}  # The processor would shrink larger ones to that.
-holdout: 0.05  # It goes by the images, so all chats about the same ones land in one split.
+dedup: true  # A copy has the same images and messages.
+holdout: 0.05  # It goes by the first image, so all chats about that land in one split.
 output: ../out/image_chats
-
-# With `dedup: true`, also give the source text: "{messages}", or other chats about the same images would count as copies.

@@ -16,6 +16,6 @@ sources:
   clips: {files: ../data/speech/metadata.jsonl}
 keep:
   wav: {bytes: "{file_name}"}  # Copied unread. The example decodes it in the loader's workers.
-  labels: {tokens: "{sentence}", length: 448}  # Whisper takes no more. It adds the start token itself.
+  labels: {tokens: "{sentence}", length: 448, overflow: drop}  # Whisper takes no more. It adds the start token itself.
 holdout: 0.05  # It goes by the sound, so copies of a clip land in one split.
 output: ../out/speech

@@ -21,6 +21,13 @@ from train_io.reading.values import is_numeric
 _SAMPLES = 8  # Keeps these keys apart from those of the orders.
 
 
+@dataclass(frozen=True)
+class _PassedOn:
+    """An array that `function` returned as it got it, of a field whose rows differ in shape."""
+
+    tensor: torch.Tensor
+
+
 @dataclass
 class TransformSamples:
     """A stage after Shuffle. Its rows have the one column `samples`, which holds what `function` returned."""
@@ -40,11 +47,15 @@ class TransformSamples:
             keys = scramble(keys, chunk.columns["__position__"])
         seeds = scramble(keys[:, None], np.arange(3)).tolist()
         rows, row_numbers = self.fields.rows(chunk.columns, chunk.valid), chunk.columns["__index__"].tolist()
-        samples = []
+        samples, listed = [], self.fields.listed_names(chunk.columns)
         with _random_state_kept():
             for row, number, row_seeds in zip(rows, row_numbers, seeds, strict=True):
                 _seed(*row_seeds)
-                samples.append(self._apply(with_tensors(row), number))
+                given = with_tensors(row)
+                arrays = {name: given[name] for name in listed if isinstance(given[name], torch.Tensor)}
+                sample = self._apply(given, number)
+                unchanged = [name for name in arrays if sample.get(name) is arrays[name]]
+                samples.append(sample | {name: _PassedOn(arrays[name]) for name in unchanged})
         return samples
 
     def _apply(self, row: dict[str, Any], number: int) -> dict[str, Any]:
@@ -95,6 +106,8 @@ def stack_samples(fields: Fields, rows: Rows) -> list[dict[str, Any]]:
 
 def _stack(values: list[Any], token_field: PerTokenField | None) -> torch.Tensor | list[Any]:
     """One tensor for numbers, for arrays of one shape and type, and for token fields; otherwise a list."""
+    is_passed_on = all(isinstance(value, _PassedOn) for value in values)
+    values = [value.tensor if isinstance(value, _PassedOn) else value for value in values]
     if all(type(value) in (bool, int, float) for value in values):
         return torch.tensor(values)
     values = [np.asarray(value) if isinstance(value, np.number | np.bool_) else value for value in values]
@@ -104,7 +117,7 @@ def _stack(values: list[Any], token_field: PerTokenField | None) -> torch.Tensor
         values = [torch.from_numpy(value.copy()) for value in values]  # torch takes no read-only or reversed array.
     if not all(isinstance(value, torch.Tensor) for value in values):
         return values
-    if len({(value.shape, value.dtype) for value in values}) == 1:
+    if len({(value.shape, value.dtype) for value in values}) == 1 and not is_passed_on:
         return torch.stack(values)
     if token_field is not None and all(value.ndim == 1 for value in values):
         return torch.from_numpy(

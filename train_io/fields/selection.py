@@ -120,6 +120,11 @@ class Fields:
         cuts = [slice(row, row + 1) for row in range(len(valid))]
         return [_row(self._values(take_rows(columns, cut), valid[cut]), 0) for cut in cuts]
 
+    def listed_names(self, columns: Columns) -> set[str]:
+        """The fields that come as a list in a batch, however alike its rows are."""
+        values = self._values(take_rows(columns, slice(0, 1)), np.ones(1, bool))
+        return {name for name in values if isinstance(values[name], list)}
+
     def _values(self, columns: Columns, valid: np.ndarray) -> dict[str, Any]:
         """The rows' fields as one batch of arrays and lists."""
         values = self.batch_values(columns, valid, [len(valid)])

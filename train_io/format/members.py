@@ -74,9 +74,15 @@ def images_tar_size(image_sizes: Sequence[int]) -> int:
     return sum(map(member_size, image_sizes)) + TAR_END
 
 
+def is_images_tar(data: bytes) -> bool:
+    return data.startswith(b"0.jpg\0") or data == images_tar([])
+
+
 def images_in(tar: bytes | memoryview, place: str) -> list[bytes]:
     reader = TarReader(io.BytesIO(tar), place)
-    return [reader.read(member, len(tar)) for member in reader.members()]
+    images = [reader.read(member, len(tar)) for member in reader.members()]
+    reader.require_end()
+    return images
 
 
 def member_content(field: Field, value: Any) -> bytes:

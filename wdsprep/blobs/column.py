@@ -16,7 +16,8 @@ from train_io.store.files import read_range
 from train_io.store.filesystems import is_local
 from wdsprep.arrays import group_starts, to_binary
 from wdsprep.blobs.blob import Blob, Location, RowBlobs
-from wdsprep.recipe.schema import Recipe, Source
+from wdsprep.recipe.schema import Recipe
+from wdsprep.recipe.source import Source
 from wdsprep.storage.folder import read_local
 from wdsprep.storage.slices import DamagedScratchError
 

@@ -13,7 +13,8 @@ from train_io.store.filesystems import is_local
 from wdsprep.errors import RecipeError
 from wdsprep.fields import KEPT_KINDS
 from wdsprep.recipe.messages import explain
-from wdsprep.recipe.schema import Recipe, Source, Tokenizer
+from wdsprep.recipe.schema import Recipe, Tokenizer
+from wdsprep.recipe.source import Source
 from wdsprep.recipe.yaml_text import KeyPath, YamlText, is_free_form, is_template
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any]

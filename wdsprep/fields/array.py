@@ -12,12 +12,10 @@ import pyarrow.compute as pc
 from train_io.format.manifest import ARRAY_TYPES, MAX_AXES, ArrayType, Field
 from train_io.format.members import array_in, npy_file, read_npy_header
 from wdsprep.blobs.blob import BadBlobError, Blob, BlobSection, Location, RowBlobs
-from wdsprep.blobs.column import fetch_blobs
 from wdsprep.errors import first_line
 from wdsprep.fields.blob import BlobField
 from wdsprep.fields.candidates import Candidates
 from wdsprep.fields.kind import Shape, common_shape
-from wdsprep.fields.tokens import TokenField
 from wdsprep.records import Columns
 from wdsprep.sources import Documents
 
@@ -36,66 +34,67 @@ class _Header(NamedTuple):
     shape: tuple[int, ...]
 
 
+class ArraySection(BlobSection):
+    noun, holds_numbers, takes_lists, may_be_labels, may_be_grouped = "array", True, True, True, True
+
+    array: str
+    dtype: ArrayType | None = None  # Default: that of the first rows.
+    # What the first rows show. The plan sets them.
+    _usual_dtype: str | None = None
+    _empty_shape: tuple[int, ...] = (0,)  # An empty list does not show how many axes it lacks.
+
+    @property
+    def stored_dtype(self) -> Any:
+        return self.dtype or self._usual_dtype
+
+    def learn_from(self, headers: list[_Header]) -> None:
+        """The commonest type wins. Floats go first, since a list of them may happen to hold only whole numbers."""
+        filled = [header for header in headers if math.prod(header.shape)]
+        types = Counter(header.dtype for header in filled)
+        self._usual_dtype = max(types, key=lambda name: (name.startswith("float"), types[name]), default="float32")
+        shape = common_shape([header.shape for header in filled])
+        self._empty_shape = (0, *(size or 0 for size in shape[1:]))
+
+    def checked(self, data: bytes, location: Location | None) -> Blob:
+        array = self._in_stored_type(_loaded(data))
+        stored = npy_file(array)
+        return Blob.of(stored, location if stored == data else None, _Header(array.dtype.name, array.shape))
+
+    def from_column(self, column: pa.Array) -> list[Any] | None:
+        holds_arrays = isinstance(column.type, (*_LIST_TYPES, pa.FixedShapeTensorType))
+        return [cell if cell.is_valid else None for cell in column] if holds_arrays else None
+
+    def from_value(self, value: Any) -> Blob:
+        array = _from_arrow(value) if isinstance(value, pa.Scalar) else _as_array(value)
+        if isinstance(value, list | tuple | float) and array.dtype == np.float64:  # Python has no other floats.
+            array = _converted(array, self.stored_dtype or "float32", may_round=True)
+        if isinstance(value, list | tuple | pa.Scalar) and array.shape[:1] == (0,):
+            array = array.reshape(self._empty_shape)
+        array = self._in_stored_type(array)
+        return Blob.of(npy_file(array), None, _Header(array.dtype.name, array.shape))
+
+    def _in_stored_type(self, array: np.ndarray) -> np.ndarray:
+        if array.dtype.kind not in "biuf":
+            raise BadBlobError(f"holds values of the type {array.dtype.name}, and no real numbers")
+        if array.ndim > MAX_AXES:
+            raise BadBlobError(f"has {array.ndim} axes, over the limit of {MAX_AXES}")
+        widest = "float64" if array.dtype.kind == "f" else "int64"
+        own = array.dtype.name if array.dtype.name in ARRAY_TYPES else widest
+        return _converted(array, self.stored_dtype or own, may_round=self.dtype is not None)
+
+
 class ArrayField(BlobField):
-    class Settings(BlobSection):
-        noun, takes_lists, may_be_labels, may_be_grouped = "array", True, True, True
-
-        array: str
-        dtype: ArrayType | None = None  # Default: that of the first rows.
-
-        def checked(self, data: bytes, location: Location | None) -> Blob:
-            array = self._in_stored_type(_loaded(data))
-            stored = npy_file(array)
-            return Blob.of(stored, location if stored == data else None, _Header(array.dtype.name, array.shape))
-
-        def from_value(self, value: Any) -> Blob:
-            array = _as_array(value)
-            if isinstance(value, list | tuple | float) and array.dtype == np.float64 and not self.dtype:
-                array = _converted(array, "float32", may_round=True)  # Python has no narrower floats to write.
-            return _blob_of(self._in_stored_type(array))
-
-        def from_column(self, column: pa.Array) -> list[Any] | None:
-            holds_arrays = isinstance(column.type, (*_LIST_TYPES, pa.FixedShapeTensorType))
-            return list(map(_from_arrow, column)) if holds_arrays else None
-
-        def _in_stored_type(self, array: np.ndarray) -> np.ndarray:
-            if array.dtype.kind not in "biuf":
-                raise BadBlobError(f"holds values of the type {array.dtype.name}, and no real numbers")
-            if array.ndim > MAX_AXES:
-                raise BadBlobError(f"has {array.ndim} axes, over the limit of {MAX_AXES}")
-            widest = "float64" if array.dtype.kind == "f" else "int64"
-            own = array.dtype.name if array.dtype.name in ARRAY_TYPES else widest
-            return _converted(array, self.dtype or own, may_round=self.dtype is not None)
-
-    def __init__(self, name: str, settings: Settings, tokens: TokenField) -> None:
-        super().__init__(name, settings, tokens)
-        self._dtype: Any = settings.dtype or "float32"
-        self.learns_from_rows = settings.dtype is None
+    Settings = ArraySection
+    learns_from_rows = True
 
     def first_values(self, documents: Documents) -> list[Any]:
         return [array.detail for (array,) in documents.blobs[self.key]]
 
     def learn_from(self, first_values: list[Any]) -> None:
-        """The commonest type wins. Floats go first, since a list of them may happen to hold only whole numbers."""
-        types = Counter(header.dtype for header in first_values if math.prod(header.shape))
-        self._dtype = max(types, key=lambda name: (name.startswith("float"), types[name]), default=self._dtype)
+        self.settings.learn_from(first_values)
 
     def stored_fields(self) -> list[Field]:
-        return [Field(self.name, self._dtype, (None,))]
-
-    def stored_blobs(self, candidates: Candidates) -> list[RowBlobs]:
-        """The candidates get the converted ones, so that equal arrays are copies however they were written."""
-        rows = candidates.blobs(self.key)
-        others = [row for row, arrays in enumerate(rows) if arrays and arrays[0].detail.dtype != self._dtype]
-        for row, npy in zip(others, fetch_blobs([rows[row][0] for row in others], candidates.source), strict=True):
-            array = array_in(npy, rows[row][0].detail.dtype)
-            try:
-                rows[row] = [_blob_of(_converted(array, self._dtype, may_round=False))]
-            except BadBlobError:
-                problem = f"holds {array.dtype} values, and the first rows hold {self._dtype}. Give the field a dtype"
-                candidates.reject(row, f"the array {self.settings.template} {problem}")
-        candidates.found_blobs[self.key] = rows
-        return rows
+        return [Field(self.name, self.settings.stored_dtype or "float32", (None,))]
 
     def member_length(self, blobs: RowBlobs) -> int:
         return sum(math.prod(array.detail.shape) for array in blobs)
@@ -113,11 +112,7 @@ class ArrayField(BlobField):
         return {self.name: common_shape([tuple(size or None for size in sizes) for sizes in extremes])}
 
     def to_members(self, columns: Columns) -> Columns:
-        return {self.name: [array_in(npy, self._dtype) for (npy,) in self.fetch(columns)]}
-
-
-def _blob_of(array: np.ndarray) -> Blob:
-    return Blob.of(npy_file(array), None, _Header(array.dtype.name, array.shape))
+        return {self.name: [array_in(npy, self.settings.stored_dtype) for (npy,) in self.fetch(columns)]}
 
 
 def _loaded(npy: bytes) -> np.ndarray:
@@ -147,12 +142,12 @@ def _as_array(value: Any) -> np.ndarray:
     return array
 
 
-def _from_arrow(cell: pa.Scalar) -> Any:
-    """In the column's own type. What is no array of numbers comes as lists, for `_as_array` to explain."""
-    if not cell.is_valid:
-        return None
+def _from_arrow(cell: pa.Scalar) -> np.ndarray:
+    """In the column's own type, and far faster than through Python's lists."""
     if isinstance(cell, pa.FixedShapeTensorScalar):
-        return cell.to_numpy()
+        if (order := cell.type.permutation) and order != sorted(order):  # pyarrow gives wrong values for those.
+            raise BadBlobError("is a tensor with permuted axes. Save it from numpy.ascontiguousarray")
+        return _from_arrow(cell.value).reshape(cell.type.shape)
     values, shape = cell.values, [len(cell)]
     while isinstance(values.type, _LIST_TYPES) and not values.null_count:
         lengths = pc.unique(pc.list_value_length(values)).to_pylist()
@@ -160,7 +155,9 @@ def _from_arrow(cell: pa.Scalar) -> Any:
             break
         values, shape = values.flatten(), [*shape, max(lengths, default=0)]
     holds_numbers = pa.types.is_integer(values.type) or pa.types.is_floating(values.type)
-    return np.from_dlpack(values).reshape(shape) if holds_numbers and not values.null_count else cell.as_py()
+    if holds_numbers and not values.null_count:
+        return np.from_dlpack(values).reshape(shape)
+    return _as_array(cell.as_py())  # Truth values, or a fault for it to explain.
 
 
 def _converted(array: np.ndarray, dtype: str, may_round: bool) -> np.ndarray:
@@ -175,7 +172,6 @@ def _converted(array: np.ndarray, dtype: str, may_round: bool) -> np.ndarray:
             is_lost = (converted != array) | (converted.astype(array.dtype) != array)
             is_lost &= ~(np.isnan(converted) & np.isnan(array))
     if is_lost.any():
-        raise BadBlobError(
-            f"has the value {array[is_lost][0]}, which {dtype} cannot hold. Give the field another dtype"
-        )
+        fix = "Give the field a dtype that holds or rounds it"
+        raise BadBlobError(f"has the {array.dtype} value {array[is_lost][0]}, which {dtype} cannot hold. {fix}")
     return converted

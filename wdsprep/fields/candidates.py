@@ -15,14 +15,14 @@ from wdsprep.blobs.blob import BadBlobError, RowBlobs
 from wdsprep.counts import Finding, Tally
 from wdsprep.errors import WdsprepError
 from wdsprep.images.pixels import thumbnail
-from wdsprep.recipe.schema import Recipe, Source
+from wdsprep.recipe.schema import Recipe
+from wdsprep.recipe.source import Source
 from wdsprep.records import TokenColumns
 from wdsprep.sources.render.chat_layouts import StoredChat
 from wdsprep.tokenizing.backend import Backend
 from wdsprep.tokenizing.seams import UnbrokenTextError
 
 TEXT_BYTES = 300
-CAPTION = "keep.txt"  # In a row without a text, it stands for that.
 if TYPE_CHECKING:  # Chats need Jinja, which is slow to import.
     from wdsprep.tokenizing.chats.batches import EncodedChats
 
@@ -77,11 +77,10 @@ class Candidates:
         """The main one, and then the kept ones by name, so that their order in the recipe changes no hash."""
         return [self, *(self.kept_sequences[key] for key in sorted(self.kept_sequences))]
 
-    @property
-    def own_texts(self) -> Ragged:
-        """What an example shows of each document: its text, or else its caption, or nothing."""
-        texts = self.rendered.get("text", self.rendered.get(CAPTION))
-        return Ragged.from_bytes([b""] * self.count) if texts is None else texts
+    def own_texts(self, recipe: Recipe) -> Ragged:
+        """What an example shows of each document: its text, or else a caption, or nothing."""
+        keys = [key for key in ("text", *recipe.caption_keys) if key in self.rendered]
+        return self.rendered[keys[0]] if keys else Ragged.from_bytes([b""] * self.count)
 
     def compose_text(self, recipe: Recipe, length: int) -> None:
         """Make the document's "text" from its prompt and target, or from its chat, which gets its `length` ids too."""

@@ -12,8 +12,8 @@ import xxhash
 
 from train_io.ragged import Ragged
 from wdsprep.arrays import from_arrow, join_rows, replaced, take, to_binary, to_texts
-from wdsprep.blobs.blob import Blob, RowBlobs
-from wdsprep.fields.candidates import CAPTION, Candidates
+from wdsprep.fields.candidates import Candidates
+from wdsprep.fields.row_blobs import blob_digests, digest_of, main_blobs
 from wdsprep.matching.minhash import signatures_of
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import Documents
@@ -33,57 +33,40 @@ class Digests(NamedTuple):
 
 def digests_of(candidates: Candidates, recipe: Recipe, prompts: Ragged | None, labels: np.ndarray | None) -> Digests:
     kept = list(map(_hashed_sequence, candidates.sequences[1:]))
-    main = _hashed_sequence(candidates) if "text" in candidates.rendered else _in_place_of_text(candidates, kept)
+    main = (
+        _hashed_sequence(candidates) if "text" in candidates.rendered else _in_place_of_text(candidates, recipe, kept)
+    )
     pair = [_hashed(candidates.rendered["pair"])] if "pair" in candidates.rendered else []
-    blobs = _blob_digests(candidates, recipe)
-    others = [*pair, *kept, *blobs]
+    others = [*pair, *kept, *blob_digests(candidates, recipe)]
     whole = as_integers(_joined([main, *others])).copy()
     if labels is not None:
         whole[:, 1] ^= labels
     if not recipe.holdout or (not others and prompts is None):
         return Digests(whole)
-    known_by = as_integers(main)[:, 0]
+    known_by = main
     if prompts is not None:
-        known_by = np.where(prompts.lengths > 0, as_integers(_hashed(prompts))[:, 0], known_by)
-    if blobs:
-        known_by = np.where(_have_blobs(candidates), as_integers(_own_blobs(candidates, recipe, blobs))[:, 0], known_by)
-    return Digests(whole, known_by)
+        known_by = [
+            own if length else text for own, length, text in zip(_hashed(prompts), prompts.lengths, main, strict=True)
+        ]
+    if candidates.found_blobs:
+        known_by = [
+            blob.digest if blob else own for blob, own in zip(main_blobs(candidates, recipe), known_by, strict=True)
+        ]
+    return Digests(whole, as_integers(known_by)[:, 0])
 
 
-def _in_place_of_text(candidates: Candidates, kept_sequences: list[list[bytes]]) -> list[bytes]:
-    """A row's blobs say what it is, as its other values may be ids. One without any is known by all that it holds."""
-    if CAPTION in candidates.rendered:
-        return _hashed(candidates.rendered[CAPTION])
-    keys = sorted(key for key in candidates.rendered if key.startswith("keep.") and ":" not in key)
-    values = [_hashed(candidates.rendered[key]) for key in keys] + kept_sequences
-    everything = _joined(values) if values else [_NOTHING] * candidates.count
-    return [_NOTHING if has_blobs else own for has_blobs, own in zip(_have_blobs(candidates), everything, strict=True)]
+def _in_place_of_text(candidates: Candidates, recipe: Recipe, kept_sequences: list[list[bytes]]) -> list[bytes]:
+    """Beside a blob only captions count, as other values may be its ids. In a row with no blob, every value counts."""
 
+    def joined(columns: list[list[bytes]]) -> list[bytes]:
+        return _joined(columns) if columns else [_NOTHING] * candidates.count
 
-def _have_blobs(candidates: Candidates) -> np.ndarray:
-    columns = candidates.found_blobs.values()
-    return np.array([any(column[row] for column in columns) for row in range(candidates.count)], bool)
-
-
-def _own_blobs(candidates: Candidates, recipe: Recipe, blob_digests: list[list[bytes]]) -> list[bytes]:
-    """The digest of each row's first image, whatever goes with it; or, without one, of all its blobs."""
-    images = first_images(candidates, recipe)
-    return [image.digest if image else together for image, together in zip(images, _joined(blob_digests), strict=True)]
-
-
-def first_images(candidates: Candidates, recipe: Recipe) -> list[Blob | None]:
-    columns = [candidates.found_blobs[key] for key in recipe.image_keys]
-    return [next((column[row][0] for column in columns if column[row]), None) for row in range(candidates.count)]
-
-
-def _blob_digests(candidates: Candidates, recipe: Recipe) -> list[list[bytes]]:
-    """For each template of blobs, however many fields use it, and in an order that theirs does not change."""
-    keys = {template: key for key, template in recipe.blob_templates.items()}
-    return [list(map(_digest_of, candidates.found_blobs[keys[template]])) for template in sorted(keys)]
-
-
-def _digest_of(blobs: RowBlobs) -> bytes:
-    return blobs[0].digest if len(blobs) == 1 else xxhash.xxh3_128_digest(b"".join(blob.digest for blob in blobs))
+    templates = recipe.templates_of(candidates.source)
+    values = {key: _hashed(candidates.rendered[key]) for key in sorted(templates.keys() & candidates.rendered.keys())}
+    captions = joined([values[key] for key in recipe.caption_keys])
+    everything = joined([*values.values(), *kept_sequences, *blob_digests(candidates, recipe)])
+    rows = zip(main_blobs(candidates, recipe), captions, everything, strict=True)
+    return [caption if blob else all_values for blob, caption, all_values in rows]
 
 
 def _joined(columns: list[list[bytes]]) -> list[bytes]:
@@ -110,7 +93,7 @@ def sum_of_hashes(documents: Documents) -> int:
     """Of all that each document holds."""
     columns: list[Iterable[bytes]] = [_hashed(from_arrow(texts)) for _, texts in sorted(documents.texts.items())]
     columns += [(ascii(chat).encode() for chat in chats) for _, chats in sorted(documents.chats.items())]
-    columns += [map(_digest_of, column) for _, column in sorted(documents.blobs.items())]
+    columns += [map(digest_of, column) for _, column in sorted(documents.blobs.items())]
     return sum(xxhash.xxh3_64_intdigest(b"".join(row)) for row in zip(*columns, strict=True)) % 2**64
 
 
@@ -133,7 +116,7 @@ def near_signatures(
         spelled = map(speller(candidates.backend), to_texts(take(values, has_unknown)))
         ids = replaced(ids, has_unknown, Ragged.concat(list(map(Ragged.single, spelled))))
     salts = np.zeros(len(ids), np.uint64) if labels is None else labels.copy()
-    if blobs := _blob_digests(candidates, recipe):
+    if blobs := blob_digests(candidates, recipe):
         salts ^= np.array([xxhash.xxh3_64_intdigest(b"".join(row)) for row in zip(*blobs, strict=True)], np.uint64)
     return signatures_of(ids, salts)
 

@@ -45,7 +45,7 @@ class EmbeddedFilter(FieldKind):
         if not self.similarity:
             return {_ORIGIN: origins}
         embedded = [field.key for field in self.compared if field.settings.text is not None]
-        texts = candidates.texts(embedded[0]) if embedded else candidates.own_texts
+        texts = candidates.texts(embedded[0]) if embedded else candidates.own_texts(self._recipe)
         return {_ORIGIN: origins, _TEXT: truncate(texts, TEXT_BYTES)}
 
     def to_members(self, columns: Columns) -> Columns:

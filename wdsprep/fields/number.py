@@ -35,7 +35,9 @@ _EXACT_IN_FLOAT32 = 1 << 24  # Every whole number up to this is.
 _MOST_VALUES_LISTED = 100  # Whole numbers with no more values than this are counted as classes are.
 _WHOLE_BY_DEFAULT = ("labels", "cls")
 UNLABELLED = own_reason(
-    "unlabelled", "Their class is -1, which stands for none. Leave out the split that has no labels."
+    "unlabelled",
+    "Their class is -1, which stands for none. Leave out the split that has no labels; or if -1 is a class, "
+    "list it in classes.",
 )
 
 

@@ -14,8 +14,8 @@ from wdsprep.fields.kind import KeptField
 from wdsprep.fields.tokens import TokenField
 from wdsprep.modes import MODES
 from wdsprep.modes.mode import token_members
-from wdsprep.recipe.schema import KeptSection, Section
-from wdsprep.recipe.values import Length, Strings
+from wdsprep.recipe.schema import KeptSection
+from wdsprep.recipe.values import Length, Overflow, Section, Strings
 from wdsprep.records import Columns, Records, TokenColumns
 from wdsprep.tokenizing.backend import Reference
 from wdsprep.tokenizing.resolve import ResolvedTokenizer
@@ -43,6 +43,7 @@ class SequenceField(KeptField):
 
         tokens: Annotated[str | _Parts, pydantic.BeforeValidator(_checked_parts)]
         length: Length | None = None  # Default: sequence.length.
+        overflow: Overflow | None = None  # Default: sequence.overflow.
 
         def templates(self, key: str) -> dict[str, str]:
             if isinstance(self.tokens, str):
@@ -67,6 +68,7 @@ class SequenceField(KeptField):
         is_target = name == "labels" and isinstance(settings.tokens, str)
         tokenizer = _for_targets(tokens.tokenizer) if is_target else tokens.tokenizer
         self._own_tokens = _KeptTokenField(tokens.recipe, self._mode, tokenizer, self.key, bool(settings.length))
+        self._own_tokens.overflow = settings.overflow or self._own_tokens.overflow
         self._own_tokens.has_loss_mask = not isinstance(settings.tokens, str)
         if not self._own_tokens.leaves_room_for_text():
             raise RecipeError(f"{self.key}.length is {length}, and special tokens leave no room for text. Raise it.")

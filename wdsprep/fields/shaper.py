@@ -11,9 +11,10 @@ from wdsprep.arrays import from_arrow, to_strings
 from wdsprep.blobs.column import fetch_blobs
 from wdsprep.counts import EXAMPLES_A_REASON, Tally
 from wdsprep.fields.candidates import Candidates, dropped_example
-from wdsprep.fields.digests import Digests, digests_of, first_images, near_signatures, sum_of_hashes
+from wdsprep.fields.digests import Digests, digests_of, near_signatures, sum_of_hashes
 from wdsprep.fields.own_text import OWN_PROMPTS, OWN_WORDS, OwnText
 from wdsprep.fields.preferences import drop_spoilt_pairs, without_shared_answers
+from wdsprep.fields.row_blobs import first_images
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.fields.text_checks import TextChecks
 from wdsprep.recipe.values import TRAIN
@@ -98,7 +99,7 @@ class Shaper:
         candidates = Candidates(documents.count, self.source, self.backend, self.tally, documents.locate)
         candidates.source_number, candidates.takes_chat_shortcuts = self._source_number, self.spec.takes_chat_shortcuts
         candidates.rendered = {key: from_arrow(texts) for key, texts in documents.texts.items()}
-        candidates.found_blobs, candidates.stored_chats = dict(documents.blobs), without_shared_answers(documents.chats)
+        candidates.found_blobs, candidates.stored_chats = documents.blobs, without_shared_answers(documents.chats)
         return candidates
 
     def records(
@@ -142,7 +143,7 @@ class Shaper:
                 self._examples_noted[reason] += 1
                 blob = first_images(candidates, self.recipe)[row]
                 image = next(fetch_blobs([blob], self.source)) if blob else None
-                text = candidates.own_texts.row(row)
+                text = candidates.own_texts(self.recipe).row(row)
                 self.tally.add_examples([dropped_example(reason, candidates.origin(row), text, image)])
 
 

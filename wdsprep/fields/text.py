@@ -10,6 +10,7 @@ from train_io.ragged import Ragged
 from wdsprep.arrays import to_binary, to_texts
 from wdsprep.fields.candidates import Candidates
 from wdsprep.fields.kind import LABEL_NAMES, KeptField
+from wdsprep.fields.tokens import TokenField
 from wdsprep.recipe.schema import KeptText
 from wdsprep.records import Columns
 from wdsprep.sources.rows import excerpt
@@ -17,6 +18,14 @@ from wdsprep.sources.rows import excerpt
 
 class TextField(KeptField):
     Settings = KeptText
+
+    def __init__(self, name: str, settings: KeptText, tokens: TokenField) -> None:
+        super().__init__(name, settings, tokens)
+        self.learns_from_rows, self._blank_json = name == "json", "{}"
+
+    def learn_from(self, first_values: list[str]) -> None:
+        """A template gives a blank for both an empty list and an empty object."""
+        self._blank_json = "[]" if any(text.startswith("[") for text in first_values) else "{}"
 
     def stored_fields(self) -> list[Field]:
         return [Field(self.name, "text")]
@@ -27,7 +36,7 @@ class TextField(KeptField):
 
     def _as_json(self, candidates: Candidates, texts: Ragged) -> Ragged:
         """Other readers parse a member of that name, and fail on any that is no JSON."""
-        documents = [text if text.strip() else "{}" for text in to_texts(texts)]
+        documents = [text if text.strip() else self._blank_json for text in to_texts(texts)]
         for row, document in enumerate(documents):
             try:
                 json.loads(document)

@@ -44,6 +44,7 @@ class TokenField:
         self.target_eos = self._eos(by_default=self._has_targets)
         self.suffix, self.target_suffix = self._suffix_with(self.eos), self._suffix_with(self.target_eos)
         self.truncation_side = tokenizer.truncation_side if tokenizer else "right"
+        self.overflow = self.recipe.sequence_settings.overflow
         self.highest_id = tokenizer.highest_id if tokenizer else 0
         self.has_loss_mask = any(source.messages or source.prompt is not None for source in sources)
         may_be_wide = self.highest_id >= 1 << 16 or any(source.tokens for source in sources)
@@ -156,7 +157,7 @@ class TokenField:
         self._drop_overflows(candidates, overflows)
 
     def _drop_overflows(self, candidates: Candidates, overflows: np.ndarray) -> None:
-        if self.recipe.sequence_settings.overflow == "drop":
+        if self.overflow == "drop":
             candidates.drop(overflows, "overflow")
 
     def count_lost_tokens(self, tally: Tally, ids: Ragged, truncated: int = 0) -> None:

@@ -19,6 +19,7 @@ def check_sections_agree(recipe: "Recipe") -> None:
     else:
         _check_no_sequence(recipe)
         _check_optional_texts(recipe)
+    _check_caption_files(recipe)
     _check_splits(recipe)
     _check_decontaminate(recipe)
 
@@ -91,6 +92,18 @@ def _check_optional_texts(recipe: "Recipe") -> None:
                 f"sources.{name}.text would not be stored. For its tokens, add {_A_TOKENIZER} and {_A_SEQUENCE}; "
                 "for the text itself, move it to keep, under the name txt"
             )
+
+
+def _check_caption_files(recipe: "Recipe") -> None:
+    """A text's template gives a file's name, where its content is meant."""
+    for source in (source for source in recipe.sources.values() if source.format == "file"):
+        templates = recipe.templates_of(source)
+        for key in templates.keys() & {"text", *recipe.caption_keys}:
+            if templates[key].endswith((".txt", ".caption")):
+                raise ValueError(
+                    f"{key} would be the name {templates[key]}, and not what that file says. To store its text, keep "
+                    f'txt: {{bytes: "{templates[key]}"}}; to tokenize it, have a map function read it'
+                )
 
 
 def _check_splits(recipe: "Recipe") -> None:

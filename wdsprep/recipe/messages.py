@@ -7,14 +7,16 @@ from pydantic import ValidationError
 
 from wdsprep.errors import closest
 from wdsprep.recipe import schema
+from wdsprep.recipe.source import Map, Source
+from wdsprep.recipe.values import Section
 from wdsprep.recipe.yaml_text import KeyPath, is_free_form
 
 _SHOWN = 3
-_SECTIONS: dict[KeyPath, type[schema.Section]] = {
+_SECTIONS: dict[KeyPath, type[Section]] = {
     (): schema.Recipe,
     ("tokenizer",): schema.Tokenizer,
-    ("sources", "*"): schema.Source,
-    ("sources", "*", "map"): schema.Map,
+    ("sources", "*"): Source,
+    ("sources", "*", "map"): Map,
     ("filter",): schema.Filter,
     ("filter", "similarity"): schema.Similarity,
     ("dedup",): schema.Dedup,

@@ -1,10 +1,10 @@
-"""The kinds of value that a recipe's keys take: counts, names, lists and their short forms."""
+"""The kinds of value that a recipe's keys take: sections, counts, names, lists and their short forms."""
 
 import codecs
 import re
 from typing import Annotated, Any, Literal
 
-from pydantic import AfterValidator, BeforeValidator, Field
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field
 
 TRAIN, VALIDATION = "train", "validation"
 MAX_LENGTH = 1 << 24  # Of a sequence.
@@ -13,6 +13,12 @@ RESERVED_FIELDS = {
     *("targets", "position_ids", "valid", "source"),
     *("cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"),
 }
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(
+        extra="forbid", frozen=True, coerce_numbers_to_str=True, hide_input_in_errors=True, defer_build=True
+    )
 
 
 def as_list(value: Any) -> Any:

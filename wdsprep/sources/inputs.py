@@ -10,7 +10,8 @@ import xxhash
 from train_io.errors import redact
 from train_io.store.filesystems import is_local, is_served_by_http
 from wdsprep.errors import RecipeError
-from wdsprep.recipe.schema import Recipe, Source
+from wdsprep.recipe.schema import Recipe
+from wdsprep.recipe.source import Source
 from wdsprep.sources import limits
 from wdsprep.sources.column_paths import folded, look_up
 from wdsprep.sources.find.access import open_stored, read_small

@@ -8,7 +8,7 @@ import msgspec
 from train_io.format.checksums import json_checksum
 from train_io.format.manifest import Field, Manifest, Summary
 from wdsprep import __version__
-from wdsprep.console import drops_text, shape_text
+from wdsprep.console import drops_text, shape_text, warn
 from wdsprep.counts import Tally, add_to, histogram_of
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.execution.job import Job
@@ -90,7 +90,19 @@ def count_rows(
     )
     for name, tally in tallies.items():
         warn_of_the_rest(recipe, name, tally)
+    if recipe.limit:
+        _warn_of_classes_past_the_limit(manifest)
     return manifest
+
+
+def _warn_of_classes_past_the_limit(manifest: Manifest) -> None:
+    """Class folders, and many tables, are sorted by class."""
+    for name, summary in manifest.summaries.items():
+        if missing := sum(not rows for rows in summary.classes.values()):
+            warn(
+                f"keep.{name}: {missing:,} of {len(summary.classes):,} classes have no row, and a limit keeps only the "
+                "first rows. For a share of all, give the source a repeat below 1."
+            )
 
 
 def _stored_fields(job: Job, results: list[ArrangeResult]) -> list[Field]:

@@ -24,7 +24,7 @@ from wdsprep.fields.special_tokens import without_specials
 from wdsprep.fields.text_checks import TextChecks
 from wdsprep.matching.minhash import SLOTS, signature_of_stream
 from wdsprep.recipe.allow import stop_unless_allowed
-from wdsprep.recipe.schema import Source
+from wdsprep.recipe.source import Source
 from wdsprep.records import KeyedRecords, TokenColumns
 from wdsprep.sources import Part, read_text, read_tokens
 from wdsprep.stages.intake import RecordSpill

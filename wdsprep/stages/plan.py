@@ -12,6 +12,7 @@ from wdsprep import __version__
 from wdsprep.console import note
 from wdsprep.execution import exchange
 from wdsprep.fields.kind import KeptField
+from wdsprep.fields.number import NumberField
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.schema import Recipe
@@ -19,6 +20,7 @@ from wdsprep.sources import InputFile, Inputs, Part, find_inputs, read_documents
 from wdsprep.sources.formats import compression
 from wdsprep.sources.inputs import class_names, listed_values
 from wdsprep.sources.render.mapping import apart_if_mapped
+from wdsprep.sources.render.named_files import folder_of
 from wdsprep.stages.compare.earlier import find_earlier
 from wdsprep.stages.units import MAX_FILES_A_UNIT, input_bytes, is_worth_cutting
 from wdsprep.storage.folder import Folder
@@ -66,7 +68,7 @@ def _learn_classes(spec: RowSpec, inputs: Mapping[str, Inputs]) -> None:
         field.learn_classes([None if recipe.sources[name].map else names[name] for name in inputs])
         if field.finds_classes:  # So that neither a limit nor a damaged file changes the numbers of class folders.
             for name, found in inputs.items():
-                field.add_listed_values(listed_values(recipe, name, field.key, found.files))
+                _add_class_folders(recipe, field, name, found.files)
         mapped = [name for name in inputs if names[name] and recipe.sources[name].map]
         lists_names = not field.finds_classes and not all(map(str.isdecimal, field.settings.classes or []))
         if mapped and not lists_names and len({tuple(each) for each in names.values() if each}) > 1:
@@ -75,6 +77,17 @@ def _learn_classes(spec: RowSpec, inputs: Mapping[str, Inputs]) -> None:
                 "they cannot be matched by name. Have it return the class's name, and list the names in classes."
             )
             stop_unless_allowed(recipe.allow, ("classes", problem))
+
+
+def _add_class_folders(recipe: Recipe, field: NumberField, name: str, files: list[InputFile]) -> None:
+    values = listed_values(recipe, name, field.key, files)
+    field.add_listed_values(values)
+    if len(values) == 1 and len(set(map(folder_of, files))) > 1:  # As in cat/images/1.jpg.
+        problem = (
+            f"{field.key}: all folders of sources.{name} give the one class {values.pop()}. "
+            "To take the class from another part of the path, use a map function."
+        )
+        stop_unless_allowed(recipe.allow, ("classes", problem))
 
 
 def _learn_from_first_rows(spec: RowSpec, inputs: Mapping[str, Inputs]) -> None:

@@ -8,7 +8,8 @@ from dataclasses import replace
 from train_io.store.filesystems import is_local
 from wdsprep.errors import WdsprepError
 from wdsprep.execution.tasks import Runner
-from wdsprep.recipe.schema import Recipe, Source
+from wdsprep.recipe.schema import Recipe
+from wdsprep.recipe.source import Source
 from wdsprep.sources import InputFile, Inputs, Part, divide_into_parts
 from wdsprep.sources.formats.sniffing import document_of
 from wdsprep.sources.render.columns import true_names

@@ -145,6 +145,34 @@ def test_lists_get_the_given_type_or_that_of_their_values(tmp_path, rows, entry,
         np.testing.assert_array_equal(found, np.array(row, dtype), strict=True)
 
 
+def test_an_empty_list_has_the_axes_of_the_other_rows_so_that_datasets_loads_it(tmp_path):
+    import datasets
+
+    rows = [[], [[1, 2, 3, 4]], [[5, 6, 7, 8]] * 2]
+    assert write(tmp_path, as_json(tmp_path, rows)).fields[0].shape == (None, 4)
+    assert stored(tmp_path)[0].shape == (0, 4)
+    assert datasets.load_dataset(str(tmp_path / "out"), split="train", cache_dir=str(tmp_path))["x.npy"] == rows
+
+
+def test_an_arrow_tensor_with_permuted_axes_is_refused(tmp_path):
+    column = pa.FixedShapeTensorArray.from_numpy_ndarray(GRID.transpose(0, 2, 1))
+    with pytest.raises(wdsprep.WdsprepError, match=r"a\.parquet:row 1: .* permuted axes"):
+        write(tmp_path, as_parquet(tmp_path, column))
+
+
+def cropped(row):
+    return {"x": row["x"][:1]}
+
+
+@pytest.mark.parametrize("workers", [0, 2])
+def test_a_varying_array_that_a_transform_passes_on_stays_a_list_and_one_that_it_crops_is_stacked(tmp_path, workers):
+    write(tmp_path, as_json(tmp_path, [[1], [2], [3], [4, 5]]))
+    for transform, kind in ((dict, list), (cropped, torch.Tensor)):
+        batches = list(Loader(tmp_path / "out", 2, shuffle=False, sample_transform=transform, num_workers=workers))
+        assert [type(batch["x"]) for batch in batches] == [kind, kind]
+        assert [row[0] for batch in batches for row in batch["x"]] == [1, 2, 3, 4]
+
+
 def test_infinities_and_nan_stay_as_they_are(tmp_path):
     write(tmp_path, as_files(tmp_path, [np.array([-np.inf, np.nan, 1])]), {"dtype": "float16"})
     np.testing.assert_array_equal(stored(tmp_path)[0], np.array([-np.inf, np.nan, 1], np.float16), strict=True)
@@ -168,9 +196,9 @@ WRONG_FILES = [
     (np.array(["a"]), {}, "of the type str32, and no real numbers"),
     (np.array([1j]), {}, "of the type complex128"),
     (np.ones((1,) * 9), {}, "has 9 axes"),
-    (np.array([0.1]), {}, "holds float64 values, and the first rows hold float32. Give the field a dtype"),
-    (np.array([2**24 + 1]), {}, "holds int64 values, and the first rows hold float32"),
-    (np.array([2**63], np.uint64), {}, "9223372036854775808, which int64 cannot hold"),
+    (np.array([0.1]), {}, "the float64 value 0.1, which float32 cannot hold. Give the field a dtype"),
+    (np.array([2**24 + 1]), {}, "the int64 value 16777217, which float32 cannot hold"),
+    (np.array([2**63 + 1], np.uint64), {}, "9223372036854775809, which float32 cannot hold"),
     (np.array([1.5]), {"dtype": "int16"}, "1.5, which int16 cannot hold"),
     (np.array([np.nan]), {"dtype": "int16"}, "nan, which int16 cannot hold"),
     (np.array([-1]), {"dtype": "uint8"}, "-1, which uint8 cannot hold"),
@@ -211,7 +239,7 @@ def test_nulls_and_uneven_lists_in_a_parquet_column_are_bad_rows(tmp_path):
     counts = write(tmp_path, source, allow=["bad_row"]).sources["a"]
     assert counts.dropped == {"bad_row": 3, "blank": 1}
     assert [(array.shape, array.dtype) for array in stored(tmp_path)] == [
-        (each, "int16") for each in [(1, 2), (0, 0), (2, 0)]
+        (each, "int16") for each in [(1, 2), (0, 2), (2, 0)]
     ]
 
 

@@ -14,7 +14,8 @@ from tests.wdsprep.storage.test_scratch import scratch_before_the_shards
 from tests.wdsprep.support import GPT2, column, ids_of, jsonl, samples_of
 from train_io import Loader, pipeline
 from wdsprep.commands.recipe_loading import load_recipe
-from wdsprep.sources import Part, find_inputs, read_documents
+from wdsprep.sources import Part, read_documents
+from wdsprep.stages.plan import plan
 
 SAMPLES = [
     {"mp4": sound(0), "json": b'{ "caption":"one" }', "txt": b"\xef\xbb\xbfone\r\n", "cls": b"07"},
@@ -113,19 +114,26 @@ def test_a_missing_or_oversized_file_is_a_located_bad_row(tmp_path, monkeypatch,
 def test_a_batch_holds_few_bytes_however_large_the_arrays_that_short_rows_lead_to(tmp_path, monkeypatch, with_map):
     for module in ("blobs", "mapping"):
         monkeypatch.setattr(f"wdsprep.sources.render.{module}.BYTES_AT_ONCE", 100_000)
-    np.save(tmp_path / "small.npy", np.ones(2))
+    np.save(tmp_path / "small.npy", np.ones(2, np.float32))
     np.save(tmp_path / "large.npy", np.ones(20_000))
     (tmp_path / "m.py").write_text(
         f"import numpy\ndef f(row):\n    return {{'x': numpy.load('{tmp_path}/' + row['x'])}}\n"
     )
     source = {"files": jsonl(tmp_path / "a.jsonl", [{"x": "small.npy"}] * 200 + [{"x": "large.npy"}] * 100)}
     source |= {"map": f"{tmp_path}/m.py:f"} if with_map else {}
-    recipe = load_recipe({"sources": {"a": source}, "keep": {"x": {"array": "{x}", "dtype": "float32"}}})
-    batches = list(read_documents(recipe, "a", Part.whole(find_inputs(recipe)["a"].files[0])))
+    recipe = load_recipe({"sources": {"a": source}, "keep": {"x": {"array": "{x}"}}})
+    _, inputs = plan(recipe, None, stream=False)  # The small ones give the type, to which the large are converted.
+    batches = list(read_documents(recipe, "a", Part.whole(inputs["a"].files[0])))
     assert [batch.locate(row).rpartition(":")[2] for batch in batches for row in range(batch.count)] == [
         str(line) for line in range(1, 301)
     ]
     assert max(sum(len(blob.data) for (blob,) in batch.blobs["keep.x"]) for batch in batches) < 200_000
+
+
+def test_a_git_lfs_pointer_is_a_bad_row(tmp_path):
+    (tmp_path / "a.mp4").write_text("version https://git-lfs.github.com/spec/v1\noid sha256:00\nsize 9\n")
+    with pytest.raises(wdsprep.WdsprepError, match=r"a\.mp4, which is a Git LFS pointer"):
+        wdsprep.write(copying({"files": jsonl(tmp_path / "a.jsonl", [{"mp4": "a.mp4"}])}, ["mp4"]), tmp_path / "out")
 
 
 def test_a_path_may_not_lead_outside_its_folder(tmp_path):
@@ -173,12 +181,12 @@ def test_a_field_named_for_its_kinds_suffix_is_that_member_in_its_stock_form(tmp
     suffixes = ["jpg", "png", "txt", "json", "cls", "npy", "photo.jpg", "text.txt", "id.npy"]
     assert [suffix for suffix, _ in members_in(tmp_path / "out")] == suffixes * 2
     samples = webdataset.WebDataset(str(tmp_path / "out/train-000000.tar"), shardshuffle=False).decode()
-    assert list(samples.to_tuple("txt", "json", "cls", "npy")) == [("é", {}, 12, 12), ("", [1], 0, 0)]
+    assert list(samples.to_tuple("txt", "json", "cls", "npy")) == [("é", [], 12, 12), ("", [1], 0, 0)]
     [batch] = Loader(tmp_path / "out", 2, shuffle=False)
     assert (batch["cls"].tolist(), batch["txt"], list(map(json.loads, batch["json"]))) == (
         [12, 0],
         ["é", ""],
-        [{}, [1]],
+        [[], [1]],
     )
 
 

@@ -68,6 +68,14 @@ def test_a_column_that_may_be_left_out_and_always_is_stops_the_write(tmp_path):
         write(tmp_path, rows_with(tmp_path, [["p/0.jpg"], []]), "{fiels?}")
 
 
+def test_a_later_write_takes_the_stored_lists(tmp_path):
+    write(tmp_path, rows_with(tmp_path, [["p/2.jpg", "p/0.jpg"], []]))
+    keep = {"pages": {"images": "{pages.tar}"}, "id": "{id.txt}"}
+    recipe = {"sources": {"a": {"shards": f"{tmp_path}/out/*.tar"}}, "keep": keep, "shuffle": False}
+    wdsprep.write(recipe, tmp_path / "again", workers=1)
+    assert [sample["pages"] for sample in samples_of(tmp_path / "again")] == [[PHOTOS[2], PHOTOS[0]], []]
+
+
 def test_max_side_shrinks_each_image(tmp_path):
     write(tmp_path, rows_with(tmp_path, [["p/0.jpg", "p/1.jpg"], [], ["p/2.jpg"]]), entry={"max_side": 16})
     sides = [[max(Image.open(io.BytesIO(data)).size) for data in row["pages"]] for row in samples_of(tmp_path / "out")]

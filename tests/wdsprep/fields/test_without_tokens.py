@@ -80,7 +80,7 @@ def test_a_later_write_drops_what_an_earlier_one_holds_and_refuses_other_parts(t
         "against": 3
     }
     with pytest.raises(
-        wdsprep.WdsprepError, match=r"by \(one array, one file, one image\), and this recipe by \(one f"
+        wdsprep.WdsprepError, match=r"by \(one file, one float32 array, one image\), and this recipe by \(one f"
     ):
         write(tmp_path / "third", range(3), dedup=against, keep={"wav": KEEP["wav"]})
 
@@ -90,6 +90,7 @@ def test_a_later_write_drops_what_an_earlier_one_holds_and_refuses_other_parts(t
     [
         ({"id": "{id}"}, {}, [0, 3]),
         ({"txt": "{caption}"}, {}, [0, 1, 3]),
+        ({"messages": "{caption}", "id": "{id}"}, {}, [0, 1, 3]),
         ({"chat": "{caption}"}, {"text": "{caption}"}, [0, 1, 3]),
         ({"cls": {"number": "{caption}", "classes": "auto"}}, {}, [0, 1, 3]),
     ],
@@ -101,6 +102,51 @@ def test_copies_have_the_same_file_caption_text_and_label_whatever_their_ids(tmp
     rows = [{"wav": file, "caption": caption, "id": number} for number, (file, caption) in enumerate(pairs)]
     write_rows(tmp_path, rows, keep | {"wav": {"bytes": "{wav}"}, "n": {"number": "{id}"}}, source, dedup=True)
     assert column(tmp_path / "out", "n") == kept
+
+
+@pytest.mark.parametrize(
+    ("first", "second", "message"),
+    [
+        ({"x": {"array": "{x}"}}, {"x": {"array": "{x}", "dtype": "int8"}}, "one int64 array.*one int8 array"),
+        ({"txt": "{x}"}, {"txt": "Answer: {x}"}, r"keep\.txt\).*keep\.txt with 'Answer: '"),
+    ],
+)
+def test_an_earlier_dataset_whose_values_have_another_form_stops_the_write(tmp_path, first, second, message):
+    write_rows(tmp_path / "first", [{"x": [1]}], first, dedup=True)
+    with pytest.raises(wdsprep.WdsprepError, match=message):
+        write_rows(tmp_path / "second", [{"x": [1]}], second, dedup={"against": str(tmp_path / "first/out")})
+
+
+def test_rows_of_texts_alone_are_copies_only_if_all_are_equal(tmp_path):
+    rows = [
+        {"title": title, "body": body} for title, body in [("", "a"), ("", "b"), ("t", "a"), ("t", "b"), ("t", "a")]
+    ]
+    write_rows(tmp_path, rows, {"txt": "{title}", "body": "{body}"}, dedup=True)
+    assert column(tmp_path / "out", "body") == ["a", "b", "a", "b"]
+
+
+@pytest.mark.parametrize(
+    ("keep", "keys"),
+    [
+        ({"tags": {"array": "{one_hot}"}}, {"tokenizer": GPT2, "sequence": {"mode": "ragged", "length": 4}}),
+        ({"span": {"array": "{one_hot}"}, "wav": {"bytes": "{text}.wav"}}, {}),
+        ({"span": {"array": "{one_hot}"}, "latent": {"array": "{latent}"}}, {}),
+    ],
+)
+def test_holdout_goes_by_what_a_row_is_about_and_not_by_an_array_that_describes_it(tmp_path, keep, keys):
+    for number in range(60):
+        (tmp_path / f"{number}.wav").write_bytes(media.sound(number))
+    rows = [{"text": n, "latent": [n] * 9, "one_hot": one_hot} for n in range(60) for one_hot in ([0, 1], [1, 0])]
+    write_rows(tmp_path, rows, keep | {"id": {"number": "{text}"}}, holdout=0.3, **keys)
+    held_out = Counter(column(tmp_path / "out", "id", "validation"))
+    assert set(held_out.values()) == {2} and 8 < len(held_out) < 30
+
+
+def test_holdout_never_goes_by_labels(tmp_path):
+    rows = [{"text": f"text {number}", "one_hot": [number % 2, 1 - number % 2]} for number in range(100)]
+    write_rows(tmp_path, rows, {"txt": "{text}", "labels": {"array": "{one_hot}"}}, holdout=0.3)
+    for split in ("train", "validation"):
+        assert set(map(tuple, column(tmp_path / "out", "labels", split))) == {(0, 1), (1, 0)}
 
 
 def test_rows_without_any_image_are_told_apart_by_their_other_values(tmp_path):
@@ -142,6 +188,12 @@ def test_a_tokenizer_without_a_sequence_gives_kept_sequences_at_their_own_length
     assert batch["labels"].tolist() == [ids_of(texts[0]), [*ids_of("four"), -100, -100]]
     assert batch["short_attention_mask"].tolist() == [[1, 1], [1, 0]]
     assert "one two three" in str(wdsprep.show(tmp_path / "out")[0])
+
+
+def test_a_kept_sequence_can_drop_its_own_long_rows(tmp_path):
+    keep = {"labels": {"tokens": "{s}", "length": 2, "overflow": "drop"}}
+    manifest = write_rows(tmp_path, [{"s": "one two three"}, {"s": "one two"}], keep, tokenizer=GPT2)
+    assert (manifest.sources["a"].dropped, column(tmp_path / "out", "labels")) == ({"overflow": 1}, [ids_of("one two")])
 
 
 def test_a_text_without_a_sequence_is_filtered_and_decontaminated(tmp_path):

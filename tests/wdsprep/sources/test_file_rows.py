@@ -53,11 +53,12 @@ def test_folders_on_s3_and_in_a_zip_file_give_the_same_rows(folders, tmp_path, b
         assert rows_in(tmp_path / out) == expected_rows()
 
 
-def test_neither_a_limit_nor_a_damaged_file_changes_the_numbers(folders, save, tmp_path):
+def test_neither_a_limit_nor_a_damaged_file_changes_the_numbers(folders, save, tmp_path, capsys):
     save("train/10/d.jpg", b"")
     manifest = write(tmp_path / "out", folders, {"on_error": "skip"}, limit={"train": 2}, shuffle=False)
     assert (list(manifest.summaries["cls"].classes), column(tmp_path / "out", "cls")) == (CLASSES, [0, 2])
     assert manifest.sources["a"].bad_rows == [f"{folders}/10/d.jpg: the image {{path}} is empty"]
+    assert "keep.cls: 3 of 5 classes have no row" in capsys.readouterr().err
 
 
 def test_files_beside_each_one_and_links_to_other_folders_are_read(save, tmp_path):
@@ -66,6 +67,26 @@ def test_files_beside_each_one_and_links_to_other_folders_are_read(save, tmp_pat
         (tmp_path / f"in/{name}/1.jpg").symlink_to(save(f"elsewhere/{name}/x.jpg", photo(ord(name))))
     write(tmp_path / "out", tmp_path / "in/*/*.jpg", keep=KEEP | {"txt": {"bytes": "{stem}.txt"}})
     assert rows_in(tmp_path / "out") == sorted([(photo(97), 0, "caption a"), (photo(98), 1, "caption b")])
+
+
+def test_each_link_to_one_file_is_a_row(save, tmp_path):
+    for name in ("ant", "owl"):
+        (tmp_path / "in" / name).mkdir(parents=True)
+        (tmp_path / f"in/{name}/1.jpg").symlink_to(save("x.jpg", photo(0)))
+    write(tmp_path / "out", tmp_path / "in")
+    assert rows_in(tmp_path / "out") == [(photo(0), 0, "1"), (photo(0), 1, "1")]
+
+
+def test_a_caption_that_would_be_a_files_name_is_refused(folders, tmp_path):
+    with pytest.raises(wdsprep.RecipeError, match=r'keep\.txt would be the name .* txt: \{bytes: "\{stem\}\.txt"\}'):
+        write(tmp_path / "out", folders, keep=KEEP | {"txt": "{stem}.txt"})
+
+
+def test_several_folders_that_give_one_class_stop_the_write(save, tmp_path):
+    for number, name in enumerate(["ant", "owl"]):
+        save(f"in/{name}/images/1.jpg", photo(number))
+    with pytest.raises(wdsprep.WdsprepError, match=r"give the one class images\..*allow: \[classes\]"):
+        write(tmp_path / "out", tmp_path / "in")
 
 
 def test_a_map_can_open_the_file_and_pass_it_on(folders, save, tmp_path):

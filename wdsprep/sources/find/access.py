@@ -11,7 +11,7 @@ from train_io.store.files import RemoteFile
 from train_io.store.filesystems import Stamp, is_hub_repository, is_local, is_on_hub, is_web
 from wdsprep.blobs.blob import Location
 from wdsprep.errors import WdsprepError
-from wdsprep.recipe.schema import Source
+from wdsprep.recipe.source import Source
 from wdsprep.sources.types import BY_CONTENT, InputFile
 
 _TAR_BUFFER_BYTES = 1 << 18  # Several samples. Where large members are skipped, most of that would be in vain.

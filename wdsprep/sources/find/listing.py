@@ -16,7 +16,7 @@ from train_io.store.patterns import WILDCARD, existing_start, expand_braces, fil
 from wdsprep.console import note
 from wdsprep.errors import RecipeError, WdsprepError, closest
 from wdsprep.recipe.allow import stop_unless_allowed
-from wdsprep.recipe.schema import Source
+from wdsprep.recipe.source import Source
 from wdsprep.recipe.values import TRAIN
 from wdsprep.sources import limits
 from wdsprep.sources.find.access import explaining_stores, local_file, remote_file
@@ -49,6 +49,7 @@ def list_files(name: str, source: Source, patterns: list[str], own_output: Colle
     linked = []
     for pattern in patterns:
         for file, identity in lister.expand(pattern):
+            identity = file.url if source.format == "file" else identity  # There a link's own name is data.
             if files.setdefault(identity, file).url != file.url:
                 linked.append(f"{file.url} is {files[identity].url}")
     if linked:

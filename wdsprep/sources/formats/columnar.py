@@ -10,7 +10,7 @@ import pyarrow as pa
 
 from train_io.store.filesystems import is_local
 from wdsprep.errors import WdsprepError
-from wdsprep.recipe.schema import Source
+from wdsprep.recipe.source import Source
 from wdsprep.sources import limits
 from wdsprep.sources.column_paths import match_column
 from wdsprep.sources.find.access import open_stored

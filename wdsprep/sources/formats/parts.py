@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator, Sequence
 from itertools import accumulate, pairwise
 from typing import Any
 
-from wdsprep.recipe.schema import Source
+from wdsprep.recipe.source import Source
 from wdsprep.sources import limits
 from wdsprep.sources.find.access import read_small
 from wdsprep.sources.formats.compression import compression_of

@@ -11,7 +11,7 @@ from typing import Any, BinaryIO
 from train_io.arithmetic import ceil_div
 from train_io.errors import redact
 from wdsprep.errors import WdsprepError
-from wdsprep.recipe.schema import Source
+from wdsprep.recipe.source import Source
 from wdsprep.sources import limits
 from wdsprep.sources.find.access import open_stored
 from wdsprep.sources.formats.compression import decompressed

@@ -5,7 +5,7 @@ import re
 
 from train_io.store.filesystems import is_web
 from wdsprep.errors import RecipeError, WdsprepError
-from wdsprep.recipe.schema import Source
+from wdsprep.recipe.source import Source
 from wdsprep.sources import limits
 from wdsprep.sources.find.access import read_small
 from wdsprep.sources.formats.compression import SUFFIXES, compression_of, decompressed

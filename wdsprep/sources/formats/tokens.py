@@ -11,7 +11,7 @@ from train_io.arithmetic import ceil_div
 from train_io.format.members import read_npy_header
 from train_io.store.filesystems import is_local
 from wdsprep.errors import RecipeError, WdsprepError
-from wdsprep.recipe.schema import Source
+from wdsprep.recipe.source import Source
 from wdsprep.sources.find.access import open_stored
 from wdsprep.sources.formats.compression import SUFFIXES, compression_of
 from wdsprep.sources.formats.sniffing import refuse_strangers, suffix_of

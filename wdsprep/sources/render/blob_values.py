@@ -8,6 +8,8 @@ from typing import Any
 
 import pyarrow as pa
 
+from train_io.errors import DatasetError
+from train_io.format.members import images_in, is_images_tar
 from wdsprep.blobs.blob import BlobSection
 from wdsprep.sources.column_paths import to_python, values_of
 from wdsprep.sources.formats.tars import copied_column
@@ -60,6 +62,11 @@ def _items(value: Any, section: BlobSection) -> list[Any]:
         return [_unwrapped(value)]
     if isinstance(value, list | tuple):
         return list(map(_unwrapped, value))
+    if isinstance(value, bytes) and is_images_tar(value):  # As a dataset of ours holds them.
+        try:
+            return images_in(value, "it")
+        except DatasetError as error:
+            raise BadRow(f"is a tar, but {error}") from None
     return [] if is_no_value(value) else [_unwrapped(value)]
 
 

@@ -12,7 +12,8 @@ from wdsprep.blobs.blob import BadBlobError, Blob, BlobSection, LocatedBytes, Ov
 from wdsprep.blobs.column import BYTES_AT_ONCE, REQUESTS_AT_ONCE
 from wdsprep.images.checks import ImageSection
 from wdsprep.recipe.allow import stop_unless_allowed
-from wdsprep.recipe.schema import Recipe, Source
+from wdsprep.recipe.schema import Recipe
+from wdsprep.recipe.source import Source
 from wdsprep.sources import limits
 from wdsprep.sources.formats.files import ListedPath
 from wdsprep.sources.render.blob_values import blob_values
@@ -22,6 +23,7 @@ from wdsprep.sources.render.values import are_empty, is_no_value
 from wdsprep.sources.rows import RowBatch
 from wdsprep.sources.types import BlobColumns, InputFile
 
+_LFS_POINTER = b"version https://git-lfs."
 _FEWEST_REQUESTS = 4  # At once: for large files, and until their size is known.
 
 
@@ -153,6 +155,8 @@ def _checked(section: BlobSection, value: Any, loaded: Loaded | BadBlobError | N
             raise BadBlobError("is missing")
         return section.from_value(value)
     try:
+        if loaded.data.startswith(_LFS_POINTER):
+            raise BadBlobError("is a Git LFS pointer, not the file itself. Run git lfs pull")
         return section.checked(loaded.data, loaded.location)
     except BadBlobError as fault:
         raise (BadBlobError(f"names {loaded.path}, which {fault}") if loaded.path else fault) from None

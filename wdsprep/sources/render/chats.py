@@ -12,7 +12,7 @@ import pyarrow as pa
 
 from wdsprep.arrays import from_arrow
 from wdsprep.counts import Finding
-from wdsprep.recipe.schema import Source
+from wdsprep.recipe.source import Source
 from wdsprep.sources.column_paths import MISSING, folded, to_python, values_of
 from wdsprep.sources.render.chat_layouts import joined_chat, system_text
 from wdsprep.sources.render.templates import column_name

@@ -11,7 +11,8 @@ import pyarrow as pa
 from train_io.errors import redact
 from wdsprep.errors import RecipeError, WdsprepError, closest
 from wdsprep.recipe.allow import stop_unless_allowed
-from wdsprep.recipe.schema import Recipe, Source
+from wdsprep.recipe.schema import Recipe
+from wdsprep.recipe.source import Source
 from wdsprep.sources import limits
 from wdsprep.sources.column_paths import MISSING, folded, look_up, match_column, row_dicts
 from wdsprep.sources.formats.parts import read_rows
@@ -235,6 +236,8 @@ def _missing(path: str, setting: str, names: Collection[str], place: str, may_la
     braced = ("{}" if is_bare else "{{{}}}").format  # As the setting is written.
     guess = closest(path, [name for name in names if len(name) <= 200])
     fix = f"Did you mean {braced(guess)}?" if guess else f"Set {setting} to use one of them."
+    if path == "text" and setting.startswith("sources.") and not guess:
+        fix += " For rows without a text, leave out sequence."
     if "input_ids.npy" in names:
         fix = "It looks like a shard that wdsprep wrote: move that dataset out of the inputs, or narrow the pattern."
     if may_lack_header and not guess:

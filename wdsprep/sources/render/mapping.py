@@ -18,7 +18,7 @@ import xxhash
 from wdsprep.blobs.column import BYTES_AT_ONCE
 from wdsprep.errors import RecipeError, WdsprepError, closest
 from wdsprep.processes import ProcessEndedError, run_apart
-from wdsprep.recipe.schema import Map, Source
+from wdsprep.recipe.source import Map, Source
 from wdsprep.sources import side_files
 from wdsprep.sources.column_paths import row_dicts
 from wdsprep.sources.render.values import is_no_value

@@ -11,7 +11,7 @@ from train_io.errors import NotFoundError, redact
 from train_io.store.files import read_range
 from train_io.store.filesystems import is_local, is_web, real_url, store_of
 from wdsprep.blobs.blob import BadBlobError, Location
-from wdsprep.recipe.schema import Source
+from wdsprep.recipe.source import Source
 from wdsprep.sources import limits, side_files
 from wdsprep.sources.find.access import explaining_stores, location_in, read_small
 from wdsprep.sources.formats.files import ListedPath

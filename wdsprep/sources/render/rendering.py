@@ -10,7 +10,7 @@ import pyarrow.compute as pc
 from train_io.errors import printable
 from wdsprep.arrays import from_arrow, take
 from wdsprep.counts import Finding
-from wdsprep.recipe.schema import Source
+from wdsprep.recipe.source import Source
 from wdsprep.sources import limits, strings
 from wdsprep.sources.render.chats import chats_of, lists_as_text, unread_chat_columns
 from wdsprep.sources.render.cleaning import clean

@@ -7,7 +7,8 @@ from typing import Literal
 
 from wdsprep.errors import RecipeError
 from wdsprep.matching.word_runs import RUN_WORDS, word_count
-from wdsprep.recipe.schema import SYSTEM_COLUMNS, Recipe
+from wdsprep.recipe.schema import Recipe
+from wdsprep.recipe.source import SYSTEM_COLUMNS
 from wdsprep.sources.rows import excerpt
 
 _PIECE = re.compile(r"(?P<escape>\{\{|\}\})|\{(?P<path>[^{}]*)\}|(?P<stray>[{}])|[^{}]+")

@@ -16,7 +16,7 @@ from wdsprep.storage.spill import Range, Spill, read_columns, write_sorted
 
 REASON = own_reason(
     "duplicate",
-    "They occur earlier, or in a held-out split. If they differ in a kept text, make that part of the source's text; "
+    "They occur earlier, or in a held-out split. If they differ in a kept value, make that part of the source's text; "
     "or remove dedup.",
 )
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from train_io.errors import DatasetError
 from train_io.format.checksums import json_checksum
-from train_io.format.manifest import Hashes, Manifest, read_manifest
+from train_io.format.manifest import Field, Hashes, Manifest, read_manifest
 from train_io.store.files import Store
 from train_io.store.filesystems import real_url
 from wdsprep.blobs.blob import BlobSection
@@ -17,9 +17,11 @@ from wdsprep.fields.row_spec import RowSpec
 from wdsprep.matching.word_runs import word_count
 from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.public import public_recipe
+from wdsprep.recipe.schema import CAPTION_NAMES
 from wdsprep.storage.hashes import HASHES_VERSION, EarlierDataset
 
 RecordedRecipe = Mapping[str, Any]  # As a manifest has it.
+_PATH = re.compile(r"\{[^{}]*\}")  # In a template.
 _CHAT = "{a chat template}"
 
 
@@ -57,16 +59,19 @@ def _earlier_dataset(spec: RowSpec, store: Store) -> EarlierDataset:
 
 
 def _other_parts(spec: RowSpec, manifest: Manifest) -> str | None:
-    theirs, ours = _hashed_parts(manifest.recipe), _hashed_parts(public_recipe(spec.recipe))
+    theirs, ours = (
+        _hashed_parts(manifest.recipe, manifest.fields),
+        _hashed_parts(public_recipe(spec.recipe), spec.stored_fields()),
+    )
     if theirs == ours:
         return None
     return (
         f"knows a row by ({theirs}), and this recipe by ({ours}), so copies would be missed. "
-        "Give both recipes the same parts, under the same names."
+        "Give both recipes the same parts, under the same names and types."
     )
 
 
-def _hashed_parts(recipe: RecordedRecipe) -> str:
+def _hashed_parts(recipe: RecordedRecipe, fields: list[Field]) -> str:
     """What goes into a row's hashes. Several sequences or blobs go in by their names, so those matter too."""
     sources, kept = recipe.get("sources", {}).values(), recipe.get("keep", {})
     sequences, templates = [], defaultdict(set)  # The templates are by what their blobs are called.
@@ -74,19 +79,25 @@ def _hashed_parts(recipe: RecordedRecipe) -> str:
         section = kept_kind(entry).Settings
         sequences += [name] if section.holds_tokens else []
         if issubclass(section, BlobSection):
-            templates[section.noun].add(entry[section.kind()])
+            dtype = next(f"{field.dtype} " for field in fields if field.name == name) if section.holds_numbers else ""
+            templates[dtype + section.noun].add(entry[section.kind()])
     for embed in recipe.get("embed", {}).values():
         if "image" in embed:
             templates["image"].add(embed["image"])
-    has_text = "sequence" in recipe or any("text" in source for source in sources) or isinstance(kept.get("txt"), str)
-    parts = ["a text"] if has_text else []
+    has_text = "sequence" in recipe or any("text" in source for source in sources)
+    parts = ["a text"] if has_text else _in_place_of_text(kept, has_blobs=bool(templates))
     parts += ["a pair"] if any("pair" in source for source in sources) else []
     for noun, names in [("kept sequence", sequences), *sorted(templates.items())]:
         if names:
             parts.append(f"one {noun}" if len(names) == 1 else f"the {noun}s {' and '.join(sorted(names))}")
-    if not has_text and not templates:
-        parts.append(f"the values of {' and '.join(sorted(kept))}")
     return ", ".join(parts)
+
+
+def _in_place_of_text(kept: Mapping[str, Any], has_blobs: bool) -> list[str]:
+    """The kept values that count, and for a text, what its template adds to every row."""
+    names = [name for name in sorted(kept) if not has_blobs or (name in CAPTION_NAMES and isinstance(kept[name], str))]
+    fixed = {name: _PATH.sub("", kept[name]) if isinstance(kept[name], str) else "" for name in names}
+    return [f"keep.{name} with {fixed[name]!r}" if fixed[name] else f"keep.{name}" for name in names]
 
 
 def _other_fixed_text(spec: RowSpec, manifest: Manifest) -> str | None:
@@ -105,7 +116,7 @@ def _fixed_texts(recipe: RecordedRecipe) -> set[str]:
 
     def fixed_text(source: Mapping[str, Any]) -> str:
         templates = "".join(source.get(key, "") for key in ("text", "pair", "prompt", "target"))
-        return _CHAT if "messages" in source else re.sub(r"\{[^{}]*\}", "", templates)
+        return _CHAT if "messages" in source else _PATH.sub("", templates)
 
     return set(map(fixed_text, recipe.get("sources", {}).values()))
 

@@ -23,7 +23,7 @@ from train_io.threads import BackgroundThread
 from wdsprep import __version__
 from wdsprep.console import note, size_text
 from wdsprep.errors import RecipeError, WdsprepError, first_line
-from wdsprep.recipe.schema import Source
+from wdsprep.recipe.source import Source
 from wdsprep.sources.find.hub.cache import COMMIT, DIGEST, CachedDataset, Listing, cache_root
 from wdsprep.sources.find.hub.configs import CARD, DatasetConfig, find_config, is_inside
 from wdsprep.sources.types import BY_CONTENT, InputFile

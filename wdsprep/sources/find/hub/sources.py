@@ -14,7 +14,8 @@ from train_io.store.files import read_range
 from train_io.store.filesystems import is_local, local_path
 from train_io.store.patterns import files_under
 from wdsprep.errors import RecipeError, WdsprepError
-from wdsprep.recipe.schema import Recipe, Source
+from wdsprep.recipe.schema import Recipe
+from wdsprep.recipe.source import Source
 from wdsprep.sources.column_paths import folded
 from wdsprep.sources.find.access import explaining_stores
 from wdsprep.sources.find.hub.configs import CARD, choose_splits, data_paths, find_config, is_inside
