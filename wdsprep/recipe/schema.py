@@ -25,7 +25,12 @@ from wdsprep.recipe.values import (
     shorthand_for,
 )
 
-CAPTION_NAMES = ("txt", "text", "caption", "prompt", "question", "answer", "messages", "conversations")
+_CAPTION_NAMES = ("txt", "text", "caption", "prompt", "question", "answer", "messages", "conversations")
+
+
+def is_caption(name: str, template: str) -> bool:
+    """Whether a kept text, by its name or its column's, is what a row says, and not where it is from."""
+    return name in _CAPTION_NAMES or any(f"{{{column}}}" in template for column in _CAPTION_NAMES)
 
 
 class Tokenizer(Section):
@@ -232,8 +237,8 @@ class Recipe(Section):
 
     @property
     def caption_keys(self) -> list[str]:
-        """Those of the kept texts that, by their names, are what a row says, and not where it is from."""
-        return [f"keep.{name}" for name in CAPTION_NAMES if isinstance(self.keep.get(name), KeptText)]
+        texts = {name: entry.text for name, entry in self.keep.items() if isinstance(entry, KeptText)}
+        return [f"keep.{name}" for name in sorted(texts) if is_caption(name, texts[name])]
 
     @property
     def kept_chats(self) -> dict[str, list[str]]:

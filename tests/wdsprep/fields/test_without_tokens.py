@@ -90,6 +90,7 @@ def test_a_later_write_drops_what_an_earlier_one_holds_and_refuses_other_parts(t
     [
         ({"id": "{id}"}, {}, [0, 3]),
         ({"txt": "{caption}"}, {}, [0, 1, 3]),
+        ({"said": "{caption}"}, {}, [0, 1, 3]),
         ({"messages": "{caption}", "id": "{id}"}, {}, [0, 1, 3]),
         ({"chat": "{caption}"}, {"text": "{caption}"}, [0, 1, 3]),
         ({"cls": {"number": "{caption}", "classes": "auto"}}, {}, [0, 1, 3]),

@@ -17,7 +17,7 @@ from wdsprep.fields.row_spec import RowSpec
 from wdsprep.matching.word_runs import word_count
 from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.public import public_recipe
-from wdsprep.recipe.schema import CAPTION_NAMES
+from wdsprep.recipe.schema import is_caption
 from wdsprep.storage.hashes import HASHES_VERSION, EarlierDataset
 
 RecordedRecipe = Mapping[str, Any]  # As a manifest has it.
@@ -95,9 +95,10 @@ def _hashed_parts(recipe: RecordedRecipe, fields: list[Field]) -> str:
 
 def _in_place_of_text(kept: Mapping[str, Any], has_blobs: bool) -> list[str]:
     """The kept values that count, and for a text, what its template adds to every row."""
-    names = [name for name in sorted(kept) if not has_blobs or (name in CAPTION_NAMES and isinstance(kept[name], str))]
-    fixed = {name: _PATH.sub("", kept[name]) if isinstance(kept[name], str) else "" for name in names}
-    return [f"keep.{name} with {fixed[name]!r}" if fixed[name] else f"keep.{name}" for name in names]
+    texts = {name: template for name, template in kept.items() if isinstance(template, str)}
+    names = [name for name in texts if is_caption(name, texts[name])] if has_blobs else kept
+    fixed = {name: _PATH.sub("", texts.get(name, "")) for name in sorted(names)}
+    return [f"keep.{name} with {text!r}" if text else f"keep.{name}" for name, text in fixed.items()]
 
 
 def _other_fixed_text(spec: RowSpec, manifest: Manifest) -> str | None:
