@@ -2,6 +2,7 @@
 
 from typing import Any, ClassVar, NamedTuple, Self
 
+import msgspec
 import pyarrow as pa
 import xxhash
 
@@ -27,7 +28,7 @@ class OversizedMember:
     """In place of the bytes of a tar's member that were too many to read. Whatever uses it makes a bad row."""
 
 
-class Blob(NamedTuple):
+class Blob(msgspec.Struct, frozen=True):
     """Bytes that are fit to be stored. It holds them only if it has no location."""
 
     data: bytes

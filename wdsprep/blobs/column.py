@@ -15,7 +15,7 @@ from train_io.store.client import concurrently
 from train_io.store.files import read_range
 from train_io.store.filesystems import is_local
 from wdsprep.arrays import group_starts, to_binary
-from wdsprep.blobs.blob import Blob, Location, RowBlobs
+from wdsprep.blobs.blob import Blob, RowBlobs
 from wdsprep.recipe.schema import Recipe
 from wdsprep.recipe.source import Source
 from wdsprep.storage.folder import read_local
@@ -40,8 +40,8 @@ _encode_row, _decode_row = msgspec.msgpack.Encoder().encode, msgspec.msgpack.Dec
 
 
 def _packed(blob: Blob, source_number: int) -> _Packed:
-    url, offset = blob.location or Location("", 0)
-    return _Packed(bytes(blob.data), os.fsencode(url), offset, blob.size, blob.digest, source_number)
+    url, offset = (os.fsencode(blob.location.url), blob.location.offset) if blob.location else (b"", 0)
+    return _Packed(bytes(blob.data), url, offset, blob.size, blob.digest, source_number)
 
 
 def blob_column(rows: Sequence[RowBlobs], source_number: int) -> Ragged:

@@ -2,9 +2,10 @@
 
 import os
 import threading
-from collections import Counter
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
+
+import msgspec
 
 from train_io.store.client import concurrently
 from train_io.store.filesystems import is_local
@@ -35,7 +36,7 @@ class _Wanted(NamedTuple):
     named_files: NamedFiles
 
 
-class _Request(NamedTuple):
+class _Request(msgspec.Struct, frozen=True):
     """For one blob."""
 
     row: int
@@ -62,17 +63,18 @@ class BlobFinder:
         """
         requests = self._requests(rows, needing)
         found: dict[tuple[int, str], list[Blob]] = {}  # By row and name.
-        sizes: Counter[tuple[int, str]] = Counter()
+        sizes: dict[tuple[int, str], int] = {}
         start = held_bytes = previous_row = 0
         for request, loaded in zip(requests, self._each_loaded(requests), strict=True):
-            row, name, _ = request
+            row, place = request.row, (request.row, request.name)
             if held_bytes >= BYTES_AT_ONCE and row > previous_row:
                 yield self._batch(rows, found, start, row)
                 found, start, held_bytes = {}, row, 0
             previous_row = row
-            if row not in rows.faults and (blob := self._blob_for(request, loaded, rows, sizes[row, name])):
-                found.setdefault((row, name), []).append(blob)
-                sizes[row, name] += blob.size
+            earlier_bytes = sizes.get(place, 0)
+            if row not in rows.faults and (blob := self._blob_for(request, loaded, rows, earlier_bytes)):
+                found.setdefault(place, []).append(blob)
+                sizes[place] = earlier_bytes + blob.size
                 held_bytes += len(blob.data)
         yield self._batch(rows, found, start, rows.count)
 
@@ -86,7 +88,7 @@ class BlobFinder:
         """In the order of the rows."""
         values = {name: blob_values(each.template, each.section, rows) for name, each in self._wanted.items()}
         requests = [_Request(row, name, value) for row in needing for name in values for value in values[name][row]]
-        paths = (_path_in(request.value) for request in requests)
+        paths = (_path_in(request.value) for request in requests if not isinstance(request.value, bytes))
         rows.names_files |= any(path and not isinstance(path, ListedPath) for path in paths)
         return requests
 

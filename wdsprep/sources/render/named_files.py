@@ -5,7 +5,8 @@ import os
 import posixpath
 import threading
 from dataclasses import replace
-from typing import NamedTuple
+
+import msgspec
 
 from train_io.errors import NotFoundError, redact
 from train_io.store.files import read_range
@@ -26,7 +27,7 @@ class OutsideError(BadBlobError):
     """It is no bad row: skipping those would make the stored rows depend on `allow`."""
 
 
-class Loaded(NamedTuple):
+class Loaded(msgspec.Struct, frozen=True):
     data: bytes
     location: Location | None
     path: str | None = None  # Where the row named a file.
