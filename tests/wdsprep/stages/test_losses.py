@@ -83,8 +83,7 @@ def test_a_value_that_may_be_blank_and_always_is_stops_the_write(tmp_path):
 
 def test_blank_samples_of_a_tar_point_to_members_that_lie_apart(tmp_path):
     (tmp_path / "a.tar").write_bytes(tar([("0.jpg", b"\xff"), ("1.jpg", b"\xff"), ("0.txt", b"a"), ("1.txt", b"b")]))
-    (tmp_path / "m.py").write_text("def f(row):\n    return {'text': row.get('txt')}\n")
-    source = {"shards": str(tmp_path / "a.tar"), "map": f"{tmp_path}/m.py:f"}
+    source = {"shards": str(tmp_path / "a.tar"), "text": "{txt}"}
     recipe = recipe_for(tmp_path, TEXTS) | {"sources": {"a": source}}
     with pytest.raises(wdsprep.WdsprepError, match=r"2 of 4 rows .* their members are not adjacent.*allow: \[blank\]"):
         wdsprep.write(recipe, tmp_path / "out")
