@@ -80,7 +80,7 @@ def test_a_later_write_drops_what_an_earlier_one_holds_and_refuses_other_parts(t
         "against": 3
     }
     with pytest.raises(
-        wdsprep.WdsprepError, match=r"by \(one file, one float32 array, one image\), and this recipe by \(one f"
+        wdsprep.WdsprepError, match=r"by \(the file .wav., the float32 array .mel., the image .*by \(one file\)"
     ):
         write(tmp_path / "third", range(3), dedup=against, keep={"wav": KEEP["wav"]})
 
@@ -109,13 +109,19 @@ def test_copies_have_the_same_file_caption_text_and_label_whatever_their_ids(tmp
     ("first", "second", "message"),
     [
         ({"x": {"array": "{x}"}}, {"x": {"array": "{x}", "dtype": "int8"}}, "one int64 array.*one int8 array"),
+        (
+            {"x": {"array": "{x}"}, "y": {"array": "{y}", "dtype": "int8"}},
+            {"x": {"array": "{z}"}, "y": {"array": "{y}", "dtype": "int8"}},
+            r"the int64 array \{x\}.*the int64 array \{z\}",
+        ),
         ({"txt": "{x}"}, {"txt": "Answer: {x}"}, r"keep\.txt\).*keep\.txt with 'Answer: '"),
     ],
 )
 def test_an_earlier_dataset_whose_values_have_another_form_stops_the_write(tmp_path, first, second, message):
-    write_rows(tmp_path / "first", [{"x": [1]}], first, dedup=True)
+    rows = [{"x": [1], "y": [2], "z": [1]}]
+    write_rows(tmp_path / "first", rows, first, dedup=True)
     with pytest.raises(wdsprep.WdsprepError, match=message):
-        write_rows(tmp_path / "second", [{"x": [1]}], second, dedup={"against": str(tmp_path / "first/out")})
+        write_rows(tmp_path / "second", rows, second, dedup={"against": str(tmp_path / "first/out")})
 
 
 def test_rows_of_texts_alone_are_copies_only_if_all_are_equal(tmp_path):

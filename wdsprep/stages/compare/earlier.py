@@ -1,8 +1,7 @@
 """Finding the datasets that `dedup.against` names, and whether their hashes can match this write's."""
 
 import re
-from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any
 
 from train_io.errors import DatasetError
@@ -74,23 +73,24 @@ def _other_parts(spec: RowSpec, manifest: Manifest) -> str | None:
 def _hashed_parts(recipe: RecordedRecipe, fields: list[Field]) -> str:
     """What goes into a row's hashes. Several sequences or blobs go in by their names, so those matter too."""
     sources, kept = recipe.get("sources", {}).values(), recipe.get("keep", {})
-    sequences, templates = [], defaultdict(set)  # The templates are by what their blobs are called.
+    sequences = []
+    blobs = {("image", embed["image"]) for embed in recipe.get("embed", {}).values() if "image" in embed}
     for name, entry in kept.items():
         section = kept_kind(entry).Settings
         sequences += [name] if section.holds_tokens else []
         if issubclass(section, BlobSection):
             dtype = next(f"{field.dtype} " for field in fields if field.name == name) if section.holds_numbers else ""
-            templates[dtype + section.noun].add(entry[section.kind()])
-    for embed in recipe.get("embed", {}).values():
-        if "image" in embed:
-            templates["image"].add(embed["image"])
+            blobs.add((dtype + section.noun, entry[section.kind()]))
     has_text = "sequence" in recipe or any("text" in source for source in sources)
-    parts = ["a text"] if has_text else _in_place_of_text(kept, has_blobs=bool(templates))
+    parts = ["a text"] if has_text else _in_place_of_text(kept, has_blobs=bool(blobs))
     parts += ["a pair"] if any("pair" in source for source in sources) else []
-    for noun, names in [("kept sequence", sequences), *sorted(templates.items())]:
-        if names:
-            parts.append(f"one {noun}" if len(names) == 1 else f"the {noun}s {' and '.join(sorted(names))}")
+    parts += _named_if_several([("kept sequence", name) for name in sequences]) + _named_if_several(blobs)
     return ", ".join(parts)
+
+
+def _named_if_several(parts: Collection[tuple[str, str]]) -> list[str]:
+    """Each is a noun and a name."""
+    return [f"the {noun} {name}" if len(parts) > 1 else f"one {noun}" for noun, name in sorted(parts)]
 
 
 def _in_place_of_text(kept: Mapping[str, Any], has_blobs: bool) -> list[str]:

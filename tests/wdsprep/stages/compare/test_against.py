@@ -97,13 +97,18 @@ def test_kept_sequences_match_in_any_order_and_other_parts_stop_a_write(tmp_path
     assert written(tmp_path, "new", rows, dedup=dedup, keep=bad | good).sources["a"].dropped == {"against": 3}
     changes = {
         "(a text, one kept sequence)": {"keep": good},
-        "(a text, the kept sequences good and worse)": {"keep": good | {"worse": bad["bad"]}},
-        "(a text, a pair, the kept sequences bad and good)": {"keep": good | bad, "source": {"pair": "{text}"}},
+        "(a text, the kept sequence good, the kept sequence worse)": {"keep": good | {"worse": bad["bad"]}},
+        "(a text, a pair, the kept sequence bad, the kept sequence good)": {
+            "keep": good | bad,
+            "source": {"pair": "{text}"},
+        },
     }
     for number, (parts, keys) in enumerate(changes.items()):
         with pytest.raises(wdsprep.WdsprepError, match=r"allow: \[against\]") as caught:
             written(tmp_path, f"other{number}", rows, dedup=dedup, **keys)
-        assert f"(a text, the kept sequences bad and good), and this recipe by {parts}" in str(caught.value)
+        assert f"(a text, the kept sequence bad, the kept sequence good), and this recipe by {parts}" in str(
+            caught.value
+        )
         allowed = written(tmp_path, f"other{number}", rows, dedup=dedup, allow=["against"], **keys)
         assert allowed.sources["a"].dropped == {}
 
