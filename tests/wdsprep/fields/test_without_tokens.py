@@ -56,6 +56,7 @@ def test_dedup_holdout_and_repeat_work_across_layouts_with_any_workers(tmp_path,
     assert wdsprep.write(recipe, tmp_path / "alone", workers=1).all_shards == manifest.all_shards
 
 
+@pytest.mark.slow
 def test_rows_on_s3_give_the_shards_that_they_give_on_a_disk(tmp_path, bucket, s3, small_units):
     recipe = media.recipe_without_tokens(tmp_path / "in")
     local = wdsprep.write(recipe, tmp_path / "out", workers=1)

@@ -27,7 +27,7 @@ def digests_of(texts):
     return sorted(xxhash.xxh3_128_digest(text.encode()) for text in texts)
 
 
-@pytest.mark.parametrize("store", ["disk", pytest.param("s3", marks=pytest.mark.s3)])
+@pytest.mark.parametrize("store", ["disk", pytest.param("s3", marks=[pytest.mark.s3, pytest.mark.slow])])
 def test_a_later_write_drops_what_earlier_datasets_hold(request, tmp_path, small_units, monkeypatch, store):
     monkeypatch.setattr(keep_hashes, "DOCUMENTS_A_FILE", 100)
     root, texts = tmp_path if store == "disk" else request.getfixturevalue("bucket"), sentences(700, longest=4)
