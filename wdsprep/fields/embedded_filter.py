@@ -83,8 +83,8 @@ class EmbeddedFilter(FieldKind):
     def example(self, columns: Columns, row: int) -> DroppedExample:
         """Of a row that scored too low."""
         one = take_rows(columns, slice(row, row + 1))
-        keys = [field.image_key for field in self.compared if isinstance(field, ImageEmbeddingField)]
-        image = next(fetch_column(one[keys[0]], self._recipe))[0] if keys else None
+        names = [field.image_column for field in self.compared if isinstance(field, ImageEmbeddingField)]
+        image = next(fetch_column(one[names[0]], self._recipe))[0] if names else None
         example = dropped_example(SIMILARITY, _text_at(one[_ORIGIN], 0), one[_TEXT].row(0), image)
         example.score = round(float(self.scores(one)[0]), 4)
         return example

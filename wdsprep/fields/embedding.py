@@ -114,22 +114,23 @@ class ImageEmbeddingField(EmbeddingField):
         super().__init__(name, settings, describe_image_model(settings))
         self._recipe = recipe
         self.rows_a_segment = max(1, _PIXEL_BYTES_A_SEGMENT // self.model.preprocessing.image_bytes)
-        # The columns of a kept image serve here too, if it is the same one at its full size.
+        # The column of a kept image serves here too, if it is the same one at its full size.
         unchanged = {"image": settings.image}
         same = (name for name, entry in recipe.keep.items() if entry.model_dump(exclude_none=True) == unchanged)
-        self.image_key = next((f"keep.{name}" for name in same), self.key)
+        self._own_column = f"{self.key}.image"  # The vector takes the column `self.key`.
+        self.image_column = next((f"keep.{name}" for name in same), self._own_column)
 
     def to_columns(self, candidates: Candidates) -> Columns:
-        if self.image_key != self.key:
+        if self.image_column != self._own_column:
             return {}
-        return {self.key: blob_column(candidates.blobs(self.key), candidates.source_number)}
+        return {self._own_column: blob_column(candidates.blobs(self.key), candidates.source_number)}
 
     def model_inputs(self, columns: Columns) -> ModelInputs:
         """Each row's pixels, and none where its image turns out to be damaged."""
         preprocessing, count = self.model.preprocessing, len(columns["source"])
         pixels = np.empty((count, preprocessing.side, preprocessing.side, 3), np.uint8)
         sizes, faults, decoded = np.zeros(count, np.int64), {}, 0
-        for row, (data,) in enumerate(fetch_column(columns[self.image_key], self._recipe)):
+        for row, (data,) in enumerate(fetch_column(columns[self.image_column], self._recipe)):
             try:
                 pixels[decoded] = preprocessing.pixels_of(data)
             except BadBlobError as fault:
