@@ -127,6 +127,7 @@ def test_a_forked_child_keeps_a_file_system_that_its_parent_has_replaced():
 
 
 @pytest.mark.parametrize("fault", ["cut", "drop", EXPIRED])
+@pytest.mark.slow
 def test_tars_without_a_manifest_ride_out_an_outage(on_s3, s3_server, fault):
     with Proxy(s3_server) as proxy:
         samples = pipeline(on_s3 + "/train-00000{0..2}.tar", shuffle=False, storage_options=proxy.storage_options)

@@ -69,7 +69,8 @@ def test_each_ranks_batches_on_its_device_equal_those_on_the_host(uneven):
     assert 'RESULT {"backend": "gloo", "batches": 96}' in printed  # Two ranks, three epochs, 16 steps.
 
 
-@pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
+@pytest.mark.slow
+@pytest.mark.parametrize("ranks", [2, 3])
 def test_the_readmes_loop_has_finite_losses_and_keeps_packed_chats_apart(tmp_path, ranks):
     count = 3 * 193 - 1  # Three fit in a row, and 193 rows leave a single one after the whole steps of 64 or 96.
     shutil.copytree(write_chats(tmp_path, count), tmp_path / "out/demo")

@@ -96,6 +96,7 @@ def has_ended(pid):
     return True
 
 
+@pytest.mark.slow
 def test_closing_and_exiting_do_not_wait_for_a_stalled_store(uneven, upload, s3_server):
     def stall_the_last_shard(request):
         return "stall" if request.path.endswith("train-000004.tar") else None
@@ -154,6 +155,7 @@ def collect_garbage(sample):
     return sample
 
 
+@pytest.mark.slow
 def test_a_forked_worker_leaves_the_parents_connections_working(tmp_path, upload):
     url, options = upload(write_counting(tmp_path, [2])), {"config_kwargs": {"read_timeout": 10}}
     samples = pipeline(url, storage_options=options).map(collect_garbage)

@@ -28,6 +28,7 @@ def through(proxy, url, **settings):
 
 
 @pytest.mark.parametrize("fault", ["cut", "stall", "drop", 500, 503, "ignore_range", "flip"])
+@pytest.mark.slow
 def test_a_passing_fault_on_every_file_leaves_the_epoch_exact(uneven, upload, s3_server, fault):
     tries = Counter()
 

@@ -150,6 +150,7 @@ def with_pid(_):
 
 
 @pytest.mark.parametrize(("batch_size", "shuffle"), [(8, True), (1, True), (8, False)])
+@pytest.mark.slow
 def test_workers_share_the_reading_evenly_and_read_little_twice(large, upload, s3_server, batch_size, shuffle):
     with Proxy(s3_server) as proxy:
         settings = {"shuffle": shuffle, "sample_transform": with_pid, "storage_options": proxy.storage_options}

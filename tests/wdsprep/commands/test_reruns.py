@@ -131,6 +131,7 @@ def stalled(tmp_path):
 
 
 @pytest.mark.parametrize(("how", "message"), [("ctrl-c", "interrupted"), ("worker", "killed"), ("driver", None)])
+@pytest.mark.slow
 def test_a_stopped_run_says_how_to_go_on_and_leaves_no_process_or_lock(tmp_path, stalled, how, message):
     writer, worker = stalled
     children = psutil.Process(writer.pid).children()
@@ -158,6 +159,7 @@ def test_a_second_writer_is_refused_and_spoils_nothing(tmp_path, stalled):
     assert column(tmp_path / "out") == ids_of(TEXTS)
 
 
+@pytest.mark.slow
 def test_a_writer_on_another_machine_is_known_by_its_beat(tmp_path, stalled, monkeypatch):
     monkeypatch.setattr(lease, "_is_running", lambda claim: None)
     other = {"overrides": {"sources.a.map": None}, "limit": 3}

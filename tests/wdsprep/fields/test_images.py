@@ -207,6 +207,7 @@ def test_a_near_copy_needs_the_same_image_and_a_repeat_keeps_its_image(tmp_path)
 
 
 @pytest.mark.parametrize("layout", [in_a_tar, beside_a_metadata_file])
+@pytest.mark.slow
 def test_images_on_s3_give_the_shards_that_they_give_on_a_disk(tmp_path, bucket, s3, small_units, layout):
     (tmp_path / "in").mkdir()
     [(kind, path)] = layout(tmp_path / "in", PHOTOS[:40], CAPTIONS[:40]).items()

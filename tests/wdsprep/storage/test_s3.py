@@ -193,6 +193,7 @@ def test_a_public_bucket_is_read_without_keys(tmp_path, recipe, bucket, s3, s3_s
     assert not [request for request in proxy.log if "Authorization" in request.headers]
 
 
+@pytest.mark.slow
 def test_a_profile_works_and_no_secret_is_stored_or_shown(tmp_path, recipe, bucket, s3):
     keys = {name: os.environ[name] for name in ("AWS_ACCESS_KEY_ID", "AWS_SECRET_ACCESS_KEY")}
     (tmp_path / "credentials").write_text("[mine]\n" + "".join(f"{k.lower()} = {v}\n" for k, v in keys.items()))
