@@ -87,8 +87,9 @@ def kill(recipe, folder, out, scratch, pattern, nth, workers=2):
 def kill_and_rerun(recipe, expected_files, folder, out, scratch, pattern, nth, workers=2):
     """Returns the tasks that were finished at the kill, and those that the rerun did."""
     kill(recipe, folder, out, scratch, pattern, nth, workers)
+    is_read_again = False  # A finished dataset is compared with the files that its rows name.
     if "manifest.json" in files_of(out):
-        wdsprep.verify(out)
+        is_read_again = any("rows_checksum" in each for each in wdsprep.verify(out).inputs.values())
 
     with pytest.MonkeyPatch.context() as patch:
         shrink(patch.setattr)
@@ -97,7 +98,7 @@ def kill_and_rerun(recipe, expected_files, folder, out, scratch, pattern, nth, w
     assert files_of(out) == expected_files
     assert not scratch or not files_of(scratch)
     before, after = finished_tasks(folder / "first.log"), finished_tasks(folder / "second.log")
-    assert not before & after
+    assert is_read_again or not before & after
     return before, after
 
 
