@@ -141,7 +141,7 @@ def test_a_stopped_run_says_how_to_go_on_and_leaves_no_process_or_lock(tmp_path,
         os.kill(worker if how == "worker" else writer.pid, signal.SIGKILL)
     errors = writer.communicate(timeout=60)[1]
     if message:
-        assert (writer.returncode, "Traceback" in errors) == (1, False)
+        assert (writer.returncode, "Traceback" in errors) == (1, False), errors
         assert message in errors
         assert "run the same command again" in errors
     wait_until(lambda: not any(c.is_running() and c.status() != "zombie" for c in children), "the workers' end")
