@@ -32,12 +32,12 @@ class Digests(NamedTuple):
 
 
 def digests_of(candidates: Candidates, recipe: Recipe, prompts: Ragged | None, labels: np.ndarray | None) -> Digests:
-    kept = list(map(_hashed_sequence, candidates.sequences[1:]))
+    kept = [*map(_hashed_sequence, candidates.sequences[1:]), *blob_digests(candidates, recipe)]
     main = (
         _hashed_sequence(candidates) if "text" in candidates.rendered else _in_place_of_text(candidates, recipe, kept)
     )
     pair = [_hashed(candidates.rendered["pair"])] if "pair" in candidates.rendered else []
-    others = [*pair, *kept, *blob_digests(candidates, recipe)]
+    others = [*pair, *kept]
     whole = as_integers(_joined([main, *others])).copy()
     if labels is not None:
         whole[:, 1] ^= labels
@@ -55,7 +55,7 @@ def digests_of(candidates: Candidates, recipe: Recipe, prompts: Ragged | None, l
     return Digests(whole, as_integers(known_by)[:, 0])
 
 
-def _in_place_of_text(candidates: Candidates, recipe: Recipe, kept_sequences: list[list[bytes]]) -> list[bytes]:
+def _in_place_of_text(candidates: Candidates, recipe: Recipe, sequences_and_blobs: list[list[bytes]]) -> list[bytes]:
     """Beside a blob only captions count, as other values may be its ids. In a row with no blob, every value counts."""
 
     def joined(columns: list[list[bytes]]) -> list[bytes]:
@@ -64,7 +64,7 @@ def _in_place_of_text(candidates: Candidates, recipe: Recipe, kept_sequences: li
     templates = recipe.templates_of(candidates.source)
     values = {key: _hashed(candidates.rendered[key]) for key in sorted(templates.keys() & candidates.rendered.keys())}
     captions = joined([values[key] for key in recipe.caption_keys])
-    everything = joined([*values.values(), *kept_sequences, *blob_digests(candidates, recipe)])
+    everything = joined([*values.values(), *sequences_and_blobs])
     rows = zip(main_blobs(candidates, recipe), captions, everything, strict=True)
     return [caption if blob else all_values for blob, caption, all_values in rows]
 

@@ -20,8 +20,8 @@ from wdsprep.sources.rows import BadRow, RowBatch, excerpt
 
 def blob_values(template: Template, section: BlobSection, rows: RowBatch) -> list[list[Any]]:
     """For each row, a value for each of its blobs. A row that has none to give is added to `rows.faults`."""
-    is_bare = template.literals == ("", "")
-    if not is_bare and not section.holds_several:
+    is_one_column = template.literals == ("", "")
+    if not is_one_column and not section.holds_several:
         texts = {path: texts_of(rows, path, objects=False) for path in template.paths}
         return [[path] for path in filled_in(template, texts, rows.count).to_pylist()]
     columns = [_column(rows, path, section) for path in template.paths]
@@ -31,7 +31,7 @@ def blob_values(template: Template, section: BlobSection, rows: RowBatch) -> lis
     for row, cells in enumerate(zip(*columns, strict=True)):
         try:
             items = [_items(_parsed(cell), section) for cell in cells]
-            by_row[row] = items[0] if is_bare else [_path_from(template, each) for each in product(*items)]
+            by_row[row] = items[0] if is_one_column else [_path_from(template, each) for each in product(*items)]
         except BadRow as fault:
             rows.faults.setdefault(row, f"{template.text} {fault}")
     return by_row

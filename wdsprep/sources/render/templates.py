@@ -172,13 +172,15 @@ def reader_paths(recipe: Recipe, name: str, true_names: Collection[str] = ()) ->
         return None
     if source.shards:
         parsed = {
-            key: each for key, each in recipe.keep.items() if not each.copies_members or not _is_bare(each.template)
+            key: each
+            for key, each in recipe.keep.items()
+            if not each.copies_members or not _is_whole_column(each.template)
         }
         recipe = recipe.model_copy(update={"keep": parsed})
     return list(used_paths(recipe, name, true_names))
 
 
-def _is_bare(template: str) -> bool:
+def _is_whole_column(template: str) -> bool:
     """Whether it is one whole column, as {txt} is, and {json.path} is not."""
     return bool(re.fullmatch(r"\{[^{}.]*\}", template))
 
