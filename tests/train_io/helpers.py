@@ -98,7 +98,7 @@ def torchrun_command(processes, *arguments):
     address = ["--master-addr", "127.0.0.1", "--master-port", str(free_port())]
     launcher = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node", str(processes), *address]
     return {
-        "args": [*launcher, *map(str, arguments)],
+        "args": [*launcher, "-m", "tests.support.rank", *map(str, arguments)],
         "cwd": ROOT,
         "env": os.environ | LOOPBACK | OFFLINE,
         "text": True,

@@ -1,7 +1,6 @@
 """Under torchrun, where pairs of processes share a batch: a Loader with the process's rank, and with the mesh's."""
 
 import json
-import os
 import sys
 
 import torch.distributed as dist
@@ -24,6 +23,5 @@ if __name__ == "__main__":
     rows = take(Loader(url, 2, shuffle=False, rank=mesh.get_local_rank(), world_size=mesh.size()), 1)
     outcomes = [None] * dist.get_world_size()
     dist.all_gather_object(outcomes, (refusal, rows))
-    state.print(json.dumps(outcomes), flush=True)
+    state.print(json.dumps(outcomes))
     end_process_group()
-    os._exit(0)  # The mesh keeps gloo's threads alive, and one that frees a tensor while Python ends aborts it.
