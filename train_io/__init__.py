@@ -5,12 +5,19 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from train_io.errors import DatasetError
+    from train_io.interleaved import Interleaved
     from train_io.loader import Loader
     from train_io.loading.mix import Mix
     from train_io.samples import pipeline
 
-__all__ = ["DatasetError", "Loader", "Mix", "pipeline"]
-_MODULES = {"DatasetError": "errors", "Loader": "loader", "Mix": "loading.mix", "pipeline": "samples"}
+__all__ = ["DatasetError", "Interleaved", "Loader", "Mix", "pipeline"]
+_MODULES = {
+    "DatasetError": "errors",
+    "Interleaved": "interleaved",
+    "Loader": "loader",
+    "Mix": "loading.mix",
+    "pipeline": "samples",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -9,7 +9,6 @@ from typing import Any, NamedTuple
 
 import msgspec
 import torch
-from torch.utils.data import IterableDataset
 
 from train_io.arithmetic import ceil_div
 from train_io.batching.batches import collate, discourage_heap_trimming
@@ -18,20 +17,19 @@ from train_io.batching.transforming import TransformSamples, stack_samples
 from train_io.errors import whole_number
 from train_io.fields.selection import Fields
 from train_io.loading.corpus import Corpus, Data
-from train_io.loading.iterator import Batches, LoaderIterator
-from train_io.loading.lightning_loops import calling_loop
+from train_io.loading.iterator import Batches
 from train_io.loading.mix import require_same_models
-from train_io.loading.progress import Cursor, Progress
+from train_io.loading.progress import Progress
 from train_io.loading.ranks import find_rank, require_data_parallel_rank
-from train_io.loading.reader import Reader
+from train_io.loading.resumable import Resumable
 from train_io.loading.resuming import resumed
 from train_io.loading.schedule import Schedule
 from train_io.loading.workers import InWorkers, Workers, set_worker_info
-from train_io.loading.wrappers import refuse_harmful_wrappers
 from train_io.order.shuffle import make_key
 from train_io.order.state import State, saved_form
 from train_io.reading.cache import DEFAULT_CACHE_BYTES, Cache
 from train_io.reading.columns import Rows
+from train_io.reading.reader import Reader
 from train_io.stages import (
     Batch,
     FluidPipeline,
@@ -48,7 +46,7 @@ TRANSFORMED_ROWS = 16  # In a chunk. Few, since a row may come out of sample_tra
 WORKER_CHUNK_BYTES = 512 << 10  # One worker's part of a chunk.
 
 
-class Loader(IterableDataset[Any]):
+class Loader(Resumable):
     """One rank's batches. docs/loader.md describes the keywords.
 
     An epoch delivers every row once, verified, and in `len(loader)` batches on every rank. The rows of a global step
@@ -59,6 +57,8 @@ class Loader(IterableDataset[Any]):
     ...     for batch in loader:
     ...         model(**batch).loss.backward()
     """
+
+    _schedule: Schedule
 
     def __init__(
         self,
@@ -123,63 +123,20 @@ class Loader(IterableDataset[Any]):
         # Small windows cost more requests, so only the first epoch starts with them.
         self._has_read_an_epoch = False
 
-    def __len__(self) -> int:
-        """The batches of a whole epoch, which are as many on every rank."""
-        return self._schedule.steps * self.micro_batches
-
     @property
     def epoch_rows(self) -> int:
-        """The rows of a whole epoch, over all ranks and without filler."""
-        return min(self._schedule.corpus.size, self._schedule.steps * self._schedule.step_rows)
+        return min(self._schedule.corpus.size, self._schedule.steps * self.step_rows)
 
     @property
-    def epoch(self) -> int:
-        """The epoch under way or, once its last batch has been delivered, the next."""
-        return self._progress.epoch
+    def step_rows(self) -> int:
+        return self._schedule.step_rows
 
     @property
     def data_changes(self) -> int:
-        """How many times the run has gone on with other data, through `allow_new_data`."""
         return self._progress.state.phase.data_changes
 
-    def set_epoch(self, epoch: int) -> None:
-        """Go to the start of `epoch`; or stay, if a load, a skip or a DatasetError left the loader in that epoch."""
-        refuse_harmful_wrappers(self)
-        self._progress.set_epoch(whole_number("epoch", epoch, 0))
-
     def state_dict(self) -> dict[str, Any]:
-        """The position after the last whole step received: small, JSON-safe and equal on all ranks."""
         return saved_form(self._progress.state)
-
-    def load_state_dict(self, state: Mapping[str, Any], *, allow_new_data: bool = False) -> None:
-        """Go on from `state`, whatever ranks, workers and batch sizes saved it. Open iterators follow.
-
-        With `allow_new_data`, the state may be from other weights or datasets. Each dataset then goes on with the rows
-        that it has not yet delivered.
-        """
-        loaded = resumed(state, self._schedule, allow_new_data)
-        for start in (loaded, self._schedule.start_of(loaded.epoch + 1, loaded)):  # A change may shorten either epoch.
-            self._require_marked_filler(start)
-        self._progress.jump(loaded)
-
-    def skip(self, steps: int) -> None:
-        """Pass over the next `steps` steps without reading them. Call it on every rank. Open iterators follow."""
-        self._progress.jump(self._schedule.advance(self._progress.state, whole_number("steps", steps, 0)))
-
-    def __iter__(self) -> LoaderIterator:
-        """The rest of the epoch, from the last whole step received. A held-out split begins its epoch again."""
-        progress, lightning = self._progress, calling_loop()
-        if lightning and lightning.repeats_its_batches:
-            progress = Progress(self._schedule, restarts=True)
-        elif lightning:
-            lightning.restore(self)
-            if lightning.is_limited:
-                return self.forever()
-        return self._new_iterator(progress, progress.start_epoch())
-
-    def forever(self) -> LoaderIterator:
-        """From the last batch received, epoch after epoch, with no pause between them."""
-        return self._new_iterator(self._progress, self._progress.go_on())
 
     def pipeline(self) -> FluidPipeline:
         """The stages that give the rest of this epoch's batches, before `transform`. Running it moves no state."""
@@ -198,6 +155,12 @@ class Loader(IterableDataset[Any]):
             for number, batch in enumerate(batches):
                 yield batch, number in filler
 
+    def _resumed(self, saved: Mapping[str, Any], allow_new_data: bool) -> State:
+        loaded = resumed(saved, self._schedule, allow_new_data)
+        for start in (loaded, self._schedule.start_of(loaded.epoch + 1, loaded)):  # A change may shorten either epoch.
+            self._require_marked_filler(start)
+        return loaded
+
     def _require_marked_filler(self, start: State) -> None:
         schedule = self._schedule
         if schedule.has_filler(start) and not self._fields.marks_filler:
@@ -208,17 +171,13 @@ class Loader(IterableDataset[Any]):
                 "fields, and leave out the rows where it is false; or set drop_last=True."
             )
 
-    def _new_iterator(self, progress: Progress, cursor: Cursor) -> LoaderIterator:
-        """Not called `_iterator`, which Lightning sets to None."""
-        refuse_harmful_wrappers(self)
+    def _require_same_rank(self) -> None:
         if not self._rank_was_given and (now := find_rank()) != (self.rank, self.world_size):
             raise RuntimeError(
                 f"the Loader was built as rank {self.rank} of {self.world_size}, and this process is now rank {now[0]} "
                 f"of {now[1]}. Build it after init_process_group, or give rank and world_size."
             )
         require_data_parallel_rank(self.rank, self.world_size)
-        read = functools.partial(self._batches, forever=cursor.is_endless)
-        return LoaderIterator(progress, cursor, read, self.micro_batches)
 
     def _batches(self, start: State, forever: bool) -> Batches:
         with contextlib.closing(iter(self._pipeline(start, forever))) as batches:

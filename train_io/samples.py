@@ -16,12 +16,12 @@ from train_io.errors import DatasetError, NotFoundError, whole_number
 from train_io.loading.corpus import Corpus
 from train_io.loading.mix import Mix, require_same_models
 from train_io.loading.ranks import find_rank
-from train_io.loading.reader import Reader
 from train_io.loading.schedule import Schedule, Window
 from train_io.order.shuffle import make_key, permutations
 from train_io.reading.cache import DEFAULT_CACHE_BYTES, Cache
 from train_io.reading.codecs import Codec
 from train_io.reading.columns import Rows
+from train_io.reading.reader import Reader
 from train_io.stages import FluidPipeline, Read, Shuffle, SplitByNode, SplitByWorker
 from train_io.store import DEFAULT_PATIENCE
 from train_io.store.client import Client
@@ -95,7 +95,7 @@ def pipeline(
         functools.partial(_windows, schedule, epoch),
         SplitByNode(schedule, rank),
         SplitByWorker(),
-        Read(Reader(corpus.datasets, corpus.codec.stored, cache)),
+        Read(Reader(corpus.datasets, corpus.codec.stored_columns(), cache)),
         Shuffle(),
         ToSamples(corpus.codec),
     )

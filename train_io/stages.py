@@ -20,10 +20,10 @@ import numpy as np
 import webdataset
 from torch.utils.data import get_worker_info
 
-from train_io.loading.reader import Reader
 from train_io.loading.schedule import Schedule, Share, Window
 from train_io.order.state import State
 from train_io.reading.columns import Reordered, Rows, detached, take_rows
+from train_io.reading.reader import Reader
 from train_io.threads import BackgroundThread
 
 CHUNK_BYTES = 2 << 20  # Enough to spread the cost of planning its fields. Its batches may take 12 times as much.

@@ -143,8 +143,12 @@ def show(arguments: tuple[str, ...], split: str | None, state: str | None, count
 @click.argument("url")
 def verify(url: str) -> None:
     """Check every byte against the manifest."""
-    size = sum(shard.filesize for shard in wdsprep.verify(url).all_shards)
-    _echo(f"OK: all {size:,} bytes of the shards match the manifest.")
+    manifest = wdsprep.verify(url)
+    size = sum(shard.filesize for shard in manifest.all_shards)
+    if manifest.base:
+        _echo("OK: the dataset and all that it is built on match their manifests.")
+    else:
+        _echo(f"OK: all {size:,} bytes of the shards match the manifest.")
 
 
 @_verb

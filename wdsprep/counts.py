@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 
 from train_io.arithmetic import ceil_div
-from train_io.format.manifest import DroppedExample, Histogram, SourceCounts
+from train_io.format.manifest import DroppedExample, Histogram, SourceCounts, Summary
 from wdsprep.errors import WdsprepError
 from wdsprep.recipe.allow import AllowWord
 
@@ -18,6 +18,7 @@ MAX_REASONS = 100  # Of a map function, which can give each row one of its own. 
 MAX_CLASSES = 10**6  # Under `classes: auto`.
 OWN_REASONS: dict[str, str | None] = {}  # Each with its advice. `own_reason` adds them.
 BARS = 24
+_MOST_VALUES_LISTED = 100  # Whole numbers with no more values than this are counted as classes are.
 _SIGNIFICANT_BITS = 11  # Whole numbers stay exact up to 2,048, and others are within 0.05%.
 
 
@@ -147,6 +148,13 @@ def coarse_counts(values: np.ndarray) -> dict[float, int]:
     rounded = np.ldexp(np.trunc(np.ldexp(fractions, _SIGNIFICANT_BITS)), exponents - _SIGNIFICANT_BITS)
     distinct, counts = np.unique(rounded, return_counts=True)
     return dict(zip(distinct.tolist(), counts.tolist(), strict=True))
+
+
+def number_summary(counts: Mapping[float, int], is_whole: bool) -> Summary:
+    """From the sum of `coarse_counts`."""
+    if is_whole and len(counts) <= _MOST_VALUES_LISTED and all(abs(value) <= 1000 for value in counts):
+        return Summary(values={int(value): counts[value] for value in sorted(counts)})
+    return Summary(histogram=histogram_of(counts))
 
 
 def histogram_of(counts: Mapping[float, int]) -> Histogram | None:

@@ -51,12 +51,12 @@ class _SpawnWithoutScript(SpawnContext):
 class Pool(ProcessPoolExecutor):
     """Its processes start at once, use one core each, and end with the driver."""
 
-    def __init__(self, size: int, runs_maps: bool, prepare: Callable[..., None], *arguments: Any) -> None:
+    def __init__(self, size: int, runs_user_code: bool, prepare: Callable[..., None], *arguments: Any) -> None:
         # A fork shares the loaded tokenizer, and starts at once.
-        may_fork = sys.platform == "linux" and not (runs_maps and has_gpu_driver())
+        may_fork = sys.platform == "linux" and not (runs_user_code and has_gpu_driver())
         context: BaseContext = multiprocessing.get_context("fork") if may_fork else _SpawnWithoutScript()
         lifeline, self._lifeline = context.Pipe(duplex=False)
-        super().__init__(size, context, _start, (lifeline, self._lifeline, runs_maps, prepare, arguments))
+        super().__init__(size, context, _start, (lifeline, self._lifeline, runs_user_code, prepare, arguments))
         others = set(multiprocessing.active_children())
         for _ in range(1 if may_fork else size):  # Now, before the driver starts threads.
             self.submit(int)
@@ -76,7 +76,11 @@ class Pool(ProcessPoolExecutor):
 
 
 def _start(
-    lifeline: Connection, drivers_end: Connection, runs_maps: bool, prepare: Callable[..., None], arguments: tuple[Any]
+    lifeline: Connection,
+    drivers_end: Connection,
+    runs_user_code: bool,
+    prepare: Callable[..., None],
+    arguments: tuple[Any],
 ) -> None:
     def die_with_driver() -> None:
         lifeline.poll(None)
@@ -89,7 +93,7 @@ def _start(
     os.environ.update(TOKENIZERS_PARALLELISM="false", OMP_NUM_THREADS="1")
     if torch := sys.modules.get("torch"):  # It has read that variable already.
         torch.set_num_threads(1)
-    if runs_maps:
+    if runs_user_code:
         forget_user_modules()
     prepare(*arguments)
     threading.Thread(target=die_with_driver, daemon=True).start()

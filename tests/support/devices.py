@@ -3,13 +3,14 @@
 import contextlib
 import os
 import socket
+import sys
 import threading
 from multiprocessing.connection import Connection
 
 import pytest
 
-from wdsprep.execution import device_process
-from wdsprep.stages import embed
+from wdsprep.execution import device_process, models
+from wdsprep.sources.user_functions import MODULE_PREFIX
 
 
 class ThreadForProcess:
@@ -29,7 +30,9 @@ class ThreadForProcess:
     def wait(self):
         self._thread.join()
         self._socket.close()
-        embed._embedders.clear()
+        models._embedders.clear()
+        for name in [name for name in sys.modules if name.startswith(MODULE_PREFIX)]:
+            del sys.modules[name]
         return 0
 
 

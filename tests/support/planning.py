@@ -11,7 +11,7 @@ from train_io.dataset import Dataset
 from train_io.format.checksums import file_checksum
 from train_io.format.index import ShardIndex, index_bytes
 from train_io.format.manifest import MANIFEST_NAME, Field, Manifest, Sequence, Shard, Split
-from train_io.loading import reader
+from train_io.reading import reader
 
 
 def write_manifest(folder, rows, length=2048, shard_rows=50_000):

@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from train_io.fields.selection import Fields
+from train_io.format.bfloat16 import BFLOAT16
 from train_io.reading.columns import Columns, Rows, take_rows
 from train_io.reading.values import is_numeric
 
@@ -47,4 +48,8 @@ def as_tensors(value: Any) -> Any:
     """With a tensor in place of an array of numbers, also within lists."""
     if isinstance(value, list):
         return [as_tensors(each) for each in value]
-    return torch.from_numpy(value) if is_numeric(value) else value
+    if not is_numeric(value):
+        return value
+    if value.dtype == BFLOAT16:
+        return torch.from_numpy(value.view(np.int16)).view(torch.bfloat16)
+    return torch.from_numpy(value)

@@ -4,18 +4,19 @@ import contextlib
 import json
 import math
 import os
+from itertools import pairwise
 from typing import Annotated, Any, Literal, get_args
 
 import msgspec
-import numpy as np
 from msgspec import Meta, Struct
 
 from train_io.arithmetic import ceil_div
 from train_io.errors import DamagedError, DatasetError, NotFoundError
+from train_io.format.bfloat16 import numpy_type
 from train_io.format.checksums import json_checksum
 from train_io.store.files import Store
 
-FORMAT_VERSION = 3
+FORMAT_VERSION = 4
 MANIFEST_NAME = "manifest.json"
 PRIVATE_FOLDER = ".wdsprep"
 TOKENIZER_NAME = f"{PRIVATE_FOLDER}/tokenizer.json"
@@ -27,7 +28,7 @@ Positive = Annotated[int, Meta(ge=1, lt=1 << 62)]
 Checksum = Annotated[str, Meta(pattern=r"^[0-9a-f]{32}\Z")]
 NumberType = Literal["int8", "int16", "int32", "int64", "uint8", "uint16", "uint32", "float16", "float32", "float64"]
 ArrayType = Literal[NumberType, "bool"]
-Dtype = Literal[ArrayType, "text", "image", "images", "bytes"]
+Dtype = Literal[ArrayType, "bfloat16", "text", "image", "images", "bytes"]
 TensorType = Literal["bool", "int64", "uint64", "float16", "float32", "float64", "complex64", "complex128"]
 ARRAY_TYPES = frozenset(get_args(ArrayType))
 
@@ -47,7 +48,7 @@ class Field(Struct, frozen=True):
 
     @property
     def is_array(self) -> bool:
-        return self.dtype in ARRAY_TYPES
+        return self.dtype in ARRAY_TYPES or self.dtype == "bfloat16"
 
     @property
     def is_decimal(self) -> bool:
@@ -66,7 +67,7 @@ class Field(Struct, frozen=True):
     @property
     def row_bytes(self) -> int:
         """The size of a row's values; of one value, where rows differ in length."""
-        return np.dtype(self.dtype).itemsize * math.prod(size or 1 for size in self.shape)
+        return numpy_type(self.dtype).itemsize * math.prod(size or 1 for size in self.shape)
 
 
 class Sequence(Struct, frozen=True):
@@ -164,6 +165,28 @@ class IndexedTars(Struct):
     tensors: dict[str, Tensor] | None = None  # By suffix. Versions 1 and 2 do not say.
 
 
+class Choice(Struct, frozen=True, gc=False):
+    """The `rows` that one shard keeps, of the `span` rows of the base that start at `first`."""
+
+    first: Count
+    span: Positive
+    rows: Positive
+    checksum: Checksum | None  # Of the file that says which, and also its name. None where all are kept.
+
+
+class BaseSplit(Struct):
+    fingerprint: Checksum
+    choices: list[Choice]  # Rising. If the dataset has fields of its own, each belongs to one of its shards.
+
+
+class Base(Struct):
+    """The dataset that this one is built on."""
+
+    folder: str  # As `store.pointers` has it.
+    splits: dict[str, BaseSplit]
+    shapes: dict[str, tuple[Positive, ...]] = {}  # Of the base's arrays that vary there, and not in the rows kept.
+
+
 class Manifest(Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     wids_version: int = 1  # Or 0, which wids refuses, if it would look for `shardlist` in the wrong folder.
@@ -171,6 +194,7 @@ class Manifest(Struct, kw_only=True):
     fingerprint: str = ""  # Of the recipe, tokenizer, models, map functions and inputs.
     # Another tool wrote the tars, so their members are whatever it chose, and `fields` is empty.
     foreign: bool = False
+    base: Base | None = None  # With one, `fields`, `models` and the shards are only what this dataset adds.
     fields: list[Field] = []
     group: Positive = 1
     sequence: Sequence | None = None
@@ -193,6 +217,11 @@ class Manifest(Struct, kw_only=True):
     @property
     def all_shards(self) -> list[Shard]:
         return self.shardlist + self.other_shards
+
+    @property
+    def choices(self) -> list[Choice]:
+        """Of all splits."""
+        return [choice for split in self.base.splits.values() for choice in split.choices] if self.base else []
 
     def shards(self, split: str) -> list[Shard]:
         return [shard for shard in self.all_shards if shard.split == split]
@@ -228,7 +257,7 @@ def parse_manifest(data: bytes, place: str) -> Manifest:
         manifest = msgspec.convert(content, Manifest, str_keys=True)
     except (ValueError, RecursionError) as error:
         raise damaged(error) from error
-    if fault := _fault_in_fields(manifest) or _fault_in_shards(manifest):
+    if fault := _fault_in_fields(manifest) or _fault_in_shards(manifest) or _fault_in_base(manifest):
         raise damaged(fault)
     return manifest
 
@@ -243,7 +272,7 @@ def _fault_in_fields(manifest: Manifest) -> str | None:
                 return f"the tars of the split {split!r} are described wrongly ({error})"
         return "shards of another tool cannot have fields or groups" if manifest.fields or manifest.group > 1 else None
     fields = {field.name: field for field in manifest.fields}
-    if not fields or len(fields) != len(manifest.fields):
+    if not (fields or manifest.base) or len(fields) != len(manifest.fields):
         return "it must name at least one field, and each only once"
     shapes = _token_shapes(manifest)
     for field in manifest.fields:
@@ -299,10 +328,27 @@ def _fault_in_shards(manifest: Manifest) -> str | None:
         if shard.rows * row_bytes > shard.filesize:
             return f"the shard {shard.url!r} cannot hold {shard.rows:,} rows in {shard.filesize:,} bytes"
         rows[shard.split] = rows.get(shard.split, 0) + shard.rows
-    if rows != {name: split.samples for name, split in manifest.splits.items()}:
+    if not manifest.base and rows != {name: split.samples for name, split in manifest.splits.items()}:
         return "its shards do not add up to its splits"
     if sum(shard.filesize for shard in manifest.all_shards) >= 1 << 62:
         return "its shards are impossibly large"
+    return None
+
+
+def _fault_in_base(manifest: Manifest) -> str | None:
+    if (base := manifest.base) is None:
+        return None
+    if manifest.foreign or manifest.group > 1 or not all(field.is_array for field in manifest.fields):
+        return "a dataset with a base can add only arrays, without groups"
+    if not base.splits or base.splits.keys() != manifest.splits.keys() | {each.split for each in manifest.all_shards}:
+        return "its splits are not those that it takes from its base"
+    for name, split in base.splits.items():
+        rows, shard_rows = [choice.rows for choice in split.choices], [shard.rows for shard in manifest.shards(name)]
+        adds_up = name in manifest.splits and sum(rows) == manifest.splits[name].samples
+        is_rising = all(first.first + first.span <= second.first for first, second in pairwise(split.choices))
+        has_files = all(choice.checksum or choice.rows == choice.span for choice in split.choices)
+        if not (adds_up and is_rising and has_files) or shard_rows != (rows if manifest.fields else []):
+            return f"the rows that it keeps of the split {name!r} do not add up"
     return None
 
 

@@ -34,7 +34,8 @@ def tar_header(name: str, size: int) -> bytes:
 
 @functools.lru_cache(maxsize=4096)
 def npy_header(dtype: str | np.dtype, shape: tuple[int, ...] | str) -> bytes:
-    text = f"{{'descr': '{np.dtype(dtype).newbyteorder('<').str}', 'fortran_order': False, 'shape': {shape}, }}"
+    description = np.lib.format.dtype_to_descr(np.dtype(dtype).newbyteorder("<"))
+    text = f"{{'descr': {description!r}, 'fortran_order': False, 'shape': {shape}, }}"
     return (_NPY_START + text.encode()).ljust(NPY_HEADER - 1) + b"\n"
 
 

@@ -61,7 +61,7 @@ class Corpus:
             weights, self.size = list(data.weights.values()), data.epoch_size
         self.datasets, weights = _sorted(listed, weights)
         self.manifest = self.datasets[0].manifest
-        self.is_local = all(dataset.folder.tars.local for dataset in self.datasets)
+        self.is_local = all(dataset.is_local for dataset in self.datasets)
         self.group = max(dataset.manifest.group for dataset in self.datasets)
         self._rounded_quotas = apportion(weights, self.size)
         self._period = period_of(weights, self.size)

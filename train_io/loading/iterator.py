@@ -5,8 +5,7 @@ from collections.abc import Callable, Generator
 from typing import Any, Self
 
 from train_io.errors import DatasetError
-from train_io.loading.progress import Cursor, Progress
-from train_io.order.state import State
+from train_io.loading.progress import Cursor, Progress, State
 
 Batches = Generator[Any, None, None]
 

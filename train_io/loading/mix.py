@@ -9,6 +9,7 @@ from typing import Any
 from train_io.dataset import Dataset
 from train_io.errors import DatasetError, redact, whole_number
 from train_io.fields.tokens import sequence_traits
+from train_io.format.foreign import field_names
 from train_io.format.manifest import Manifest, Summary, kept_member
 
 
@@ -38,6 +39,9 @@ def _traits(dataset: Dataset) -> dict[str, Any]:
     if manifest.sequence:
         traits |= {f"sequence.{name}": value for name, value in sequence_traits(manifest.sequence).items()}
     traits |= _kept_traits(manifest)
+    sources = dataset.layers[-1].manifest.recipe.get("sources", {}).values()
+    traits["pair"] = "used" if any("pair" in source for source in sources) else "unused"
+    traits |= {f"the kind of {name}": "a member" for name in field_names(manifest.tars(dataset.split).members)}
     for field in manifest.fields:
         traits[f"the kind of {field.name}"] = "array" if field.is_array else field.dtype
         if field.has_one_shape:  # Where the rows of any dataset differ in shape, all come as a list.
@@ -48,9 +52,7 @@ def _traits(dataset: Dataset) -> dict[str, Any]:
 def _kept_traits(manifest: Manifest) -> dict[str, Any]:
     """A field that only some datasets have is left out of a batch. That must not change what the others mean."""
     fields = {field.name: field for field in manifest.fields}
-    has_pairs = any("pair" in source for source in manifest.recipe.get("sources", {}).values())
     traits: dict[str, Any] = {"labels": "kept" if "labels" in fields else "derived"}
-    traits["pair"] = "used" if has_pairs else "unused"
     for name, field in fields.items():
         if name in manifest.kept_sequences:
             has_mask = kept_member(name, "loss_mask") in fields
@@ -59,6 +61,8 @@ def _kept_traits(manifest: Manifest) -> dict[str, Any]:
             traits[f"the mode of {name}"] = manifest.kept_sequences[name].mode
         elif classes := manifest.summaries.get(name, Summary()).classes:
             content = f"the classes {', '.join(classes)}"
+        elif field.dtype == "bfloat16":  # No other type is the same in memory.
+            content = "bfloat16"
         else:
             content = "fractions" if field.dtype.startswith("float") else "whole numbers"
         if field.is_array:

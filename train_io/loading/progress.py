@@ -12,11 +12,27 @@ be only a *peek*, so it moves the position once the consumer asks for a second. 
 
 import math
 from dataclasses import dataclass
-
-from train_io.loading.schedule import Schedule
-from train_io.order.state import State
+from typing import Any, Protocol
 
 MOST_PEEKS = 100  # In a row. More are a loop that trains on `next(iter(loader))`.
+
+State = Any  # A Loader's or an Interleaved's. Both have an `epoch` and a count of `rows`.
+
+
+class Epochs(Protocol):
+    """Arithmetic on states, as `Schedule` describes it."""
+
+    first: State
+    steps: int
+    micro_batches: int
+
+    def start_of(self, epoch: int, run: State) -> State: ...
+
+    def rewound(self, epoch: int, run: State) -> State: ...
+
+    def steps_left(self, state: State) -> int: ...
+
+    def advance(self, state: State, steps: int) -> State: ...
 
 
 @dataclass(eq=False, slots=True)
@@ -38,7 +54,7 @@ class Cursor:
 class Progress:
     """One for each loader. With `restarts`, as for a held-out split, each `iter()` begins its epoch again."""
 
-    def __init__(self, schedule: Schedule, restarts: bool) -> None:
+    def __init__(self, schedule: Epochs, restarts: bool) -> None:
         self._schedule, self._restarts = schedule, restarts
         self.jumps, self._jump_target = 0, schedule.first
         self._peek: Cursor | None = None  # An iterator that has given only its first batch.

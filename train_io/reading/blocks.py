@@ -4,6 +4,7 @@ import threading
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import pairwise
+from typing import Generic, TypeVar
 
 import numpy as np
 
@@ -18,6 +19,9 @@ from train_io.threads import map_in_threads
 
 FETCHES = 3  # Bytes that a network damaged come right when fetched again; damaged files never do.
 SPARE_INDEXES = 64
+
+Name = TypeVar("Name")
+File = TypeVar("File")
 
 
 def read_index(folder: ShardFolder, shard: Shard, cancelled: threading.Event | None = None) -> ShardIndex:
@@ -101,20 +105,20 @@ class ShardFile:
         return [block for block, start, end, checksum in blocks if block_checksum(data[start:end]) != checksum]
 
 
-class KeptFiles:
-    """Shards with their indexes, by number: those last asked for, and at most SPARE_INDEXES others."""
+class KeptFiles(Generic[Name, File]):
+    """What has been read for some shards, such as their indexes: those last asked for, and SPARE_INDEXES others."""
 
     def __init__(self) -> None:
-        self._files: dict[int, ShardFile] = {}
+        self._files: dict[Name, File] = {}
 
     def get(
-        self, numbers: Sequence[int], open_file: Callable[[int], ShardFile], threads: int, cancelled: threading.Event
-    ) -> dict[int, ShardFile]:
-        """The files of `numbers`, opening those that are not kept. Any number of threads may call it at once."""
+        self, names: Sequence[Name], open_file: Callable[[Name], File], threads: int, cancelled: threading.Event
+    ) -> dict[Name, File]:
+        """The files of `names`, opening those that are not kept. Any number of threads may call it at once."""
         known = self._files  # Replaced and never changed, as another thread may be using it.
-        new = [number for number in numbers if number not in known]
+        new = [name for name in names if name not in known]
         if new:
             known = known | dict(zip(new, map_in_threads(open_file, new, threads, cancelled), strict=True))
-        files = {number: known[number] for number in numbers}
+        files = {name: known[name] for name in names}
         self._files = known if len(known) <= len(files) + SPARE_INDEXES else files
         return files

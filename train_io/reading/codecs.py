@@ -1,6 +1,7 @@
 """What the samples of a dataset mean. wdsprep's own shards have one codec, and those of other tools another."""
 
 import copy
+import io
 from abc import ABC, abstractmethod
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
@@ -15,11 +16,15 @@ from train_io.format.layout import member_suffix, row_key, with_stock_name
 from train_io.format.manifest import Field, Manifest, Tensor, per_token_names
 from train_io.format.manifest import Sequence as TokenSequence
 from train_io.format.members import member_content
+from train_io.format.tars import TarReader
 from train_io.reading.columns import Columns, objects, value_at
 from train_io.reading.decode import decode_fields, layout_error
 from train_io.reading.values import common_tensor, is_numeric, listed, stacked, widened
 
 MASKS = ("attention_mask", "loss_mask")  # In a Mix, a dataset that stores none has all ones.
+KEY = "__key__"  # As a column, it is read from the tars. Only another tool's keys need that.
+KEY_ROW = "__key_row__"  # The column from which our own keys follow: each row's number in the lowest layer.
+_SAMPLES = "samples"
 _BOOKKEEPING = ("document_starts", "source")
 
 
@@ -51,6 +56,10 @@ class Codec(ABC):
     @abstractmethod
     def columns_for(self, fields: Collection[str]) -> dict[str, str]:
         """What to ask `decode` for, to get `fields`: stored fields, each with the type to hold it in."""
+
+    @abstractmethod
+    def stored_columns(self) -> dict[str, str]:
+        """The same for `stored_row` and `sample`."""
 
     @abstractmethod
     def decode(self, data: memoryview, rows: int, wanted: Mapping[str, str], place: str) -> Columns:
@@ -109,8 +118,14 @@ class OwnCodec(Codec):
     def columns_for(self, fields: Collection[str]) -> dict[str, str]:
         return {name: dtype for name, dtype in (self.stored | {"source": "text"}).items() if name in fields}
 
+    def stored_columns(self) -> dict[str, str]:
+        return self.stored
+
     def decode(self, data: memoryview, rows: int, wanted: Mapping[str, str], place: str) -> Columns:
         columns = decode_fields(data, rows, self.manifest, wanted, place)
+        if KEY in wanted:
+            keys = [member.key for member in TarReader(io.BytesIO(data), place).members()]
+            columns[KEY] = objects(keys[:: len(self.stored)])
         if wanted.get("source") == "text":
             numbers = columns.get("source", np.zeros(rows, int))  # A single source is not stored.
             if numbers.max() >= len(self.manifest.source_names):
@@ -120,7 +135,7 @@ class OwnCodec(Codec):
 
     def values(self, field: str, columns: Columns) -> np.ndarray | list[Any]:
         if field == "__key__":
-            return [row_key(self.split, number) for number in columns["__index__"].tolist()]
+            return [row_key(self.split, number) for number in columns[KEY_ROW].tolist()]
         column = columns[field]
         if column.dtype != object:
             return widened(column)
@@ -133,7 +148,7 @@ class OwnCodec(Codec):
         return {name: value_at(columns[name], row) for name in self.stored}
 
     def sample(self, columns: Columns, row: int) -> dict[str, Any]:
-        sample: dict[str, Any] = {"__key__": row_key(self.split, int(columns["__index__"][row]))}
+        sample: dict[str, Any] = {"__key__": row_key(self.split, int(columns[KEY_ROW][row]))}
         for suffix, field in self._members.items():
             sample[suffix] = member_content(field, value_at(columns[field.name], row))
         return sample
@@ -148,19 +163,26 @@ class OwnCodec(Codec):
 
 
 class ForeignCodec(Codec):
-    """A sample has whatever members the other tool gave it, so the one column holds each row's dict of them."""
+    """A sample has whatever members the other tool gave it, so one column holds each row's dict of them.
+
+    The manifest has fields only where a dataset that is built on those tars adds them.
+    """
 
     writer = "another tool"
 
     def __init__(self, manifest: Manifest, split: str) -> None:
         super().__init__(manifest, split)
         tars = manifest.tars(split)
-        self.stored, self._tensors = field_names(tars.members), tars.tensors
+        self.members, self._tensors = field_names(tars.members), tars.tensors
+        self._added = OwnCodec(manifest, split)
+        self.stored = self.members | self._added.stored
 
     def mixed_with(self, others: Sequence[Self]) -> Self:
         mixed = copy.copy(self)
-        mixed.stored = field_names([suffix for codec in (self, *others) for suffix in codec.stored.values()])
+        mixed.members = field_names([suffix for codec in (self, *others) for suffix in codec.members.values()])
         mixed._tensors = _common_tensors([codec._tensors for codec in (self, *others)])
+        mixed._added = self._added.mixed_with([codec._added for codec in others])
+        mixed.stored = mixed.members | mixed._added.stored
         return mixed
 
     def field_names(self) -> list[str]:
@@ -170,7 +192,11 @@ class ForeignCodec(Codec):
         return list(self.stored)
 
     def columns_for(self, fields: Collection[str]) -> dict[str, str]:
-        return {}
+        columns = {name: dtype for name, dtype in (self._added.stored | {KEY: "text"}).items() if name in fields}
+        return columns if self.members.keys().isdisjoint(fields) else columns | {_SAMPLES: "members"}
+
+    def stored_columns(self) -> dict[str, str]:
+        return self._added.stored | {_SAMPLES: "members"}
 
     def decode(self, data: memoryview, rows: int, wanted: Mapping[str, str], place: str) -> Columns:
         samples = parse_samples(bytes(data), place)
@@ -178,12 +204,17 @@ class ForeignCodec(Codec):
             samples = parse_samples(bytes(data), place, hidden=True)
         if len(samples) != rows:
             raise layout_error(place)
-        return {"samples": objects([{**sample, "__url__": place} for sample in samples])}
+        columns = {KEY: objects([sample["__key__"] for sample in samples])} if KEY in wanted else {}
+        if _SAMPLES in wanted:
+            columns[_SAMPLES] = objects([{**sample, "__url__": place} for sample in samples])
+        return columns
 
     def values(self, field: str, columns: Columns) -> np.ndarray | list[Any]:
-        samples = columns["samples"]
-        if field == "__key__":
-            return [sample["__key__"] for sample in samples]
+        if field == KEY:
+            return columns[KEY].tolist()
+        if field in self._added.stored:
+            return self._added.values(field, columns)
+        samples = columns[_SAMPLES]
         suffix = self.stored[field]
         members: list[Any] = [decode_member(sample, suffix) if suffix in sample else None for sample in samples]
         if self._tensors is None:  # Only these rows can tell.
@@ -196,13 +227,13 @@ class ForeignCodec(Codec):
         return np.array(members, tensor.dtype)
 
     def stored_row(self, columns: Columns, row: int) -> dict[str, Any]:
-        sample = columns["samples"][row]
+        sample = columns[_SAMPLES][row]
         suffixes = field_names([suffix for suffix in sample if suffix not in ("__key__", "__url__")])
         members = {name: decode_member(sample, suffix) for name, suffix in suffixes.items()}
-        return {"__key__": sample["__key__"]} | members
+        return {"__key__": sample["__key__"]} | members | self._added.stored_row(columns, row)
 
     def sample(self, columns: Columns, row: int) -> dict[str, Any]:
-        return dict(columns["samples"][row])
+        return self._added.sample(columns, row) | columns[_SAMPLES][row]
 
 
 def codec_for(manifest: Manifest, split: str) -> Codec:

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import tarfile
 from collections.abc import Collection
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ import numpy as np
 
 from train_io.arithmetic import ceil_div
 from train_io.errors import DatasetError
+from train_io.format.bfloat16 import numpy_type
 from train_io.format.layout import NPY_HEADER, TAR_BLOCK, fixed_layout, member_size
 from train_io.format.manifest import Field, Manifest, ragged_token_fields
 from train_io.format.members import array_in, images_in
@@ -16,6 +18,7 @@ from train_io.ragged import Ragged
 from train_io.reading.columns import Columns, concatenate, objects
 
 _SIZE_DIGITS = slice(124, 135)
+_TYPE = 156
 _OCTAL_PLACES = 8 ** np.arange(10, -1, -1)
 _MAGIC_WORD, _MAGIC = 32, int.from_bytes(b"\0ustar\x000", "little")  # Bytes 256 to 263 of a header.
 
@@ -34,11 +37,16 @@ def decode_fields(data: memoryview, rows: int, manifest: Manifest, names: Collec
     """The named fields of the `rows` rows in `data`. Arrays may be views of `data`."""
     records = np.frombuffer(data, np.uint8, len(data) // TAR_BLOCK * TAR_BLOCK).reshape(-1, TAR_BLOCK)
     try:
-        if all(field.is_fixed for field in manifest.fields):
+        if all(field.is_fixed for field in manifest.fields) and not _has_long_keys(records, rows, manifest):
             return _decode_fixed(records, rows, manifest, names)
         return _decode_varying(records, rows, manifest, names, place)
     except _LayoutError:
         raise layout_error(place) from None
+
+
+def _has_long_keys(records: np.ndarray, rows: int, manifest: Manifest) -> bool:
+    """Columns on another tool's tars have its keys, and one that USTAR cannot hold takes a PAX header more."""
+    return manifest.base is not None and records.size > rows * _fixed_members(tuple(manifest.fields), 1)[1]
 
 
 def _groups(rows: int, group: int) -> list[tuple[int, int]]:
@@ -53,7 +61,7 @@ def _sizes(headers: np.ndarray) -> np.ndarray:
 def _typed(contents: np.ndarray, field: Field, group: int) -> np.ndarray:
     """The rows in .npy members, given the bytes of one member in each row of `contents`."""
     values = contents[:, NPY_HEADER : NPY_HEADER + group * field.row_bytes]
-    return values.view(field.dtype).reshape(-1, *field.shape)
+    return values.view(numpy_type(field.dtype)).reshape(-1, *field.shape)
 
 
 class _FixedMember(NamedTuple):
@@ -90,7 +98,8 @@ def _decode_fixed(records: np.ndarray, rows: int, manifest: Manifest, names: Col
             if last_sample[size_digits] != size:
                 raise _LayoutError
             if field.name in names:
-                parts.setdefault(field.name, []).append(samples[:, values].view(field.dtype).reshape(-1, *field.shape))
+                column = samples[:, values].view(numpy_type(field.dtype)).reshape(-1, *field.shape)
+                parts.setdefault(field.name, []).append(column)
     return {name: concatenate(part) for name, part in parts.items()}
 
 
@@ -109,7 +118,8 @@ def _find_headers(records: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         found, sizes, following = found[chain], sizes[chain], following[chain]
     if not len(found) or following[-1] > len(records):
         raise _LayoutError
-    return found, sizes
+    is_member = records[found, _TYPE] != ord(tarfile.XHDTYPE)
+    return found[is_member], sizes[is_member]
 
 
 def _decode_varying(records: np.ndarray, rows: int, manifest: Manifest, names: Collection[str], place: str) -> Columns:
@@ -161,7 +171,7 @@ def _one_by_one(contents: list[memoryview], field: Field, place: str) -> np.ndar
         if field.is_decimal:
             return np.array([int(bytes(content)) for content in contents], field.dtype)
         if field.is_array:
-            return objects([array_in(content, field.dtype) for content in contents])
+            return objects([array_in(content, numpy_type(field.dtype)) for content in contents])
     except (ValueError, OverflowError):
         raise _LayoutError from None
     if field.dtype == "images":

@@ -5,13 +5,14 @@ from typing import Any, cast, get_args
 
 import numpy as np
 
+from train_io.format.bfloat16 import BFLOAT16
 from train_io.format.manifest import Tensor, TensorType
 
 _LARGEST_INT64 = np.iinfo(np.int64).max
 
 
 def is_numeric(value: Any) -> bool:
-    return isinstance(value, np.ndarray) and value.dtype.kind in "biufc"
+    return isinstance(value, np.ndarray) and (value.dtype.kind in "biufc" or value.dtype == BFLOAT16)
 
 
 def exceeds_int64(array: np.ndarray) -> bool:

@@ -7,8 +7,10 @@ from typing import Any
 import torch
 from transformers import TrainerCallback
 
+from train_io.interleaved import Interleaved
 from train_io.loader import Loader
 from train_io.loading.ranks import SEQUENCE_PARALLEL, DataParallelRank
+from train_io.loading.resumable import Resumable
 from train_io.order.state import TRAINER_KEY
 from train_io.trainers.evaluation import Evaluation
 from train_io.trainers.model_checks import require_documents_apart
@@ -29,7 +31,7 @@ class LoaderMixin(StepLossMixin):
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
         given = dict(zip(("model", "args", "data_collator", "train_dataset"), arguments, strict=False)) | settings
-        if isinstance(given.get("train_dataset"), Loader) and hasattr(super(), "_prepare_dataset"):
+        if isinstance(given.get("train_dataset"), Resumable) and hasattr(super(), "_prepare_dataset"):
             self._stand_in = _stand_in_for_trl(given.get("args"))
             if "train_dataset" in settings:
                 settings["train_dataset"] = self._stand_in
@@ -50,7 +52,7 @@ class LoaderMixin(StepLossMixin):
 
     def get_train_dataloader(self) -> Any:
         loader = self.train_dataset
-        if not isinstance(loader, Loader):
+        if not isinstance(loader, Resumable):
             return super().get_train_dataloader()
         self._require_our_ranks(loader)
         accumulation = self.args.gradient_accumulation_steps
@@ -69,9 +71,9 @@ class LoaderMixin(StepLossMixin):
 
     def get_total_train_batch_size(self, args: Any) -> int:
         loader = self.train_dataset
-        if not isinstance(loader, Loader):
+        if not isinstance(loader, Resumable):
             return super().get_total_train_batch_size(args)
-        return loader.batch_size * loader.world_size * args.gradient_accumulation_steps
+        return loader.step_rows // loader.micro_batches * args.gradient_accumulation_steps
 
     def num_examples(self, dataloader: Any) -> int:
         if isinstance(dataloader, _Stream | Evaluation):
@@ -79,19 +81,19 @@ class LoaderMixin(StepLossMixin):
         return super().num_examples(dataloader)
 
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **settings: Any) -> Any:
-        if isinstance(self.train_dataset, Loader):
+        if isinstance(self.train_dataset, Resumable):
             self._require_documents_apart(self.train_dataset, inputs)
             inputs = inputs if self._stand_in is None else _countable_for_trl(inputs)
         return super().training_step(model, inputs, *arguments, **settings)
 
-    def _require_our_ranks(self, loader: Loader) -> None:
+    def _require_our_ranks(self, loader: Resumable) -> None:
         if self.get_sp_size() > 1:
             raise ValueError(SEQUENCE_PARALLEL)
         peers = self.get_tp_size() * self.get_cp_size()
         expected = DataParallelRank.of_peers("the trainer", self.args.process_index, self.args.world_size, peers)
         expected.require(loader.rank, loader.world_size)
 
-    def _require_documents_apart(self, loader: Loader, batch: Any) -> None:
+    def _require_documents_apart(self, loader: Resumable, batch: Any) -> None:
         if not isinstance(batch, Mapping) or "use_cache" not in batch:  # Its positions do not restart.
             return
         if "cu_seq_lens_q" in batch and self.args.n_gpu > 1:
@@ -107,12 +109,14 @@ class LoaderMixin(StepLossMixin):
     def get_eval_dataloader(self, eval_dataset: Any = None) -> Any:
         dataset = self.eval_dataset if eval_dataset is None else eval_dataset
         dataset = self.eval_dataset[dataset] if isinstance(dataset, str) else dataset
+        _refuse_interleaved(dataset)
         if not isinstance(dataset, Loader):
             return super().get_eval_dataloader(eval_dataset)
         self._require_our_ranks(dataset)
         return Evaluation(dataset, self.accelerator, in_stored_order=False)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
+        _refuse_interleaved(test_dataset)
         if not isinstance(test_dataset, Loader):
             return super().get_test_dataloader(test_dataset)
         self._require_our_ranks(test_dataset)
@@ -157,13 +161,18 @@ class LoaderMixin(StepLossMixin):
     # TRL would tokenize, pack and inspect a dataset.
 
     def _prepare_dataset(self, dataset: Any, *arguments: Any, **settings: Any) -> Any:
-        if isinstance(dataset, Loader) or dataset is self._stand_in:
+        if isinstance(dataset, Resumable) or dataset is self._stand_in:
             return dataset
         return super()._prepare_dataset(dataset, *arguments, **settings)
 
     def _reject_skip_prepare_without_labels(self, datasets: Mapping[str, Any], *arguments: Any) -> None:
-        others = {name: dataset for name, dataset in datasets.items() if not isinstance(dataset, Loader)}
+        others = {name: dataset for name, dataset in datasets.items() if not isinstance(dataset, Resumable)}
         super()._reject_skip_prepare_without_labels(others, *arguments)
+
+
+def _refuse_interleaved(dataset: Any) -> None:
+    if isinstance(dataset, Interleaved):
+        raise ValueError("a trainer evaluates one Loader at a time. Give a Loader of all the rows, or a dict of them.")
 
 
 def _stand_in_for_trl(args: Any) -> Any:
@@ -194,7 +203,7 @@ class _Stream:
     A trainer works out its epoch from its count of steps. After a skip or a change of data, that is not the loader's.
     """
 
-    def __init__(self, loader: Loader) -> None:
+    def __init__(self, loader: Resumable) -> None:
         self.loader = loader
         self._batches: Iterator[Any] | None = None
 
@@ -215,7 +224,7 @@ class _KeepState(TrainerCallback):
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         loader = self._trainer.train_dataset
-        if not isinstance(loader, Loader) or not state.global_step:
+        if not isinstance(loader, Resumable) or not state.global_step:
             return
         if TRAINER_KEY in state.stateful_callbacks:
             saved = state.stateful_callbacks[TRAINER_KEY]
@@ -231,12 +240,12 @@ class _KeepState(TrainerCallback):
 
     def on_step_end(self, args: Any, state: Any, control: Any, **_: Any) -> None:
         loader = self._trainer.train_dataset
-        if isinstance(loader, Loader):
+        if isinstance(loader, Resumable):
             step_rows = self._trainer.get_total_train_batch_size(args)
             state.stateful_callbacks[TRAINER_KEY] = {"loader": loader.state_dict(), "step_rows": step_rows}
 
 
-def _require_same_steps(saved: Mapping[str, Any], loader: Loader, step_rows: int) -> None:
+def _require_same_steps(saved: Mapping[str, Any], loader: Resumable, step_rows: int) -> None:
     """A trainer counts epochs in steps."""
     if saved.get("step_rows", step_rows) != step_rows:
         raise ValueError(
@@ -244,9 +253,14 @@ def _require_same_steps(saved: Mapping[str, Any], loader: Loader, step_rows: int
             "The trainer counts epochs in steps, so rows would be lost or repeated. Change batch_size or "
             "gradient_accumulation_steps to make them equal."
         )
+    if isinstance(loader, Interleaved):
+        before = [state["global_batch_size"] for state in saved["loader"].get("loaders", [])]
+        if before and before != [each.step_rows for each in loader.loaders]:
+            raise ValueError(f"the checkpoint's loaders had the global batches {before}. Give each the same again.")
+        return
     rows, global_batch = saved["loader"]["rows"], saved["loader"]["global_batch_size"]
     is_within_short_steps = rows % step_rows and 0 < loader.epoch_rows - rows < global_batch
-    if is_within_short_steps and loader.batch_size * loader.world_size * loader.micro_batches < global_batch:
+    if is_within_short_steps and loader.step_rows < global_batch:
         raise ValueError(
             "the checkpoint lies between an epoch's two short steps, and this Loader would cut the last one into more "
             f"batches than the trainer takes. Give it global_batch_size={step_rows}."

@@ -8,7 +8,7 @@ import torch
 from transformers.trainer_pt_utils import find_batch_size
 
 from train_io.fields.tokens import IGNORED
-from train_io.loader import Loader
+from train_io.loading.resumable import Resumable
 from train_io.trainers.evaluation import without_valid
 from train_io.trainers.model_checks import is_causal
 
@@ -32,7 +32,7 @@ class StepLossMixin(_Trainer):
     def get_batch_samples(self, epoch_iterator: Any, num_batches: int, device: torch.device) -> Any:
         batches, label_count = super().get_batch_samples(epoch_iterator, num_batches, device)
         self._step_weight = None
-        if isinstance(self.train_dataset, Loader) and not self._loss_uses(label_count):
+        if isinstance(self.train_dataset, Resumable) and not self._loss_uses(label_count):
             own = torch.tensor(sum(map(self._weight_of, batches)), dtype=torch.float32, device=device)
             # DDP averages gradients over the ranks, so this is their mean and not their sum.
             self._step_weight = self.accelerator.reduce(own, "mean") if self.args.average_tokens_across_devices else own
@@ -43,7 +43,7 @@ class StepLossMixin(_Trainer):
         return super()._get_num_items_in_batch(counted, *arguments, **settings)
 
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **settings: Any) -> Any:
-        if isinstance(self.train_dataset, Loader):
+        if isinstance(self.train_dataset, Resumable):
             self._batch_is_filler = _is_filler(inputs)
             self._batch_weight = 0 if self._step_weight is None else self._weight_of(inputs)
             inputs = without_valid(inputs)

@@ -6,7 +6,8 @@ from typing import Any
 
 import msgspec
 
-from train_io.format.manifest import Manifest, read_manifest
+from train_io.format.manifest import Manifest
+from train_io.reading.bases import Opened, open_with_bases, whole_manifest
 from train_io.store.files import Store
 from wdsprep.console import counted, drops_text, shape_text, size_text
 from wdsprep.counts import add_to
@@ -18,11 +19,18 @@ _BAD_ROWS_SHOWN, _CLASSES_SHOWN = 5, 8
 
 def info(url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> dict[str, Any]:
     """What `wdsprep info --json` prints. `samples` and `dropped` count rows."""
-    return facts_of(with_examples(read_manifest(Store(url, storage_options))))
+    return facts_of(described(Store(url, storage_options)))
+
+
+def described(store: Store) -> Manifest:
+    """With the examples of what it dropped, and all that its rows have from its bases."""
+    (_, own), *bases = open_with_bases(store)
+    return whole_manifest([Opened(store, with_examples(own)), *bases])
 
 
 def facts_of(manifest: Manifest) -> dict[str, Any]:
-    content = msgspec.json.decode(msgspec.json.encode(msgspec.structs.replace(manifest, shardlist=[], other_shards=[])))
+    without_lists = msgspec.structs.replace(manifest, base=None, shardlist=[], other_shards=[])
+    content = msgspec.json.decode(msgspec.json.encode(without_lists)) | {"base": manifest.base and manifest.base.folder}
     for name, split in content["splits"].items():
         shards = manifest.shards(name)
         split |= {"shards": len(shards), "bytes": sum(shard.filesize for shard in shards)}
@@ -33,7 +41,7 @@ def facts_of(manifest: Manifest) -> dict[str, Any]:
         "documents": sum(counts.truncated_documents for counts in manifest.sources.values()),
         "tokens": sum(counts.truncated_tokens for counts in manifest.sources.values()),
     }
-    if manifest.kept_sequences:
+    if manifest.kept_sequences and not manifest.base:
         truncated["sequences"] = {name: manifest.summaries[name].truncated_rows for name in manifest.kept_sequences}
     fields = {field.pop("name"): field for field in content["fields"]}
     hidden = ("shardlist", "other_shards", "wids_version", "source_names", "dropped_examples", "hashes")
@@ -43,13 +51,18 @@ def facts_of(manifest: Manifest) -> dict[str, Any]:
 
 def summary(facts: Mapping[str, Any]) -> str:
     lines = [(name, _split_text(split, has_tokens=bool(facts["sequence"]))) for name, split in facts["splits"].items()]
+    if facts["base"]:
+        lines.append(("base", facts["base"]))
+    if facts["foreign"]:
+        members = dict.fromkeys(member for tars in facts["inputs"].values() for member in tars.get("members", ()))
+        lines.append(("members", ", ".join(members)))
     if facts["fields"]:
         fields = (f"{name} {field['dtype']}{_shape(field)}" for name, field in facts["fields"].items())
         lines.append(("fields", ", ".join(fields) + (f"; {facts['group']} rows a key" if facts["group"] > 1 else "")))
     if tokenizer := facts["tokenizer"]:
         lines.append(("tokenizer", f"{tokenizer['name']}, run by {tokenizer['backend']}"))
     for name, model in facts["models"].items():
-        truncated = "" if "image_size" in model else f"; {model['truncated_texts']:,} texts truncated"
+        truncated = f"; {model['truncated_texts']:,} texts truncated" if "max_tokens" in model else ""
         lines.append(("embedding", f"{name} from {model['model']}{truncated}"))
     for name, kept in facts["kept_sequences"].items():
         length = "any length" if kept["length"] == MAX_LENGTH else f"up to {kept['length']:,} tokens"
@@ -71,7 +84,7 @@ def summary(facts: Mapping[str, Any]) -> str:
             if rows
         ]
         lines.append(("read", counted(read, "row")))
-        if facts["sequence"] or facts["kept_sequences"]:
+        if (facts["sequence"] or facts["kept_sequences"]) and not facts["base"]:
             lines.append(("truncated", "; ".join(cuts) or "nothing"))
         lines.append(("dropped", ", ".join(drops) or "nothing"))
         if len(facts["sources"]) > 1 or any(counts["repeats"] for counts in facts["sources"].values()):
@@ -103,4 +116,6 @@ def _split_text(split: Mapping[str, int], has_tokens: bool) -> str:
     parts = [counted(split["samples"], "row")] + ([f"{split['tokens']:,} tokens"] if has_tokens else [])
     if split["padding"]:
         parts.append(f"{split['padding'] / (split['padding'] + split['tokens']):.1%} padding")
-    return f"{', '.join(parts)}, {size_text(split['bytes'])} in {counted(split['shards'], 'shard')}"
+    if split["shards"]:
+        parts.append(f"{size_text(split['bytes'])} in {counted(split['shards'], 'shard')}")
+    return ", ".join(parts)

@@ -13,6 +13,7 @@ from train_io.format.manifest import Field
 from train_io.format.members import images_in
 from train_io.ragged import Ragged
 from wdsprep.arrays import to_binary, to_texts
+from wdsprep.commands.preview_layer import LayerPreview, preview_layer
 from wdsprep.commands.preview_scores import sample_scores, spread_text
 from wdsprep.commands.recipe_loading import RecipeLike, load_recipe
 from wdsprep.commands.row_printer import RowPrinter, Sample
@@ -20,6 +21,7 @@ from wdsprep.console import drops_text, size_text
 from wdsprep.counts import Tally
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.recipe.allow import Problem, stop_unless_allowed
+from wdsprep.recipe.layer import LayerRecipe
 from wdsprep.recipe.public import public_recipe
 from wdsprep.recipe.schema import Recipe
 from wdsprep.recipe.values import TRAIN
@@ -88,11 +90,15 @@ class Preview:
         )
 
 
-def preview(recipe: RecipeLike, *, overrides: Mapping[str, Any] | None = None, count: int = 3) -> Preview:
-    """`count` rows of each source, unshuffled and without their embeddings."""
+def preview(
+    recipe: RecipeLike, *, overrides: Mapping[str, Any] | None = None, count: int = 3
+) -> Preview | LayerPreview:
+    """`count` rows of each source, unshuffled and without their embeddings; or of those that are kept of a base."""
     loaded = load_recipe(recipe, overrides)
     output = Folder(loaded.output.url, loaded.output.storage_options) if loaded.output.url else None
     load_env_file()
+    if isinstance(loaded, LayerRecipe):
+        return preview_layer(loaded, output, count)
     spec, inputs = plan(loaded, output, stream=True)
     sampled: list[KeyedRecords] = []
     samples: list[Sample] = []

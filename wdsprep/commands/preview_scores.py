@@ -11,7 +11,7 @@ from wdsprep.fields.row_spec import RowSpec
 from wdsprep.records import KeyedRecords, Records
 
 SCORED_ROWS = 128  # Of all sources together. A CPU needs about a quarter of a minute for them.
-_PERCENTILES = (0, 5, 10, 25, 50, 75, 90, 100)
+PERCENTILES = (0, 5, 10, 25, 50, 75, 90, 100)
 
 
 def sample_scores(spec: RowSpec, samples: Sequence[KeyedRecords]) -> list[float]:
@@ -49,8 +49,8 @@ def _compared_fields(spec: RowSpec) -> list[EmbeddingField]:
 def spread_text(scores: Sequence[float], least: float | None) -> str:
     lines = [
         f"Similarity of the first {len(scores):,} rows:",
-        "  share below " + "".join(f"{f'{percent}%':>8}" for percent in _PERCENTILES),
-        "  score       " + "".join(f"{score:8.3f}" for score in np.percentile(scores, _PERCENTILES)),
+        "  share below " + "".join(f"{f'{percent}%':>8}" for percent in PERCENTILES),
+        "  score       " + "".join(f"{score:8.3f}" for score in np.percentile(scores, PERCENTILES)),
     ]
     if least is not None:
         lines.append(

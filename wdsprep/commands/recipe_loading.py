@@ -4,6 +4,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
@@ -12,14 +13,15 @@ from pydantic import ValidationError
 from train_io.store.filesystems import is_local
 from wdsprep.errors import RecipeError
 from wdsprep.fields import KEPT_KINDS
+from wdsprep.recipe.layer import EmbedFunction, LayerRecipe
 from wdsprep.recipe.messages import explain
-from wdsprep.recipe.schema import Recipe, Tokenizer
+from wdsprep.recipe.schema import Embed, Recipe, Tokenizer
 from wdsprep.recipe.source import Source
 from wdsprep.recipe.yaml_text import KeyPath, YamlText, is_free_form, is_template
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
 MAX_RECIPE_BYTES = 4 << 20
-_SHORTHANDS = {"tokenizer": "name", "output": "url", "map": "fn"}
+_SHORTHANDS = {"tokenizer": "name", "base": "url", "output": "url", "map": "fn"}
 _ENTRY_SHORTHANDS: dict[KeyPath, str] = {("embed",): "model", ("keep",): "text"}
 _KEYS_OF_KIND = {"files": (), "shards": (), "tokens": ("dtype",), "hf": ("config", "revision", "split")}
 _DATA_FILE = re.compile(r"\.(jsonl|csv|tsv|parquet|npy|bin|gz|zst|bz2|xz)$", re.IGNORECASE)
@@ -30,8 +32,10 @@ _FOR_DATA_FILES = (
 _KEPT_ENTRY = re.compile(r"\{\s*\w+\s*:\s")  # Keys, as in {number: "{price}"}, and no template.
 
 
-def load_recipe(recipe: RecipeLike, overrides: Mapping[str, Any] | None = None, limit: int | None = None) -> Recipe:
-    """`overrides` maps dotted keys to values, where None removes the key. `limit` caps every split."""
+def load_recipe(
+    recipe: RecipeLike, overrides: Mapping[str, Any] | None = None, limit: int | None = None
+) -> Recipe | LayerRecipe:
+    """`overrides` maps dotted keys to values, where None removes the key. `limit` caps the sources' splits."""
     lines: dict[KeyPath, int] = {}
     if isinstance(recipe, Mapping):
         place, folder, content = "the recipe", Path.cwd(), _plain(recipe)
@@ -49,12 +53,15 @@ def load_recipe(recipe: RecipeLike, overrides: Mapping[str, Any] | None = None, 
         edited = _set(content, key, value)
         lines = {path: line for path, line in lines.items() if path[: len(edited)] != edited}
     try:
-        checked = Recipe.model_validate(content, context=[kind.Settings for kind in KEPT_KINDS])
+        schema = LayerRecipe if "base" in content else Recipe
+        checked = schema.model_validate(content, context=[kind.Settings for kind in KEPT_KINDS])
     except ValidationError as error:
         raise RecipeError(explain(error, place, lines)) from None
-    loaded = _with_absolute_paths(checked, folder)
     if limit is not None and limit < 1:
         raise RecipeError(f"the limit is {limit}, and must be at least 1.")
+    if isinstance(checked, LayerRecipe):
+        return _layer_with_absolute_paths(checked, _Paths(folder))
+    loaded = _with_absolute_paths(checked, _Paths(folder))
     return loaded if limit is None else loaded.model_copy(update={"limit": dict.fromkeys(loaded.splits, limit)})
 
 
@@ -102,13 +109,21 @@ def _plain(value: Any, path: KeyPath = ()) -> Any:
     return os.fspath(value) if isinstance(value, os.PathLike) else value
 
 
+def _key_path(key: str) -> tuple[str, ...]:
+    """A field under `where` may have dots of its own, as json.width has."""
+    if found := re.fullmatch(r"(filter)\.(where)\.(.+?)(?:\.(min|max))?", key):
+        return tuple(filter(None, found.groups()))
+    return tuple(key.split("."))
+
+
 def _set(content: dict[str, Any], key: str, value: Any) -> KeyPath:
-    *parents, last = path = tuple(key.split("."))
+    *parents, last = path = _key_path(key)
     section = content
     for depth, name in enumerate(parents):
         short = _ENTRY_SHORTHANDS.get(tuple(parents[:depth])) or _SHORTHANDS.get(name)
         if short and isinstance(section.get(name), str):
-            section[name] = {short: section[name]}
+            is_function = short == "model" and ":" in section[name]
+            section[name] = {"fn" if is_function else short: section[name]}
         if parents == ["dedup"] and not isinstance(section.get(name), dict):
             if value is None:  # An empty section would turn dedup on.
                 return path
@@ -127,35 +142,61 @@ def _set(content: dict[str, Any], key: str, value: Any) -> KeyPath:
     return path
 
 
-def _with_absolute_paths(recipe: Recipe, folder: Path) -> Recipe:
-    def absolute(url: str) -> str:
+@dataclass(frozen=True)
+class _Paths:
+    """Makes those of a recipe absolute."""
+
+    folder: Path
+
+    def of_url(self, url: str) -> str:
         if not is_local(url):
             return url
-        return os.path.abspath(folder / os.path.expanduser(url.removeprefix("file://")))
+        return os.path.abspath(self.folder / os.path.expanduser(url.removeprefix("file://")))
 
-    def folder_or_hub_name(name: str) -> str:
-        return absolute(name) if name.startswith((".", "~", "/")) or os.path.exists(absolute(name)) else name
+    def of_folder_or_hub_name(self, name: str) -> str:
+        return self.of_url(name) if name.startswith((".", "~", "/")) or os.path.exists(self.of_url(name)) else name
 
-    def edited(section: Any, **changes: Any) -> Any:
-        return section.model_copy(update=changes)
+    def of_function(self, spec: str) -> str:
+        file = spec.rpartition(":")[0]
+        return self.of_url(file) + spec.removeprefix(file) if file.endswith(".py") else spec
 
+    def of_embed(self, entry: Embed | EmbedFunction) -> Any:
+        if isinstance(entry, Embed):
+            return _edited(entry, model=self.of_folder_or_hub_name(entry.model))
+        transform = entry.sample_transform and self.of_function(entry.sample_transform)
+        return _edited(entry, fn=self.of_function(entry.fn), sample_transform=transform)
+
+
+def _edited(section: Any, **changes: Any) -> Any:
+    return section.model_copy(update=changes)
+
+
+def _with_absolute_paths(recipe: Recipe, paths: _Paths) -> Recipe:
     def resolved(source: Source) -> Source:
-        changes: dict[str, Any] = {"hf": source.hf and folder_or_hub_name(source.hf)}
+        changes: dict[str, Any] = {"hf": source.hf and paths.of_folder_or_hub_name(source.hf)}
         for kind in ("files", "shards", "tokens"):
-            changes[kind] = getattr(source, kind) and [absolute(url) for url in getattr(source, kind)]
-        if source.map and (file := source.map.fn.rpartition(":")[0]).endswith(".py"):
-            changes["map"] = edited(source.map, fn=absolute(file) + source.map.fn.removeprefix(file))
-        return edited(source, **changes)
+            changes[kind] = getattr(source, kind) and [paths.of_url(url) for url in getattr(source, kind)]
+        return _edited(source, map=source.map and _edited(source.map, fn=paths.of_function(source.map.fn)), **changes)
 
     def resolved_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
-        template = tokenizer.chat_template and absolute(tokenizer.chat_template)
-        return edited(tokenizer, name=folder_or_hub_name(tokenizer.name), chat_template=template)
+        template = tokenizer.chat_template and paths.of_url(tokenizer.chat_template)
+        return _edited(tokenizer, name=paths.of_folder_or_hub_name(tokenizer.name), chat_template=template)
 
-    return edited(
+    against = list(map(paths.of_url, recipe.against))
+    return _edited(
         recipe,
         sources={name: resolved(source) for name, source in recipe.sources.items()},
-        dedup=edited(recipe.dedup, against=list(map(absolute, recipe.against))) if recipe.against else recipe.dedup,
+        dedup=_edited(recipe.dedup, against=against) if against else recipe.dedup,
         tokenizer=recipe.tokenizer and resolved_tokenizer(recipe.tokenizer),
-        embed={name: edited(embed, model=folder_or_hub_name(embed.model)) for name, embed in recipe.embed.items()},
-        output=edited(recipe.output, url=recipe.output.url and absolute(recipe.output.url)),
+        embed={name: paths.of_embed(entry) for name, entry in recipe.embed.items()},
+        output=_edited(recipe.output, url=recipe.output.url and paths.of_url(recipe.output.url)),
+    )
+
+
+def _layer_with_absolute_paths(recipe: LayerRecipe, paths: _Paths) -> LayerRecipe:
+    return _edited(
+        recipe,
+        base=_edited(recipe.base, url=paths.of_url(recipe.base.url)),
+        embed={name: paths.of_embed(entry) for name, entry in recipe.embed.items()},
+        output=_edited(recipe.output, url=recipe.output.url and paths.of_url(recipe.output.url)),
     )

@@ -11,14 +11,14 @@ from typing import Any
 import jinja2
 import yaml
 
-from train_io.format.manifest import Manifest, read_manifest
+from train_io.format.manifest import Manifest
 from train_io.store.files import Store
 from train_io.store.filesystems import is_local
 from wdsprep.blobs.blob import BadBlobError
+from wdsprep.commands.info import described
 from wdsprep.commands.show import show
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.images.pixels import thumbnail
-from wdsprep.storage.examples import with_examples
 
 SAMPLES_A_SPLIT = 4
 MAX_BARS = 32
@@ -41,7 +41,7 @@ def report(
     if not is_local(os.fspath(output)):
         raise RecipeError(f"a report is a local file, so it cannot go to {output}. Give a path such as report.html.")
     store = Store(url, storage_options)
-    manifest = with_examples(read_manifest(store))
+    manifest = described(store)
     samples = {
         name: show(store.url, split=name, count=SAMPLES_A_SPLIT, storage_options=storage_options)
         for name, split in manifest.splits.items()

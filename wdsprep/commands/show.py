@@ -1,5 +1,6 @@
 """`wdsprep show`: stored rows, decoded."""
 
+import bisect
 import os
 import re
 from collections.abc import Iterable, Mapping
@@ -9,12 +10,14 @@ from typing import Any
 from train_io.dataset import Dataset
 from train_io.errors import NotFoundError
 from train_io.format.layout import row_key
-from train_io.format.manifest import TOKENIZER_NAME, Manifest, read_manifest
+from train_io.format.manifest import TOKENIZER_NAME, Manifest
+from train_io.reading.bases import open_with_bases, whole_manifest
 from train_io.store.files import Store
 from wdsprep.commands.checkpoints import find_states, next_step
 from wdsprep.commands.row_printer import RowPrinter, Sample
 from wdsprep.console import warn
 from wdsprep.errors import RecipeError, WdsprepError
+from wdsprep.recipe.values import TRAIN
 
 Url = str | os.PathLike[str]
 
@@ -41,7 +44,7 @@ def show(
     found = find_states(state)
     names = [os.fspath(each) for each in urls]
     datasets = [Dataset(each, split or "train", storage_options, patience=None, listed_with=names) for each in names]
-    printers = {dataset: _printer_of(dataset) for dataset in datasets}
+    printers = {dataset: printer_of(dataset) for dataset in datasets}
     step, samples = next_step(datasets, found, count), []
     if step.assumed_batch:
         warn(
@@ -50,7 +53,7 @@ def show(
             "call set_epoch(loader.epoch), and show its state_dict()."
         )
     for dataset, number, epoch, position in step.rows:
-        sample = printers[dataset].describe(dataset.row(number), row_key(dataset.split, number))
+        sample = described_row(dataset, printers[dataset], number)
         place = f"epoch {epoch}, position {position}:" + (f"  {dataset.store}" if len(datasets) > 1 else "")
         samples.append(replace(sample, step_place=place))
     return samples
@@ -60,18 +63,31 @@ def _stored_rows(
     url: Url, key: str | int | None, split: str | None, count: int, storage_options: Mapping[str, Any] | None
 ) -> list[Sample]:
     store = Store(url, storage_options)
-    manifest = read_manifest(store)
+    manifest = whole_manifest(open_with_bases(store))
     named_split, number = (None, None) if key is None else _parse_key(str(key))
-    split = named_split or split or manifest.shardlist[0].split
-    rows = manifest.splits[split].samples if split in manifest.splits else 0
-    if key is not None and (number is None or number >= rows):
-        sizes = ", ".join(f"{name} has {split.samples:,} rows" for name, split in manifest.splits.items())
-        hint = "a row's number" if manifest.foreign else f"a row's number, or a key such as {row_key('train', 0)}"
-        raise (RecipeError if number is None else WdsprepError)(f"{store} has no row {key}: {sizes}. Give {hint}.")
+    filled = [name for name, each in manifest.splits.items() if each.samples]
+    split = named_split or split or max(filled, key=lambda name: name == TRAIN, default=TRAIN)
+    if key is not None and (number is None or split not in manifest.splits):
+        raise _no_such_row(store, manifest, key, number)
     dataset = Dataset(url, split, storage_options, patience=store.client.patience)
-    printer = _printer_of(dataset)
-    numbers = range(min(count, rows)) if number is None else [number]
-    return [printer.describe(dataset.row(number), row_key(split, number)) for number in numbers]
+    numbers = range(min(count, len(dataset))) if number is None else [number]
+    if named_split and number is not None:  # A subset's rows keep their keys, and have numbers of their own.
+        numbers = [bisect.bisect_left(range(len(dataset)), number, key=dataset.key_row)]
+    if key is not None and (numbers[0] >= len(dataset) or (named_split and dataset.key_row(numbers[0]) != number)):
+        raise _no_such_row(store, manifest, key, number)
+    printer = printer_of(dataset)
+    return [described_row(dataset, printer, number) for number in numbers]
+
+
+def _no_such_row(store: Store, manifest: Manifest, key: str | int, number: int | None) -> WdsprepError:
+    sizes = ", ".join(f"{name} has {split.samples:,} rows" for name, split in manifest.splits.items())
+    hint = "a row's number" if manifest.foreign else f"a row's number, or a key such as {row_key('train', 0)}"
+    return (RecipeError if number is None else WdsprepError)(f"{store} has no row {key}: {sizes}. Give {hint}.")
+
+
+def described_row(dataset: Dataset, printer: RowPrinter, number: int, more: Mapping[str, Any] | None = None) -> Sample:
+    """`more` are fields that the row does not have yet."""
+    return printer.describe({**dataset.row(number), **(more or {})}, row_key(dataset.split, dataset.key_row(number)))
 
 
 def _parse_key(key: str) -> tuple[str | None, int | None]:
@@ -79,12 +95,13 @@ def _parse_key(key: str) -> tuple[str | None, int | None]:
     return (found["split"], int(found["number"])) if found else (None, None)
 
 
-def _printer_of(dataset: Dataset) -> RowPrinter:
+def printer_of(dataset: Dataset) -> RowPrinter:
     manifest = dataset.manifest
     sequences = ({"input_ids": manifest.sequence} if manifest.sequence else {}) | manifest.kept_sequences
     classes = {name: list(summary.classes) for name, summary in manifest.summaries.items() if summary.classes}
-    tokenizer_json = _stored_tokenizer(dataset.store, manifest)
-    return RowPrinter(sequences, manifest.source_names, manifest.recipe, classes, tokenizer_json)
+    lowest = dataset.layers[-1]
+    tokenizer_json = _stored_tokenizer(lowest.store, manifest)
+    return RowPrinter(sequences, manifest.source_names, lowest.manifest.recipe, classes, tokenizer_json)
 
 
 def _stored_tokenizer(store: Store, manifest: Manifest) -> str | None:

@@ -7,9 +7,11 @@ from typing import Any
 
 from train_io.errors import DatasetError, UnreachableError
 from train_io.format.checksums import FileHasher
-from train_io.format.manifest import Manifest, Shard, read_manifest
+from train_io.format.manifest import Manifest, Shard
+from train_io.reading.bases import open_with_bases, whole_manifest
 from train_io.reading.blocks import read_index
 from train_io.reading.folders import ShardFolder
+from train_io.reading.layers import read_choice
 from train_io.store import DEFAULT_PATIENCE
 from train_io.store.client import concurrently
 from train_io.store.files import Store
@@ -22,9 +24,17 @@ _PROBLEMS_SHOWN = 20
 
 
 def verify(url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | None = None) -> Manifest:
-    """Return the manifest if all shards, indexes and hashes match it, or raise an error that names the others."""
-    store = Store(url, storage_options, DEFAULT_PATIENCE)
-    manifest = read_manifest(store)
+    """Return the manifest if all files of the dataset and of its bases match, or raise an error that names others."""
+    chain = open_with_bases(Store(url, storage_options, DEFAULT_PATIENCE))
+    for store, manifest in chain:
+        if manifest.all_shards:
+            _verify_shards(store, manifest)
+        _verify_choices(store, manifest)
+        _verify_hashes(store, manifest)
+    return whole_manifest(chain)
+
+
+def _verify_shards(store: Store, manifest: Manifest) -> None:
     folders = {split: ShardFolder(store, manifest, split) for split in manifest.splits}
 
     def problem(shard: Shard, cancelled: threading.Event) -> str | None:
@@ -55,8 +65,13 @@ def verify(url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | 
         fix = " ".join(advice) or "Copy them again, or write with --overwrite."
         heading = f"{len(problems):,} of {len(shards):,} shards are damaged. {fix}"
         raise WdsprepError("\n  ".join([heading, *problems[:_PROBLEMS_SHOWN]]))
-    _verify_hashes(store, manifest)
-    return manifest
+
+
+def _verify_choices(store: Store, manifest: Manifest) -> None:
+    try:
+        concurrently(lambda choice, cancelled: len(read_choice(store, choice, cancelled)), manifest.choices, 8)
+    except DatasetError as error:
+        raise WdsprepError(str(error)) from error
 
 
 def _verify_hashes(store: Store, manifest: Manifest) -> None:

@@ -5,10 +5,11 @@ import errno
 import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
-from typing import Any, Literal
+from typing import Any, Literal, NamedTuple
 
 from train_io.errors import DatasetError
 from train_io.format.manifest import Manifest
+from train_io.reading.bases import Opened, whole_manifest
 from train_io.store import DEFAULT_PATIENCE
 from train_io.store.client import checked_patience
 from train_io.store.filesystems import is_hub_repository
@@ -18,11 +19,14 @@ from wdsprep.console import note, warn
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.execution.device_process import head_start
 from wdsprep.execution.engine import Engine
-from wdsprep.execution.job import Job
+from wdsprep.execution.job import AnyJob, Job
 from wdsprep.execution.local_engine import LocalEngine
 from wdsprep.execution.ray_engine import RayEngine
 from wdsprep.execution.tasks import Runner
 from wdsprep.fields.row_spec import RowSpec
+from wdsprep.layers.job import LayerJob, LayerSpec, pointer_to_base
+from wdsprep.layers.run import write_layer
+from wdsprep.recipe.layer import LayerRecipe
 from wdsprep.recipe.public import public_recipe
 from wdsprep.recipe.schema import KeptText, Recipe
 from wdsprep.sources import Inputs
@@ -66,8 +70,6 @@ def write(
     except ValueError as error:
         raise RecipeError(str(error)) from None
     loaded = load_recipe(recipe, overrides, limit)
-    for source in loaded.sources.values():
-        source.set_patience(patience)
     url = output or loaded.output.url
     if not url:
         raise RecipeError("there is no output. Give -o FOLDER, or add output: to the recipe.")
@@ -85,26 +87,56 @@ def write(
     start_engine = functools.partial(ENGINES[engine], workers=workers, device=device)
     open_scratch = functools.partial(Scratch, folder, chosen=scratch, is_shared=engine == "ray")
     load_env_file()  # First, since a device's process inherits the environment.
+    writing = _Writing(folder, start_engine, open_scratch, overwrite)
     with _own_errors(), head_start() if loaded.embed and engine == "local" else contextlib.nullcontext():
+        if isinstance(loaded, LayerRecipe):
+            return _write_on_base(loaded, writing, patience, limit)
+        for source in loaded.sources.values():
+            source.set_patience(patience)
+        return _write_from_sources(loaded, writing, stream=engine == "ray" or limit is not None)
+
+
+class _Writing(NamedTuple):
+    """What the command's options settle."""
+
+    output: Folder
+    start_engine: Callable[[AnyJob], Engine]
+    open_scratch: Callable[[str], Scratch]
+    overwrite: bool
+
+
+def _write_from_sources(recipe: Recipe, writing: _Writing, stream: bool) -> Manifest:
+    try:
+        spec, inputs = plan(recipe, writing.output, stream)
+    except WdsprepError as error:
+        return _finish_without_inputs(recipe, writing.output, writing.open_scratch, error)
+    identity = fingerprint(spec, inputs)
+    space = writing.open_scratch(work_name(identity, recipe, inputs))
+    while True:
+        backend = _load_backend(spec, space)
+        name = backend.name if backend else "none"
+        spec.takes_chat_shortcuts = SHORTCUTS not in space.failed_backends()
+        work = space.folder(name if spec.takes_chat_shortcuts else f"{name}-careful")
+        lease = Lease(writing.output)
+        job = Job(spec, identity, backend, lease.output(), work, lease)
         try:
-            spec, inputs = plan(loaded, folder, stream=engine == "ray" or limit is not None)
-        except WdsprepError as error:
-            return _finish_without_inputs(loaded, folder, open_scratch, error)
-        identity = fingerprint(spec, inputs)
-        space = open_scratch(work_name(identity, loaded, inputs))
-        while True:
-            backend = _load_backend(spec, space)
-            name = backend.name if backend else "none"
-            spec.takes_chat_shortcuts = SHORTCUTS not in space.failed_backends()
-            work = space.folder(name if spec.takes_chat_shortcuts else f"{name}-careful")
-            lease = Lease(folder)
-            job = Job(spec, identity, backend, lease.output(), work, lease)
-            try:
-                return _write_alone(job, inputs, space, start_engine, overwrite)
-            except BackendError as error:
-                failed = SHORTCUTS if isinstance(error, ShortcutError) else name
-                warn(f"{error}. Starting again without {failed}.")
-                space.note_failure(failed)
+            with _as_only_writer(job, space, writing.start_engine) as engine:
+                finished = finished_dataset(job, engine, inputs, writing.overwrite)
+                return with_examples(finished or _write_anew(job, engine, inputs, space))
+        except BackendError as error:
+            failed = SHORTCUTS if isinstance(error, ShortcutError) else name
+            warn(f"{error}. Starting again without {failed}.")
+            space.note_failure(failed)
+
+
+def _write_on_base(recipe: LayerRecipe, writing: _Writing, patience: float, limit: int | None) -> Manifest:
+    spec = LayerSpec(recipe, writing.output, patience, limit)
+    pointer, identity = pointer_to_base(spec.base, writing.output), spec.fingerprint()
+    space, lease = writing.open_scratch(identity), Lease(writing.output)
+    job = LayerJob(spec, identity, pointer, lease.output(), space.folder("layer"), lease)
+    with _as_only_writer(job, space, writing.start_engine) as engine:
+        own = with_examples(write_layer(job, engine, writing.overwrite))
+    return whole_manifest([Opened(writing.output, own), *spec.base.chain])
 
 
 @contextlib.contextmanager
@@ -163,19 +195,22 @@ def _load_backend(spec: RowSpec, space: Scratch) -> Backend | None:
     return choose_backend(tokenizer, recipe.parses_specials or only_chats, refused)
 
 
-def _write_alone(
-    job: Job, inputs: Mapping[str, Inputs], space: Scratch, start_engine: Callable[[Job], Engine], overwrite: bool
-) -> Manifest:
+@contextlib.contextmanager
+def _as_only_writer(job: AnyJob, space: Scratch, start_engine: Callable[[AnyJob], Engine]) -> Iterator[Engine]:
+    """Holds the output, and clears the scratch files once the write has succeeded."""
     with contextlib.ExitStack() as stack:
         stack.callback(space.tidy)
         # Workers fork before the lease starts its thread, and end before the lease does.
         engine = stack.enter_context(contextlib.closing(start_engine(job)))
         stack.enter_context(job.lease.held())
         stack.callback(engine.close)
-        manifest = finished_dataset(job, engine, inputs, overwrite) or _write_anew(job, engine, inputs, space)
+        try:
+            yield engine
+        except DamagedScratchError as error:
+            space.clear()
+            raise WdsprepError(f"{error}. Run the same command again.") from None
         engine.close()
         space.clear()
-        return with_examples(manifest)
 
 
 def _write_anew(job: Job, engine: Engine, inputs: Mapping[str, Inputs], space: Scratch) -> Manifest:
@@ -184,11 +219,7 @@ def _write_anew(job: Job, engine: Engine, inputs: Mapping[str, Inputs], space: S
     output.require_free([f"{split}-000000.tar" for split in recipe.splits])
     if not recipe.limit:
         space.warn_if_smaller_than(scratch_bytes(job.spec, inputs, engine.cores()))
-    try:
-        manifest = run_stages(runner, inputs, output)
-    except DamagedScratchError as error:
-        space.clear()
-        raise WdsprepError(f"{error}. Run the same command again.") from None
+    manifest = run_stages(runner, inputs, output)
     if runner.reused:
         note(f"Resumed: {runner.reused:,} tasks were finished already, and {runner.ran:,} ran now.")
     return manifest

@@ -5,7 +5,6 @@ run the user's script again.
 """
 
 import contextlib
-import dataclasses
 import gc
 import importlib
 import itertools
@@ -23,7 +22,7 @@ from multiprocessing.connection import Connection
 
 from wdsprep.errors import WdsprepError
 from wdsprep.execution.engine import GO_ON, TASKS_A_DEVICE, Call, sendable
-from wdsprep.execution.job import Job
+from wdsprep.execution.job import AnyJob
 from wdsprep.execution.resources import keep_freed_memory
 from wdsprep.processes import how_it_ended
 
@@ -65,10 +64,10 @@ class DeviceProcess:
         except IndexError:
             return cls()
 
-    def assign(self, job: Job, device: str) -> None:
+    def assign(self, job: AnyJob, device: str) -> None:
         self._device = device
         self._listener.start()
-        self._send((dataclasses.replace(job, backend=None), device))  # It would build a tokenizer that it never uses.
+        self._send((job.for_device(), device))
 
     @property
     def unfinished_tasks(self) -> int:

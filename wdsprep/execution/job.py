@@ -1,7 +1,8 @@
 """Everything that a task needs to know of its write."""
 
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from typing import Protocol, Self
 
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.recipe.schema import Recipe
@@ -10,8 +11,36 @@ from wdsprep.storage.lease import Lease
 from wdsprep.tokenizing.backend import Backend
 
 
+class AnyJob(Protocol):
+    """What engines need of a write, whether from sources or on a base."""
+
+    @property
+    def output(self) -> Folder: ...
+
+    @property
+    def scratch(self) -> Folder: ...
+
+    @property
+    def lease(self) -> Lease: ...
+
+    @property
+    def run_id(self) -> str: ...
+
+    @property
+    def uses_devices(self) -> bool: ...
+
+    @property
+    def user_functions(self) -> list[str]:
+        """Those that its tasks run, as in "the map function clean.py:strip"."""
+
+    def for_device(self) -> Self:
+        """Without what only other tasks need."""
+
+
 @dataclass(frozen=True)
 class Job:
+    """A write from sources."""
+
     spec: RowSpec
     fingerprint: str
     backend: Backend | None  # None without a tokenizer.
@@ -23,3 +52,14 @@ class Job:
     @property
     def recipe(self) -> Recipe:
         return self.spec.recipe
+
+    @property
+    def uses_devices(self) -> bool:
+        return bool(self.recipe.embed)
+
+    @property
+    def user_functions(self) -> list[str]:
+        return [f"the map function {source.map.fn}" for source in self.recipe.sources.values() if source.map]
+
+    def for_device(self) -> Self:
+        return replace(self, backend=None)  # It would build a tokenizer that it never uses.

@@ -7,16 +7,16 @@ from concurrent.futures.process import BrokenProcessPool
 from wdsprep.errors import WdsprepError
 from wdsprep.execution.device_process import DeviceProcess
 from wdsprep.execution.engine import GO_ON, TASKS_A_DEVICE, Call, Need
-from wdsprep.execution.job import Job
+from wdsprep.execution.job import AnyJob
 from wdsprep.execution.resources import default_workers, keep_freed_memory
 from wdsprep.processes import Pool, how_it_ended
 from wdsprep.sources import side_files
 
 _WAITING_TASKS = 1  # A worker that finishes takes it at once, and so does not wait for the driver.
-_job: Job  # In a worker.
+_job: AnyJob  # In a worker.
 
 
-def _start_worker(job: Job) -> None:
+def _start_worker(job: AnyJob) -> None:
     global _job
     _job = job
     side_files.take_noted()  # The driver's may be from long ago.
@@ -30,11 +30,11 @@ def _call_in_worker(call: Call) -> bytes:
 class LocalEngine:
     """Workers and, for a recipe with `embed`, one more process for each device."""
 
-    def __init__(self, job: Job, workers: int | None, device: str | None) -> None:
+    def __init__(self, job: AnyJob, workers: int | None, device: str | None) -> None:
         self._job, self._workers = job, workers or default_workers()
-        device_names = _devices(device) if job.recipe.embed else []
+        device_names = _devices(device) if job.uses_devices else []
 
-        self._pool = Pool(self.slots("upload"), job.recipe.has_maps, _start_worker, job)
+        self._pool = Pool(self.slots("upload"), bool(job.user_functions), _start_worker, job)
         self._devices: list[DeviceProcess] = []
         try:
             for name in device_names:
@@ -74,8 +74,8 @@ class LocalEngine:
         code = self._pool.exit_code()
         if code in (-signal.SIGKILL, -signal.SIGTERM):
             return f"a worker {how_it_ended(code)}. {GO_ON}, with fewer --workers if so."
-        maps = [source.map.fn for source in self._job.recipe.sources.values() if source.map]
-        suspect = f"Look first at the map function {' and '.join(maps)}, and at what it calls. " if maps else ""
+        functions = " and ".join(self._job.user_functions)
+        suspect = f"Look first at {functions}, and at what it calls. " if functions else ""
         return f"a worker {how_it_ended(code)}. {suspect}{GO_ON}."
 
     def close(self) -> None:

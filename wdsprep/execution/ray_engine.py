@@ -9,7 +9,7 @@ from typing import Any
 
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.execution.engine import GO_ON, TASKS_A_DEVICE, Call, Need
-from wdsprep.execution.job import Job
+from wdsprep.execution.job import AnyJob
 from wdsprep.user_modules import forget_user_modules
 
 RETRIES = 5
@@ -19,10 +19,10 @@ _SECONDS_BETWEEN_COUNTS = 1.0
 _last_write: str | None = None  # In a worker, which Ray may keep from one write to the next.
 
 
-def _call_on_ray(job: Job, call: Call, *device: str) -> Any:
+def _call_on_ray(job: AnyJob, call: Call, *device: str) -> Any:
     global _last_write
     os.environ["TOKENIZERS_PARALLELISM"] = "false"
-    if job.recipe.has_maps and job.run_id != _last_write:
+    if job.user_functions and job.run_id != _last_write:
         _last_write = job.run_id
         forget_user_modules()
     try:
@@ -34,7 +34,7 @@ def _call_on_ray(job: Job, call: Call, *device: str) -> Any:
 class RayEngine:
     """Ray schedules the tasks, and runs again those that it loses with a worker or a node."""
 
-    def __init__(self, job: Job, workers: int | None, device: str | None) -> None:
+    def __init__(self, job: AnyJob, workers: int | None, device: str | None) -> None:
         try:
             import ray
         except ImportError as error:
@@ -49,7 +49,7 @@ class RayEngine:
         self._resources, self._counted_at = ray.cluster_resources(), time.monotonic()
         self._may_use_gpus = device != "cpu"
         usable = (None, "auto", "cpu", "cuda") if self._count("GPU") else (None, "auto", "cpu")
-        if job.recipe.embed and device not in usable:
+        if job.uses_devices and device not in usable:
             raise RecipeError(f"--device is {device}, but on Ray it can be cpu or, if the cluster has GPUs, cuda.")
         self._job = ray.put(job)
         self._remote = ray.remote(max_retries=RETRIES)(_call_on_ray)
@@ -103,7 +103,7 @@ class RayEngine:
 
 
 class _GpuActor:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: AnyJob) -> None:
         self._job = job
 
     def run(self, call: Call | None) -> Any:

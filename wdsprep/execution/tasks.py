@@ -16,7 +16,7 @@ from tqdm import tqdm
 from train_io.format.checksums import file_checksum
 from wdsprep.console import progress
 from wdsprep.execution.engine import Call, Engine, Need
-from wdsprep.execution.job import Job
+from wdsprep.execution.job import AnyJob, Job
 from wdsprep.execution.side_file_lists import save_noted
 from wdsprep.storage.folder import Folder
 
@@ -50,7 +50,7 @@ T = TypeVar("T", bound=Task)
 R = TypeVar("R", bound=Result)
 
 
-def _run(function: Callable[..., Result], task: Task, job: Job, *device: str) -> bytes:
+def _run(function: Callable[..., Result], task: Task, job: AnyJob, *device: str) -> bytes:
     for folder in (job.output, job.scratch):
         folder.client.note_answer()  # It has answered the driver, after this process got its copy of the job.
     result = msgspec.msgpack.encode(function(job, task, *device))
@@ -88,8 +88,8 @@ class Started(Generic[R]):
         return self.future is None or bool(wait([self.future], seconds).done)
 
 
-class Runner:
-    def __init__(self, job: Job, engine: Engine) -> None:
+class AnyRunner:
+    def __init__(self, job: AnyJob, engine: Engine) -> None:
         self.job, self._engine = job, engine
         self._sizes = {name: stamp.size for name, stamp in job.scratch.listing().items()}
         done = [name for name in self._sizes if name.endswith(_DONE)]
@@ -120,9 +120,9 @@ class Runner:
         """The answer to one call, which is not remembered."""
         return self._engine.result(self._engine.submit(call, need))
 
-    def has_finished(self, function: Callable[..., Result], task: Task) -> bool:
-        """Whether an earlier run left its result, so that `each` will not run it."""
-        return self._earlier(task, _decoder(function)) is not None
+    def earlier_result(self, function: Callable[..., R], task: Task) -> R | None:
+        """What an earlier run left, if anything. `each` will then not run the task."""
+        return self._earlier(task, _decoder(function))
 
     def start(self, function: Callable[..., R], task: Task) -> Started[R]:
         """For a task whose files are of use before it ends."""
@@ -231,3 +231,9 @@ class Runner:
         result = decode(encoded)
         files = result.files.items()
         return result if all(self._sizes.get(name) == size or name in self._released for name, size in files) else None
+
+
+class Runner(AnyRunner):
+    """For the stages of a write from sources."""
+
+    job: Job

@@ -13,7 +13,7 @@ from wdsprep.errors import RecipeError
 from wdsprep.fields.candidates import TEXT_BYTES, Candidates, bad_row_error, dropped_example
 from wdsprep.fields.embedding import EmbeddingField, ImageEmbeddingField
 from wdsprep.fields.kind import FieldKind
-from wdsprep.recipe.allow import stop_unless_allowed
+from wdsprep.recipe.allow import Problem, stop_unless_allowed
 from wdsprep.recipe.schema import Recipe
 from wdsprep.records import Columns, take_rows
 
@@ -115,9 +115,11 @@ def _check_comparable(recipe: Recipe, first: EmbeddingField, second: EmbeddingFi
             f"{first.model.width} and {second.model.width} values. Make both with one model."
         )
     if first.model.files != second.model.files:
-        problem = (
-            f"filter.similarity compares the vectors of two models, {first.model.files.name} and "
-            f"{second.model.files.name}. That means something only if one was trained to match the other. "
-            "Make both with one model."
-        )
-        stop_unless_allowed(recipe.allow, ("two_models", problem))
+        stop_unless_allowed(recipe.allow, two_models(first.model.files.name, second.model.files.name))
+
+
+def two_models(first: str, second: str) -> Problem:
+    return "two_models", (
+        f"filter.similarity compares the vectors of two models, {first} and {second}. That means something only if "
+        "one was trained to match the other. Make both with one model."
+    )

@@ -1,7 +1,7 @@
 """An entry of `embed`. A text or image passes through the shuffle, and becomes the model's input and then a vector."""
 
 import sys
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any, NamedTuple
 
@@ -34,14 +34,11 @@ class ModelInputs(NamedTuple):
     faults: Mapping[int, str] = {}  # What is wrong with each row that has no input.
 
 
-class EmbeddingField(FieldKind):
-    rows_a_segment = sys.maxsize  # At most, where the model's inputs are large.
+class Embedding(ABC):
+    """A model with its settings, wherever its inputs come from."""
 
     def __init__(self, name: str, settings: Embed, model: TextModel | ImageModel) -> None:
         self.name, self.key, self.settings, self.model = name, f"embed.{name}", settings, model
-
-    def stored_fields(self) -> list[Field]:
-        return [Field(self.name, self.settings.dtype, (self.model.width,))]
 
     @property
     def record(self) -> dict[str, Any]:
@@ -56,12 +53,21 @@ class EmbeddingField(FieldKind):
         return [self.model.fingerprint]
 
     @abstractmethod
-    def model_inputs(self, columns: Columns) -> ModelInputs:
-        """In a worker: from what `to_columns` made to what the model takes."""
-
-    @abstractmethod
     def load(self, device: str) -> "Embedder":
         """In a device's process, which alone imports the model's code."""
+
+
+class EmbeddingField(Embedding, FieldKind):
+    """One in a write from sources."""
+
+    rows_a_segment = sys.maxsize  # At most, where the model's inputs are large.
+
+    def stored_fields(self) -> list[Field]:
+        return [Field(self.name, self.settings.dtype, (self.model.width,))]
+
+    @abstractmethod
+    def model_inputs(self, columns: Columns) -> ModelInputs:
+        """In a worker: from what `to_columns` made to what the model takes."""
 
 
 class TextEmbeddingField(EmbeddingField):
@@ -70,7 +76,7 @@ class TextEmbeddingField(EmbeddingField):
     def __init__(self, name: str, settings: Embed) -> None:
         super().__init__(name, settings, describe_text_model(settings))
         self.tokenizer = resolve_tokenizer(self.model.files.transformer_folder)
-        self._room = self.model.max_tokens - len(self.tokenizer.prefix) - len(self.tokenizer.suffix)
+        self.room = self.model.max_tokens - len(self.tokenizer.prefix) - len(self.tokenizer.suffix)
         # Drops must be known before rows are counted. The ids then stand in for the texts, to be made only once.
         self._tokenizes_while_reading = settings.overflow == "drop"
 
@@ -82,36 +88,50 @@ class TextEmbeddingField(EmbeddingField):
         texts = candidates.texts("text" if self.settings.text is None else self.key)
         if not self._tokenizes_while_reading:
             if (is_long := texts.lengths > MAX_UNBROKEN_CHARS).any():  # Later, it would be too late for a bad row.
-                candidates.encode(emptied(texts, ~is_long), self._tokenize)
+                candidates.encode(emptied(texts, ~is_long), self.tokenize)
             return {self.key: texts}
-        ids = candidates.encode(texts, self._tokenize)
-        candidates.drop(ids.lengths > self._room, "embed_overflow")
+        ids = candidates.encode(texts, self.tokenize)
+        candidates.drop(ids.lengths > self.room, "embed_overflow")
         return {self.key: ids}
 
     def model_inputs(self, columns: Columns) -> ModelInputs:
-        ids = columns[self.key] if self._tokenizes_while_reading else self._tokenize(columns[self.key])
-        kept = truncate(ids, self._room, self.tokenizer.truncation_side)
+        ids = columns[self.key] if self._tokenizes_while_reading else self.tokenize(columns[self.key])
+        return self.inputs_of(ids)
+
+    def inputs_of(self, ids: Ragged) -> ModelInputs:
+        """From what `tokenize` gave."""
+        kept = truncate(ids, self.room, self.tokenizer.truncation_side)
         inputs = join_rows(self.tokenizer.prefix, kept, self.tokenizer.suffix)
-        return ModelInputs(inputs, truncated_rows=int(np.count_nonzero(ids.lengths > self._room)))
+        return ModelInputs(inputs, truncated_rows=int(np.count_nonzero(ids.lengths > self.room)))
 
     def load(self, device: str) -> "Embedder":
         from wdsprep.embedding.embedders import TextEmbedder
 
         return TextEmbedder(self.model, device)
 
-    def _tokenize(self, texts: Ragged) -> Ragged:
+    def tokenize(self, texts: Ragged) -> Ragged:
         if self.model.prompt or self.model.lower_case:
             texts = Ragged.from_texts([self.model.text_to_tokenize(text) for text in to_texts(texts)])
         return Reference.load(self.tokenizer, False).encode(texts)
 
 
-class ImageEmbeddingField(EmbeddingField):
-    """The image passes through the shuffle as a kept one does."""
-
+class ImageEmbedding(Embedding):
     model: ImageModel
 
-    def __init__(self, name: str, settings: Embed, recipe: Recipe) -> None:
+    def __init__(self, name: str, settings: Embed) -> None:
         super().__init__(name, settings, describe_image_model(settings))
+
+    def load(self, device: str) -> "Embedder":
+        from wdsprep.embedding.embedders import ImageEmbedder
+
+        return ImageEmbedder(self.model, device)
+
+
+class ImageEmbeddingField(ImageEmbedding, EmbeddingField):
+    """The image passes through the shuffle as a kept one does."""
+
+    def __init__(self, name: str, settings: Embed, recipe: Recipe) -> None:
+        super().__init__(name, settings)
         self._recipe = recipe
         self.rows_a_segment = max(1, _PIXEL_BYTES_A_SEGMENT // self.model.preprocessing.image_bytes)
         # The column of a kept image serves here too, if it is the same one at its full size.
@@ -138,8 +158,3 @@ class ImageEmbeddingField(EmbeddingField):
             else:
                 sizes[row], decoded = preprocessing.image_bytes, decoded + 1
         return ModelInputs(Ragged(pixels[:decoded].reshape(-1), offsets_of(sizes)), faults=faults)
-
-    def load(self, device: str) -> "Embedder":
-        from wdsprep.embedding.embedders import ImageEmbedder
-
-        return ImageEmbedder(self.model, device)

@@ -19,7 +19,7 @@ from train_io.arithmetic import mix_bits
 from train_io.format.manifest import Field, NumberType, Summary
 from train_io.ragged import Ragged
 from wdsprep.arrays import to_strings, to_texts
-from wdsprep.counts import Finding, coarse_counts, histogram_of, own_reason
+from wdsprep.counts import Finding, coarse_counts, number_summary, own_reason
 from wdsprep.errors import RecipeError
 from wdsprep.fields.candidates import Candidates
 from wdsprep.fields.classes import NO_CLASS, Classes, FoundClasses, SourceNames, hash_of, meaning_of
@@ -32,7 +32,6 @@ from wdsprep.sources.rows import excerpt
 _TRUTH_VALUES = {"false": 0, "true": 1}
 _WHOLE = re.compile(r"[+-]?\d+(\.0*)?")  # pandas writes 7.0 for 7 in a column with a missing value.
 _EXACT_IN_FLOAT32 = 1 << 24  # Every whole number up to this is.
-_MOST_VALUES_LISTED = 100  # Whole numbers with no more values than this are counted as classes are.
 _WHOLE_BY_DEFAULT = ("labels", "cls")
 UNLABELLED = own_reason(
     "unlabelled",
@@ -260,7 +259,4 @@ class NumberField(KeptField):
     def summary(self, counts: Mapping[float, int]) -> Summary:
         if self._classes:
             return Summary(classes={name: counts.get(hash_of(name), 0) for name in self.class_names})
-        is_exact = self._dtype.kind != "f" and all(abs(value) <= 1000 for value in counts)
-        if is_exact and len(counts) <= _MOST_VALUES_LISTED:
-            return Summary(values={int(value): counts[value] for value in sorted(counts)})
-        return Summary(histogram=histogram_of(counts))
+        return number_summary(counts, is_whole=self._dtype.kind != "f")

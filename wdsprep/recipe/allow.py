@@ -12,6 +12,7 @@ from wdsprep.errors import WdsprepError
 AllowWord = Literal[
     "against",
     "bad_row",
+    "batch_effects",
     "blank",
     "classes",
     "control_tokens",

@@ -5,22 +5,23 @@ import re
 from typing import Any
 
 from train_io.errors import redact
+from wdsprep.recipe.layer import LayerRecipe
 from wdsprep.recipe.schema import Recipe
 from wdsprep.recipe.yaml_text import KeyPath, is_template
 
 
-def public_recipe(recipe: Recipe) -> dict[str, Any]:
-    """Without the values of a map's arguments, local folders, URLs' secrets, and the output's URL."""
+def public_recipe(recipe: Recipe | LayerRecipe) -> dict[str, Any]:
+    """Without the values of a function's arguments, local folders, URLs' secrets, and the output's URL."""
 
     def public(value: Any, path: KeyPath) -> Any:
-        if path[2:] == ("map", "args"):
+        if path[2:] == ("map", "args") or (path[:1], path[2:]) == (("embed",), ("args",)):
             return dict.fromkeys(value, "(hidden)")
         if isinstance(value, dict):
             return {key: public(item, (*path, key)) for key, item in value.items()}
         if isinstance(value, list):
             return [public(item, (*path, at)) for at, item in enumerate(value)]
         if isinstance(value, str) and is_template(path):
-            names_files = ".".join(map(str, path[:2])) in recipe.blob_templates
+            names_files = isinstance(recipe, Recipe) and ".".join(map(str, path[:2])) in recipe.blob_templates
             return _public_template(value) if names_files else value
         return public_path(value) if isinstance(value, str) and "classes" not in path else value
 

@@ -42,7 +42,7 @@ class Tokenizer(Section):
 
 
 class Similarity(Section):
-    of: Annotated[list[str], Field(min_length=2, max_length=2)]  # Two names in `embed`.
+    of: Annotated[list[str], Field(min_length=2, max_length=2)]  # Two names in `embed`, or a base's.
     min: Annotated[float, Field(ge=-1, le=1)]
 
 

@@ -9,6 +9,7 @@ from train_io.store.client import Client
 from wdsprep.recipe.values import (
     TRAIN,
     Encoding,
+    OnError,
     Positive,
     Section,
     SplitName,
@@ -57,7 +58,7 @@ class Source(Section):
     system: str | None = None  # The name of the column that holds a chat's system message.
     tools: str | None = None  # The name of the column that lists a chat's tools.
     max_chars: Positive | None = None
-    on_error: Literal["fail", "skip"] = "fail"
+    on_error: OnError = "fail"
     into: SplitName = TRAIN
     repeat: Annotated[float, Field(gt=0, le=MAX_REPEAT), BeforeValidator(as_number)] = 1.0
 

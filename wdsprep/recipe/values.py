@@ -38,7 +38,7 @@ def _split_name(name: str) -> str:
     return name
 
 
-def _field_name(name: str) -> str:
+def field_name(name: str) -> str:
     if not re.fullmatch(r"[a-z][a-z0-9_]{0,39}", name):  # WebDataset lower-cases names and splits them at dots.
         raise ValueError("a field's name is up to 40 lower-case letters, digits and _, starting with a letter")
     if name in RESERVED_FIELDS:
@@ -63,7 +63,8 @@ Positive = Annotated[int, Field(ge=1, lt=1 << 62), BeforeValidator(as_number)]
 Length = Annotated[Positive, Field(le=MAX_LENGTH)]
 Strings = Annotated[list[str], Field(min_length=1), BeforeValidator(as_list)]
 SplitName = Annotated[str, AfterValidator(_split_name)]
-FieldName = Annotated[str, AfterValidator(_field_name)]
+FieldName = Annotated[str, AfterValidator(field_name)]
 Encoding = Annotated[str, AfterValidator(_encoding)]
 Overflow = Literal["truncate", "drop"]
+OnError = Literal["fail", "skip"]
 StorageOptions = Annotated[dict[str, Any], Field(exclude=True, repr=False)]  # They can hold keys.

@@ -27,7 +27,7 @@ def is_template(path: KeyPath) -> bool:
 
 
 def is_free_form(path: KeyPath) -> bool:
-    return any(key in _FREE_FORM for key in path[1 if path[:1] == ("output",) else 2 :])
+    return any(key in _FREE_FORM for key in path[1 if path[:1] in (("output",), ("base",)) else 2 :])
 
 
 def _typed(text: str) -> Any:

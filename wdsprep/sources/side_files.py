@@ -1,13 +1,14 @@
 """Side files: those that decide a source's rows, and that its recipe does not name.
 
-They are the files that its rows name, and the modules and files that its map function opens. Each process notes them
-as it goes, so that a write which resumes can tell whether its finished work still holds.
+They are the files that its rows name, and the modules and files that a function of the user's opens. Each process
+notes them as it goes, so that a write which resumes can tell whether its finished work still holds.
 """
 
 import ast
 import contextlib
 import functools
 import os
+import re
 import stat
 import sys
 from collections.abc import Iterable, Iterator, Mapping
@@ -21,7 +22,11 @@ from wdsprep.user_modules import is_in_a_library
 
 MISSING_STAMP = ""
 _MOST_HASHED_BYTES = 1 << 20
+_NEVER_INPUT = re.compile(r"^/(proc|sys|dev)/|/\.cache/|/torchinductor_|/\.triton/")
 _noted: dict[str, str] = {}  # Each one's stamp, by its path or URL.
+# A log decides nothing, though its name stands in the code. So a file that is written and never read does not count.
+_written: set[str] = set()
+_read: set[str] = set()
 _is_watching = False
 
 
@@ -32,8 +37,10 @@ def note(stamps: Mapping[str, str]) -> None:
 
 def take_noted() -> dict[str, str]:
     """Those since the last call."""
-    taken = _noted.copy()
+    taken = {path: stamp for path, stamp in _noted.items() if path in _read or path not in _written}
     _noted.clear()
+    _written.clear()
+    _read.clear()
     return taken
 
 
@@ -92,13 +99,14 @@ def _install_hook() -> None:
 def _hear(event: str, arguments: tuple[Any, ...]) -> None:
     if not _is_watching or event not in ("open", "sqlite3.connect") or isinstance(arguments[0], int):
         return
-    if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
-        return
     path = os.path.abspath(os.fsdecode(arguments[0]))
-    if not (is_in_a_library(path) or path.startswith(("/proc/", "/sys/", "/dev/")) or "/.cache/" in path):
+    if event == "open" and arguments[2] & (os.O_WRONLY | os.O_RDWR):
+        _written.update([path] if arguments[2] & os.O_WRONLY else [])
+    elif not (is_in_a_library(path) or _NEVER_INPUT.search(path)):
         with contextlib.suppress(ValueError):  # It is no module's cache.
             path = source_from_cache(path) if path.endswith(".pyc") else path
         is_new_module = path.endswith(".py") and path not in _noted
+        _read.add(path)
         note_local(path)
         if is_new_module:
             note_named(_constants_in(path), os.path.dirname(path))

@@ -3,25 +3,20 @@
 Each runs a little ahead of the step after it, so preparing, embedding and writing shards overlap.
 """
 
-import threading
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
-from typing import TYPE_CHECKING, Any
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
 
 import msgspec
 
 from train_io.format.manifest import Manifest
 from wdsprep.console import note, progress
 from wdsprep.execution.job import Job
+from wdsprep.execution.models import embedder_for, vectors_of
 from wdsprep.execution.tasks import Result, Runner, Task
-from wdsprep.fields.embedding import EmbeddingField
 from wdsprep.stages.segments import Segment, Selection
 from wdsprep.stages.shards import ShardTask
 from wdsprep.storage.spill import Range, read_columns, write_columns
-
-if TYPE_CHECKING:
-    from wdsprep.embedding.embedders import Embedder
 
 _DELETED_AT_ONCE = 16  # Files of prepared inputs. A remote store deletes so many in the time of one.
 
@@ -96,7 +91,7 @@ def embed_segments(runner: Runner, segments: Sequence[Segment]) -> Iterator[Embe
 
 
 def _prepared_tasks(runner: Runner, segments: Sequence[Segment]) -> Iterator[EmbedTask]:
-    finished = {segment.stored for segment in segments if runner.has_finished(embed, EmbedTask(segment))}
+    finished = {segment.stored for segment in segments if runner.earlier_result(embed, EmbedTask(segment))}
     tasks = (PrepareTask(segment.stored) for segment in segments if segment.stored not in finished)
     prepared = runner.each(prepare, tasks, speculative=True)  # So that few inputs wait for a slow device.
     for segment in segments:
@@ -120,10 +115,8 @@ def embed(job: Job, task: EmbedTask, device: str) -> EmbedResult:
     assert task.prepared is not None
     columns, in_bfloat16 = read_columns(job.scratch, [task.prepared.stored]), []
     for field in job.spec.embeddings:
-        embedder = _embedder(field, device)
-        inputs, settings = columns[field.key], field.settings
-        columns[field.key] = _run_on(device, embedder.embed, inputs, settings.normalize, settings.dtype)
-        if embedder.compute_dtype == "bfloat16":
+        columns[field.key] = vectors_of(field, columns[field.key], device)
+        if embedder_for(field, device).compute_dtype == "bfloat16":
             in_bfloat16.append(field.name)
     stored = write_columns(job.scratch, task.name, columns)
     return EmbedResult(stored, task.prepared.truncated_texts, in_bfloat16, files={stored.name: stored.end})
@@ -131,22 +124,5 @@ def embed(job: Job, task: EmbedTask, device: str) -> EmbedResult:
 
 def _load_models(job: Job, device: str) -> bytes:
     for field in job.spec.embeddings:
-        _embedder(field, device)
+        embedder_for(field, device)
     return device.encode()
-
-
-_embedders: dict[tuple[object, str], "Embedder"] = {}  # Of this process. Fields with equal models share one.
-_loading = threading.Lock()
-_cpu_thread = ThreadPoolExecutor(1, "wdsprep-model")
-
-
-def _embedder(field: EmbeddingField, device: str) -> "Embedder":
-    with _loading:
-        if (field.model, device) not in _embedders:
-            _embedders[field.model, device] = _run_on(device, field.load, device)
-        return _embedders[field.model, device]
-
-
-def _run_on(device: str, step: Callable[..., Any], *arguments: Any) -> Any:
-    """Each thread that computes on the CPU gets OpenMP threads of its own, and more of those than cores are slow."""
-    return _cpu_thread.submit(step, *arguments).result() if device == "cpu" else step(*arguments)

@@ -1,10 +1,12 @@
 """The last stage: have every shard written, and then publish the manifest."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 
-from train_io.format.manifest import MANIFEST_NAME, Manifest
+from train_io.format.manifest import MANIFEST_NAME, Manifest, Shard
+from train_io.store.filesystems import Stamp
 from wdsprep.console import progress
+from wdsprep.execution.job import AnyJob
 from wdsprep.execution.tasks import Runner
 from wdsprep.recipe.values import TRAIN
 from wdsprep.stages.arrange import ArrangeResult
@@ -19,18 +21,13 @@ from wdsprep.storage.replacement import REPLACEMENT_FOLDER, finish_replacement
 def write_dataset(
     runner: Runner, arranged: Mapping[str, list[ArrangeResult]], manifest: Manifest, output: OutputFolder
 ) -> Manifest:
-    """A finished dataset in the output stays whole until the new one is complete beside it."""
-    job, subfolder = runner.job, REPLACEMENT_FOLDER if output.has_dataset else ""
+    job, subfolder = runner.job, subfolder_for(output)
     segments = {split: [each for result in results for each in result.segments] for split, results in arranged.items()}
     tasks = [
         task for split in segments for task in plan_shards(job, split, segments[split], manifest.fields, subfolder)
     ]
     tasks = share_cores(tasks, runner.cores())
-    names, folder = [task.file_name for task in tasks], job.output.sub(subfolder)
-    output.require_free(names)
-    target = OutputFolder(folder) if subfolder else output
-    job.lease.check()
-    target.clear_for(names)
+    target = cleared_target(job, output, [task.file_name for task in tasks])
     if job.recipe.dedup:
         manifest.hashes = keep_hashes(runner, itertools.chain(*arranged.values()), subfolder, target)
     needs_vectors = job.spec.embeddings and not job.spec.drops_after_embedding
@@ -40,14 +37,41 @@ def write_dataset(
             write_shard, ready, bar, need="upload", still_valid=lambda done: target.holds(done.shard, done.stamp)
         )
         stamps = {result.shard: result.stamp for _, result in written}
-    listed_split = TRAIN if TRAIN in segments else tasks[0].split
+    publish(job, subfolder, target, manifest, stamps, job.spec.tokenizer_json)
+    return manifest
+
+
+def subfolder_for(output: OutputFolder) -> str:
+    """Where shards go. A finished dataset in the output stays whole until the new one is complete beside it."""
+    return REPLACEMENT_FOLDER if output.has_dataset else ""
+
+
+def cleared_target(job: AnyJob, output: OutputFolder, shard_names: Collection[str]) -> OutputFolder:
+    """That folder, ready for the shards."""
+    output.require_free(shard_names)
+    target = OutputFolder(job.output.sub(REPLACEMENT_FOLDER)) if output.has_dataset else output
+    job.lease.check()
+    target.clear_for(shard_names)
+    return target
+
+
+def publish(
+    job: AnyJob,
+    subfolder: str,
+    target: OutputFolder,
+    manifest: Manifest,
+    stamps: Mapping[Shard, Stamp],
+    tokenizer_json: str | None,
+) -> None:
+    """Give the manifest its shards, and store it."""
+    listed_split = TRAIN if TRAIN in manifest.splits else next((shard.split for shard in stamps), None)
     manifest.shardlist = [shard for shard in stamps if shard.split == listed_split]
     manifest.other_shards = [shard for shard in stamps if shard.split != listed_split]
-    target.complete(manifest, stamps, job.spec.tokenizer_json)
+    target.complete(manifest, stamps, tokenizer_json)
     job.lease.check()
     save_examples(manifest)
+    folder = job.output.sub(subfolder)
     folder.publish(MANIFEST_NAME, [without_examples(manifest).to_bytes()])
     folder.sync()
     if subfolder:
         finish_replacement(job.output)
-    return manifest

@@ -11,8 +11,7 @@ import msgspec
 import numpy as np
 
 from train_io.arithmetic import ceil_div
-from train_io.format.checksums import block_checksum, file_checksum
-from train_io.format.index import ShardIndex, block_bytes, index_name
+from train_io.format.index import block_bytes
 from train_io.format.layout import TAR_END, fixed_layout
 from train_io.format.manifest import Field, Shard
 from train_io.ragged import offsets_of
@@ -23,6 +22,7 @@ from wdsprep.execution.tasks import Result, Task
 from wdsprep.modes import Mode
 from wdsprep.records import Records
 from wdsprep.stages.segments import Segment, Selection, load_segment, row_sizes
+from wdsprep.storage.shard_files import IndexBuilder, publish_shard
 from wdsprep.storage.spill import Range
 from wdsprep.storage.tar import TarEncoder
 
@@ -128,17 +128,11 @@ class _Stretch(NamedTuple):
 def write_shard(job: Job, task: ShardTask) -> ShardResult:
     group, folder = job.recipe.output.group, job.output.sub(task.subfolder)
     job.spec.add_classes(task.classes)
-    index = _IndexBuilder(block_bytes(task.size), group)
-    stamp, checksum = folder.publish(task.file_name, _slabs(job, task, index))
-    index_data = index.to_bytes()
-    index_checksum, samples = file_checksum(index_data), ceil_div(task.rows, group)
-    folder.publish(index_name(index_checksum), [index_data])
-    return ShardResult(
-        Shard(task.file_name, samples, stamp.size, task.split, task.rows, checksum, index_checksum), stamp
-    )
+    index = IndexBuilder(block_bytes(task.size), group)
+    return ShardResult(*publish_shard(folder, task.file_name, task.split, _slabs(job, task, index), index))
 
 
-def _slabs(job: Job, task: ShardTask, index: "_IndexBuilder") -> Iterator[np.ndarray | bytes]:
+def _slabs(job: Job, task: ShardTask, index: IndexBuilder) -> Iterator[np.ndarray | bytes]:
     def encode(work: tuple[_Stretch, TarEncoder]) -> tuple[np.ndarray, np.ndarray, int]:
         (parts, skip, first_row, rows), encoder = work
         records = Records.concat(parts)
@@ -204,25 +198,6 @@ def _load_remembered(job: Job, stored: Range | Selection) -> Records:
         last = _last_loaded = None  # Its memory is needed for the next.
         last = _last_loaded = wanted, load_segment(job, stored)
     return last[1]
-
-
-class _IndexBuilder:
-    def __init__(self, block_size: int, group: int) -> None:
-        self._block_size, self._group = block_size, group
-        self._offsets, self._rows = [0], [0]
-        self._checksums: list[int] = []
-
-    def add(self, slab: memoryview, sample_offsets: np.ndarray, rows: int) -> None:
-        first_samples = np.array(group_starts(sample_offsets[:-1] // self._block_size))  # Of each block.
-        block_offsets = sample_offsets[first_samples]
-        self._checksums += [block_checksum(slab[start:end]) for start, end in pairwise(block_offsets.tolist())]
-        self._offsets += (self._offsets[-1] + block_offsets[1:]).tolist()
-        self._rows += (self._rows[-1] + np.minimum(first_samples[1:] * self._group, rows)).tolist()
-
-    def to_bytes(self) -> bytes:
-        return ShardIndex(
-            np.array(self._offsets), np.array(self._rows), np.array(self._checksums, np.uint64)
-        ).to_bytes()
 
 
 class _RowReader:

@@ -13,7 +13,7 @@ from wdsprep.recipe.values import VALIDATION
 from wdsprep.sources.render.templates import parse_templates
 
 # The greatest share of a source that may be dropped for a reason, or have a finding.
-_MOST_SHARE: dict[AllowWord, float] = {
+MOST_SHARE: dict[AllowWord, float] = {
     "blank": 0.1,
     "bad_row": 0.1,
     "cut_pair": 0.1,
@@ -47,19 +47,19 @@ def problems_of(recipe: Recipe, name: str, tally: Tally, *, is_sample: bool = Fa
     return [
         (word, f"{place}: {text}")
         for word, share, text in _shares(recipe, name, tally)
-        if share > margin * _MOST_SHARE[word] and not _is_meant(recipe, word)
+        if share > margin * MOST_SHARE[word] and not _is_meant(recipe, word)
     ]
 
 
 def is_certain(word: AllowWord) -> bool:
     """Whether a problem in a sample is sure to be one of the whole source."""
-    return _MOST_SHARE[word] == 0
+    return MOST_SHARE[word] == 0
 
 
 def _shares(recipe: Recipe, name: str, tally: Tally) -> Iterator[tuple[AllowWord, float, str]]:
     """Each with the sentences that describe it."""
     rows = tally.read - tally.empty_rows
-    for word in _MOST_SHARE:
+    for word in MOST_SHARE:
         lost = tally.dropped.get(word, 0) - (tally.empty_rows if word == "blank" else 0)
         if lost > 1:  # One row shows no pattern, however small its source.
             yield (

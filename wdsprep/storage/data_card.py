@@ -12,6 +12,10 @@ from train_io.format.manifest import Manifest
 from wdsprep.console import shape_text
 
 CARD_NAME = "README.md"
+_ON_BASE = (
+    "It is built on another dataset, which `base` in the manifest names. Any tars here hold only the members below, "
+    "under that dataset's keys. `train_io.Loader` gives the whole rows."
+)
 
 
 def _inert(text: str) -> str:
@@ -26,7 +30,7 @@ def data_card(manifest: Manifest, other_files: Collection[str]) -> str:
         pattern = f"{split}-*.tar"
         return [shard.url for shard in manifest.shards(split)] if fnmatch.filter(other_files, pattern) else pattern
 
-    data_files = [{"split": name, "path": files(name)} for name, split in manifest.splits.items() if split.samples]
+    data_files = [{"split": name, "path": files(name)} for name in manifest.splits if manifest.shards(name)]
     front = {"configs": [{"config_name": "default", "data_files": data_files}], "tags": ["webdataset"]}
     tokenizer = f" with the tokenizer {_inert(manifest.tokenizer['name'])}" if manifest.tokenizer else ""
     splits = [[f"`{name}`", f"{split.samples:,}", f"{split.tokens:,}"] for name, split in manifest.splits.items()]
@@ -37,6 +41,7 @@ def data_card(manifest: Manifest, other_files: Collection[str]) -> str:
         f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
         "# WebDataset shards",
         f"Written by wdsprep{tokenizer}. `manifest.json` has the recipe, the counts and the checksums.",
+        *([_ON_BASE] if manifest.base else []),
         _table(["split", "rows", "tokens"][:width], splits),
         _table(["member", "type", "shape of a row"], members),
         *([f"Each key holds up to {manifest.group} rows, along a first axis."] if manifest.group > 1 else []),

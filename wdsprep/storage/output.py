@@ -6,11 +6,13 @@ from collections.abc import Collection, Mapping
 import msgspec
 
 from train_io.errors import DatasetError, NotFoundError, UnreachableError
-from train_io.format.index import INDEX_FOLDER
+from train_io.format.choices import choice_name
+from train_io.format.index import INDEX_FOLDER, index_name
 from train_io.format.manifest import (
     MANIFEST_NAME,
     PRIVATE_FOLDER,
     TOKENIZER_NAME,
+    Choice,
     Hashes,
     Manifest,
     Shard,
@@ -34,6 +36,12 @@ def read_ledger(folder: Folder) -> set[str]:
         return msgspec.json.decode(folder.read(_LEDGER_NAME), type=set[str])
     except (NotFoundError, ValueError):
         return set()
+
+
+def index_files(manifest: Manifest) -> dict[str, str]:
+    """The checksum of each of its indexes and choices, by the file's name."""
+    files = {index_name(shard.index): shard.index for shard in manifest.all_shards}
+    return files | {choice_name(choice.checksum): choice.checksum for choice in manifest.choices if choice.checksum}
 
 
 class OutputFolder:
@@ -76,23 +84,24 @@ class OutputFolder:
                 f"{self._folder} holds a finished dataset from another recipe, tokenizer or input. "
                 "Add --overwrite to replace it, or choose another output."
             )
-        indexes = self._folder.listing(INDEX_FOLDER)
+        indexes = self._listed(INDEX_FOLDER)
         for shard in self._manifest.all_shards:
             found = self._files.get(shard.url)
-            if not found or found.size != shard.filesize or f"{shard.index}.idx" not in indexes:
+            if not found or found.size != shard.filesize or index_name(shard.index) not in indexes:
                 raise WdsprepError(
                     f"{self._folder} holds this dataset, but {shard.url} or its index is missing or cut short. "
                     "Add --overwrite to write it anew."
                 )
-        if self._manifest.hashes and hash_files(self._manifest.hashes).keys() - self._listed_hashes():
+        side_files = index_files(self._manifest) | hash_files(self._manifest.hashes)
+        if missing := side_files.keys() - indexes - self._listed(HASHES_FOLDER):
             raise WdsprepError(
-                f"{self._folder} holds this dataset, but a file of {HASHES_FOLDER} is missing. "
+                f"{self._folder} holds this dataset, but a file of {min(missing).rpartition('/')[0]} is missing. "
                 "Add --overwrite to write it anew."
             )
         return self._manifest
 
-    def _listed_hashes(self) -> set[str]:
-        return {f"{HASHES_FOLDER}/{name}" for name in self._folder.listing(HASHES_FOLDER)}
+    def _listed(self, subfolder: str) -> set[str]:
+        return {f"{subfolder}/{name}" for name in self._folder.listing(subfolder)}
 
     def require_free(self, shard_names: Collection[str]) -> None:
         if taken := sorted({*_TOP_FILES, *shard_names} & self._files.keys() - self._ours):
@@ -117,31 +126,33 @@ class OutputFolder:
         if self._ours:
             self._folder.abort_uploads(self._ours)
         self._ours = wanted
-        self._indexes, self._hashes = self._folder.listing(INDEX_FOLDER), self._listed_hashes()
+        self._indexes, self._hashes = self._listed(INDEX_FOLDER), self._listed(HASHES_FOLDER)
 
     def _write_ledger(self, names: set[str]) -> None:
         self._folder.publish(_LEDGER_NAME, [json.dumps(sorted(names)).encode()])
 
     def holds(self, shard: Shard, stamp: Stamp) -> bool:
         """Whether a shard is still as it was when its upload was confirmed."""
-        return self._files.get(shard.url) == stamp and f"{shard.index}.idx" in self._indexes
+        return self._files.get(shard.url) == stamp and index_name(shard.index) in self._indexes
+
+    def holds_choice(self, choice: Choice) -> bool:
+        return choice.checksum is None or choice_name(choice.checksum) in self._indexes
 
     def holds_hashes(self, hashes: Hashes) -> bool:
         return hash_files(hashes).keys() <= self._hashes
 
     def complete(self, manifest: Manifest, stamps: Mapping[Shard, Stamp], tokenizer_json: str | None) -> None:
         """Write all but the manifest, and check the shards once more."""
-        self._files, self._indexes = self._folder.listing(), self._folder.listing(INDEX_FOLDER)
-        self._hashes, wanted_hashes = self._listed_hashes(), set(hash_files(manifest.hashes))
+        self._files, self._indexes = self._folder.listing(), self._listed(INDEX_FOLDER)
+        self._hashes, wanted_hashes = self._listed(HASHES_FOLDER), set(hash_files(manifest.hashes))
         changed = [shard.url for shard, stamp in stamps.items() if not self.holds(shard, stamp)]
-        changed += sorted(wanted_hashes - self._hashes)
+        changed += sorted(wanted_hashes - self._hashes) + sorted(index_files(manifest).keys() - self._indexes)
         if changed:
             raise WdsprepError(
                 f"{self._folder.url_of(changed[0])} changed or vanished after it was written. "
                 "Run the same command again to write it anew."
             )
-        stale = self._indexes.keys() - {f"{shard.index}.idx" for shard in manifest.all_shards}
-        self._folder.remove([f"{INDEX_FOLDER}/{name}" for name in stale])
+        self._folder.remove(self._indexes - index_files(manifest).keys())
         self._folder.remove(self._hashes - wanted_hashes)
         self._folder.remove_if_empty(HASHES_FOLDER)
         if tokenizer_json:

@@ -5,12 +5,12 @@ from then on its files move up, and whoever next writes to the output finishes t
 """
 
 from train_io.errors import NotFoundError
-from train_io.format.index import INDEX_FOLDER, index_name
+from train_io.format.index import INDEX_FOLDER
 from train_io.format.manifest import MANIFEST_NAME, PRIVATE_FOLDER, TOKENIZER_NAME, Manifest, read_manifest
 from wdsprep.errors import WdsprepError
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.hashes import HASHES_FOLDER, hash_files
-from wdsprep.storage.output import OutputFolder
+from wdsprep.storage.output import OutputFolder, index_files
 
 REPLACEMENT_FOLDER = f"{PRIVATE_FOLDER}/replacement"
 
@@ -27,8 +27,7 @@ def finish_replacement(output: Folder) -> Manifest | None:
     if manifest is None:
         return None
     checksums = {shard.url: shard.checksum for shard in manifest.all_shards}
-    checksums |= {index_name(shard.index): shard.index for shard in manifest.all_shards}
-    checksums |= hash_files(manifest.hashes)
+    checksums |= index_files(manifest) | hash_files(manifest.hashes)
     waiting = set(replacement.listing())
     for subfolder in (INDEX_FOLDER, HASHES_FOLDER):
         waiting |= {f"{subfolder}/{name}" for name in replacement.listing(subfolder)}

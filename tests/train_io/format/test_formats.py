@@ -27,7 +27,7 @@ def ids(dtype="uint32", shape=(4,)):
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
-        ({"format_version": 4}, "format version 4, newer than the 3 .* Upgrade"),
+        ({"format_version": 5}, "format version 5, newer than the 4 .* Upgrade"),
         ({"shard": {"url": "../x.tar"}}, "outside the dataset"),
         ({"shard": {"url": "/etc/x.tar"}}, "outside the dataset"),
         ({"shard": {"url": "s3://other/x.tar"}}, "outside the dataset"),

@@ -90,7 +90,7 @@ def test_two_windows_are_in_memory_at_once_and_a_kept_batch_holds_none(tmp_path,
     window = 2 << 20
     monkeypatch.setattr(schedule, "WINDOW_BYTES", window)
     monkeypatch.setattr(stages, "CHUNK_BYTES", 32 << 10)
-    monkeypatch.setattr("train_io.loading.reader.LOCAL_RANGE_BYTES", 64 << 10)
+    monkeypatch.setattr("train_io.reading.reader.LOCAL_RANGE_BYTES", 64 << 10)
     url = write_dataset(tmp_path, {"clip": np.ones((1000, 4096), np.float32)})
     loader = Loader(url, 2, fields=["clip", "__index__"], shuffle=False)
     tracemalloc.start()

@@ -7,7 +7,7 @@ from wdsprep.embedding.embedders import Embedder
 
 def test_a_timed_run_of_the_device_tasks_embeds_every_row(tmp_path, clip, monkeypatch):
     monkeypatch.setattr("wdsprep.stages.arrange.EMBEDDED_ROWS_A_SEGMENT", 4)
-    monkeypatch.setattr("wdsprep.stages.embed._embedders", {})
+    monkeypatch.setattr("wdsprep.execution.models._embedders", {})
     monkeypatch.setattr("wdsprep.execution.resources.keep_freed_memory", lambda: None)
     timed_run = embed_gpu._device_task_rate(Bench(tmp_path, tmp_path, tmp_path), clip)
     rows, embed = [], Embedder.embed

@@ -1,0 +1,91 @@
+"""The keys of a recipe that has a `base` in place of `sources`. docs/layers.md explains them."""
+
+from typing import Annotated, Any, Self
+
+from pydantic import BeforeValidator, model_validator
+
+from wdsprep.recipe.allow import AllowWord
+from wdsprep.recipe.schema import Embed, OutputSection, Similarity
+from wdsprep.recipe.values import (
+    Count,
+    FieldName,
+    OnError,
+    Positive,
+    Section,
+    SplitName,
+    StorageOptions,
+    Strings,
+    as_list,
+    shorthand_for,
+)
+
+Scalar = bool | int | float | str  # YAML's stay text until the field's type is known.
+
+
+class BaseSection(Section):
+    url: str
+    on_error: OnError = "fail"
+    storage_options: StorageOptions = {}
+
+
+class EmbedFunction(Section):
+    fn: str  # "file.py:function" or "package.module:function", as is `sample_transform`.
+    args: dict[str, Any] = {}
+    inputs: Strings | None = None  # Default: a Loader's default fields.
+    sample_transform: str | None = None
+    attend_across: bool = False
+    batch_size: Positive = 32
+
+
+class Bounds(Section):
+    min: Scalar | None = None
+    max: Scalar | None = None
+
+
+def _embed_entry(entry: Any) -> Embed | EmbedFunction:
+    if isinstance(entry, str):
+        return EmbedFunction(fn=entry) if ":" in entry else _embed_entry({"model": entry})
+    if not isinstance(entry, dict) or ("fn" in entry) == ("model" in entry):
+        raise ValueError("it must have one of the keys model and fn")
+    section = EmbedFunction if "fn" in entry else Embed
+    if strays := [key for key in entry if key not in section.model_fields]:
+        kind = next(iter(section.model_fields))
+        raise ValueError(f"{strays[0]} is not a key beside {kind}. The keys are {', '.join(section.model_fields)}")
+    return section.model_validate(entry)
+
+
+def _condition(value: Any) -> Bounds | list[Scalar]:
+    is_range = isinstance(value, dict) and value.keys() <= Bounds.model_fields.keys()
+    values = list(value.values()) if is_range else value if isinstance(value, list) else [value]
+    if not values or not all(isinstance(each, Scalar) for each in values):
+        raise ValueError("it must be a range, as in {min: 0.3, max: 1}, or a list of values, as in [2, 3]")
+    return Bounds(**value) if is_range else values
+
+
+class LayerFilter(Section):
+    where: dict[str, Annotated[Bounds | list[Scalar], BeforeValidator(_condition)]] = {}
+    similarity: Similarity | None = None
+
+
+class LayerRecipe(Section):
+    base: Annotated[BaseSection, shorthand_for("url")]
+    embed: dict[FieldName, Annotated[Embed | EmbedFunction, BeforeValidator(_embed_entry)]] = {}
+    filter: LayerFilter = LayerFilter()
+    limit: dict[SplitName, Positive] = {}
+    seed: Count = 0  # Of the random numbers in a `sample_transform`.
+    allow: Annotated[list[AllowWord], BeforeValidator(as_list)] = []
+    output: Annotated[OutputSection, shorthand_for("url")] = OutputSection()
+
+    @property
+    def functions(self) -> list[str]:
+        """The user's own."""
+        entries = [entry for entry in self.embed.values() if isinstance(entry, EmbedFunction)]
+        return [name for entry in entries for name in (entry.fn, entry.sample_transform) if name]
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.output.group > 1:
+            raise ValueError("columns on a base have a key for each row, so remove output.group")
+        if self.filter.similarity and len(set(self.filter.similarity.of)) < 2:
+            raise ValueError("filter.similarity.of must name two different vectors")
+        return self

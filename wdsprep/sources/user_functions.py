@@ -1,0 +1,69 @@
+"""Loading a function that a recipe names, and saying where in the user's code an error arose."""
+
+import importlib
+import inspect
+import os
+import sys
+import traceback
+import types
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from wdsprep.errors import RecipeError, closest
+from wdsprep.sources import side_files
+from wdsprep.user_modules import is_in_a_library
+
+MODULE_PREFIX = "wdsprep_user_"
+
+
+def load_function(
+    spec: str, setting: str, parameter: str, args: Mapping[str, Any]
+) -> tuple[Callable[..., Any], types.ModuleType]:
+    """The function `spec`, and its module. It must take one `parameter`, and `args`. `setting` is for messages."""
+    place, _, name = spec.rpartition(":")
+    if not place or not name.isidentifier():
+        raise RecipeError(f"{setting} is {spec!r}. Write it as file.py:function or package.module:function")
+    try:
+        module = _import_file(place) if place.endswith(".py") else importlib.import_module(place)
+    except (Exception, SystemExit) as error:
+        raise RecipeError(f"{setting}: cannot load {place}: {describe_error(error, place)}") from error
+    if not callable(function := getattr(module, name, None)):
+        guess = closest(name, [key for key, value in vars(module).items() if inspect.isfunction(value)])
+        raise RecipeError(f"{setting}: {place} has no function {name}." + (f" Did you mean {guess}?" if guess else ""))
+    try:
+        inspect.signature(function).bind(None, **args)
+    except TypeError as error:
+        problem = f"{name}({parameter}, **args) does not fit the args {list(args)}: {error}"
+        raise RecipeError(f"{setting}: {problem}") from None
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    side_files.note_named(args.values())
+    return function, module
+
+
+def _import_file(path: str) -> types.ModuleType:
+    name = MODULE_PREFIX + xxhash.xxh3_64_hexdigest(os.fsencode(path))
+    if name in sys.modules:
+        return sys.modules[name]
+    if (folder := os.path.dirname(path)) not in sys.path:
+        sys.path.append(folder)  # So that it can import its neighbours.
+    module = sys.modules[name] = types.ModuleType(name)  # Dataclasses look for it there.
+    module.__file__ = path
+    try:
+        exec(compile(Path(path).read_bytes(), path, "exec"), vars(module))
+    except BaseException:
+        del sys.modules[name]
+        raise
+    return module
+
+
+def describe_error(error: BaseException, path: str | None = None) -> str:
+    """The error, and its line in the file `path`: by default, the first of the user's that it passed through."""
+    frames = traceback.extract_tb(error.__traceback__)
+    path = path or next((frame.filename for frame in frames if not is_in_a_library(frame.filename)), None)
+    own = [frame for frame in frames if frame.filename == path]
+    place = f" ({os.path.basename(own[-1].filename)}:{own[-1].lineno})" if own else ""
+    return f"{type(error).__name__}: {str(error)[:300]}{place}"
