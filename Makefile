@@ -38,7 +38,7 @@ test-cluster: .venv/.installed-dev
 	unshare --net sh -c 'ip link set lo up && HF_HUB_OFFLINE=1 RAY_USAGE_STATS_ENABLED=0 $(BIN)/pytest -m cluster tests/wdsprep/execution/test_cluster.py'
 
 test-kills: .venv/.installed-dev
-	WDSPREP_KILLS=100 $(BIN)/pytest --numprocesses 2 tests/wdsprep/execution/test_kills.py tests/wdsprep/storage/test_overwrite.py -m '' -k seeded
+	WDSPREP_KILLS=100 $(BIN)/pytest --numprocesses 2 tests/wdsprep/execution/test_kills.py tests/wdsprep/storage/test_overwrite.py tests/wdsprep/layers/test_reruns.py -m '' -k seeded
 
 test-outages: .venv/.installed-dev
 	WDSPREP_OUTAGE_SECONDS=120 $(BIN)/pytest --s3-server minio -m slow tests/outages/test_jobs.py

@@ -2,12 +2,14 @@
 #
 #   img2dataset --url_list urls.parquet --input_format parquet --url_col url --caption_col caption \
 #       --output_format webdataset --output_folder data/photos --image_size 256 --resize_mode keep_ratio
-#   wdsprep preview configs/image_captions.yaml   # The spread of the scores, to choose filter.similarity.min by.
 #   wdsprep write configs/image_captions.yaml
-#   torchrun --standalone --nproc-per-node 2 examples/train_contrastive.py out/image_captions out/towers.pt
+#   wdsprep preview configs/matching_pairs.yaml --set base=../out/image_captions   # What each threshold keeps.
+#   wdsprep write configs/matching_pairs.yaml --set base=../out/image_captions
+#   torchrun --standalone --nproc-per-node 2 examples/train_contrastive.py out/matching_pairs out/towers.pt
 #
-# Embedding is the costly part, and only the filter needs it. For captions that you trust, add
-# --set embed=null --set filter=null. For tars elsewhere, add --set 'sources.web.shards=/data/cc3m/*.tar'.
+# Embedding is the costly part, and happens once, here. The second recipe only chooses rows. For captions that you
+# trust, add --set embed=null, and train on out/image_captions. For tars elsewhere, add
+# --set 'sources.web.shards=/data/cc3m/*.tar'.
 
 tokenizer: openai/clip-vit-base-patch32
 sources:
@@ -18,7 +20,6 @@ keep:
 embed:
   clip_embedding: {model: openai/clip-vit-base-patch32, precision: half}
   image_embedding: {model: openai/clip-vit-base-patch32, image: "{jpg}", precision: half}
-filter: {similarity: {of: [clip_embedding, image_embedding], min: 0.28}}
 dedup: true
 holdout: 0.01  # The example needs a validation split, so raise it for a few hundred images.
 output: ../out/image_captions

@@ -11,7 +11,7 @@ import pytest
 import torch.distributed.checkpoint
 
 import wdsprep
-from tests.stored import make_hashes, make_states, make_v2, make_v3, make_v3_states, make_v4_states
+from tests.stored import make_hashes, make_states, make_v2, make_v3, make_v3_states, make_v4, make_v4_states
 from tests.stored.make import loader_for
 from tests.train_io.helpers import epoch_ids
 from tests.wdsprep.support import samples_of
@@ -129,6 +129,24 @@ def test_a_stored_dataset_without_tokens_opens_whole():
 def test_a_stored_state_of_rows_without_tokens_or_of_tars_in_another_folder_goes_on(name):
     wdsprep.verify(HERE / "v3" / name)
     saved, loader = json.loads((HERE / "v3/states.json").read_text())[name], make_v3.loader_for(HERE / "v3" / name)
+    loader.load_state_dict(saved["state"])
+    assert make_v2.next_rows(loader.forever(), len(saved["next"])) == saved["next"]
+
+
+@pytest.mark.parametrize(("name", "numbers"), [("columns", [0, 1, 3, 4]), ("on_tars", range(5)), ("subset", None)])
+def test_a_stored_dataset_on_a_base_opens_whole(name, numbers):
+    wdsprep.verify(make_v4.FOLDER / name)
+    below = list(Loader(HERE / "v3" / ("indexed" if name == "on_tars" else "media"), 1, shuffle=False))
+    numbers = numbers or [number for number in (0, 1, 3, 4) if below[number]["cls"] == 0]
+    for number, batch in zip(numbers, Loader(make_v4.FOLDER / name, 1, shuffle=False), strict=True):
+        assert batch["grid"].equal(below[number]["grid"])
+        assert (batch["new_number"], batch["new_half"], batch["new_half"].dtype) == (number, number / 2, torch.bfloat16)
+        assert batch["new_ones"][0].tolist() == [1] * (number % 2 + 1)
+
+
+@pytest.mark.parametrize("name", ["columns", "subset", "on_tars", "interleaved"])
+def test_a_stored_state_of_a_dataset_on_a_base_or_of_interleaved_loaders_goes_on(name):
+    saved, loader = json.loads((make_v4.FOLDER / "states.json").read_text())[name], make_v4.loader_for(name)
     loader.load_state_dict(saved["state"])
     assert make_v2.next_rows(loader.forever(), len(saved["next"])) == saved["next"]
 

@@ -18,6 +18,7 @@ from tests.support.images import (
 from tests.train_io.helpers import torchrun
 from tests.workflows.support import Written, save_rows
 from tests.workflows.training import recipe_for_own_files, run_example
+from train_io import Loader
 
 pytestmark = [pytest.mark.slow, pytest.mark.usefixtures("devices_in_threads")]
 
@@ -44,17 +45,19 @@ def test_the_pages_keys_for_a_folder_keep_the_images_that_score_above_the_thresh
     expected = [data for data, score in zip(photos.values(), scores, strict=True) if score > threshold]
 
     models = dict.fromkeys(["tokenizer", "embed.clip_embedding.model", "embed.image_embedding.model"], clip)
-    changes = models | {"filter.similarity.min": threshold, "holdout": None}
-    written = Written(recipe_for_own_files("image_captions", tmp_path), tmp_path / "out", changes)
-    assert sorted(row["photo"] for row in written.rows()) == sorted(expected)
-    assert written.dropped == {"bad_row": 1, "duplicate": 1, "similarity": len(photos) - len(expected)}
+    written = Written(recipe_for_own_files("image_captions", tmp_path), tmp_path / "out", models | {"holdout": None})
+    assert written.dropped == {"bad_row": 1, "duplicate": 1}
+    changes = {"base": written.folder, "filter.similarity.min": threshold}
+    chosen = Written("matching_pairs.yaml", tmp_path / "chosen", changes)
+    assert sorted(photo for batch in Loader(chosen.folder, 4) for photo in batch["photo"]) == sorted(expected)
+    assert chosen.dropped == {"similarity": len(photos) - len(expected)}
 
 
 def test_the_example_learns_to_match_drawn_shapes_on_two_ranks_with_filler(tmp_path, clip):
     drawings = list(itertools.product(range(40, 50), KINDS))
     images = [encoded(drawn(colour, shape, side)) for side, (colour, shape) in drawings]
     save_tar(tmp_path / "00000.tar", images, [f"a {colour} {shape}" for _, (colour, shape) in drawings])
-    changes = {"tokenizer": clip, "sources.web.shards": f"{tmp_path}/*.tar", "embed": None, "filter": None}
+    changes = {"tokenizer": clip, "sources.web.shards": f"{tmp_path}/*.tar", "embed": None}
     changes |= {"holdout": 0.15, "limit.train": 81}  # In steps of 8, the last has one row and one filler.
     Written("image_captions.yaml", tmp_path / "out", changes)
     options = ["--epochs", 4, "--batch-size", 4, "--side", 24, "--workers", 1]

@@ -18,7 +18,7 @@ from wdsprep.layers.base import Base
 from wdsprep.layers.drops import Drops
 from wdsprep.layers.paths import FieldPath, Value, class_names, find_path, kind_of, require_one_value
 from wdsprep.recipe.allow import stop_unless_allowed
-from wdsprep.recipe.layer import Bounds, Scalar
+from wdsprep.recipe.layer import Bounds
 
 WHERE = own_reason("where", None)
 Number = int | float
@@ -138,7 +138,7 @@ def apply(conditions: Sequence[Condition], values: FieldValues, drops: Drops) ->
         drops.drop(~condition.keeps(condition.measure(values, drops)), condition.reason)
 
 
-def number_of(value: Scalar) -> Number | None:
+def number_of(value: str | Number) -> Number | None:
     if not isinstance(value, str):
         return value
     for parse in (int, float, lambda text: ["false", "true"].index(text.lower())):
@@ -155,13 +155,13 @@ def _as_stored(number: Any, dtype: np.dtype) -> Any:
         return dtype.type(number) if dtype.kind == "f" else number
 
 
-def where_on_new_field(name: str, given: Bounds | list[Scalar]) -> Where:
+def where_on_new_field(name: str, given: Bounds | list[str]) -> Where:
     where = _where(FieldPath(name), given)
     where.require_numbers()
     return where
 
 
-def where_on_base(base: Base, name: str, given: Bounds | list[Scalar]) -> Where:
+def where_on_base(base: Base, name: str, given: Bounds | list[str]) -> Where:
     path = find_path(base, name, "filter.where")
     require_one_value(base, path, "filter.where")
     where = _where(path, given)
@@ -171,33 +171,32 @@ def where_on_base(base: Base, name: str, given: Bounds | list[Scalar]) -> Where:
         where.require_numbers()
     if path.field == "source" and base.manifest.source_names and isinstance(given, list):
         for source in given:
-            _number_among(str(source), base.manifest.source_names, where.setting, "sources")
+            _number_among(source, base.manifest.source_names, where.setting, "sources")
     return where
 
 
-def _where(path: FieldPath, given: Bounds | list[Scalar]) -> Where:
+def _where(path: FieldPath, given: Bounds | list[str]) -> Where:
     setting = f"filter.where.{path}"
     if isinstance(given, list):  # As texts and as numbers, since JSON can hold either.
         numbers = {number for number in map(number_of, given) if number is not None}
-        return Where(setting=setting, path=path, bounds={}, listed=frozenset({*map(str, given), *numbers}))
+        return Where(setting=setting, path=path, bounds={}, listed=frozenset({*given, *numbers}))
     written = given.model_dump(exclude_none=True)
     bounds: dict[str, Any] = {end: number_of(bound) for end, bound in written.items()}
     if None in bounds.values():
-        bounds = {end: str(bound) for end, bound in written.items()}
+        bounds = written
     if len(bounds) == 2 and not bounds["min"] <= bounds["max"]:
         raise RecipeError(f"{setting} has the min {bounds['min']} and the max {bounds['max']}. Swap them.")
     return Where(setting=setting, path=path, bounds=bounds)
 
 
-def _class_numbers(where: Where, given: Bounds | list[Scalar], classes: list[str]) -> list[int]:
+def _class_numbers(where: Where, given: Bounds | list[str], classes: list[str]) -> list[int]:
     """A number means the class of that name where the names are numerals, and otherwise the class at that place."""
     numerals = [number_of(name) for name in classes if name.lower() not in ("true", "false")]
     has_numerals = any(numeral is not None for numeral in numerals)
     if isinstance(given, list):
         places = {} if has_numerals else {str(place): place for place in range(len(classes))}
         return [
-            places[name] if name in places else _number_among(name, classes, where.setting, "classes")
-            for name in map(str, given)
+            places[name] if name in places else _number_among(name, classes, where.setting, "classes") for name in given
         ]
     if where.compares_texts:
         raise RecipeError(f"{where.setting} is a range of names. List the classes, as in [{classes[0]}].")

@@ -1,5 +1,6 @@
 """The keys of a recipe that has a `base` in place of `sources`. docs/layers.md explains them."""
 
+import numbers
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, model_validator
@@ -19,8 +20,6 @@ from wdsprep.recipe.values import (
     shorthand_for,
 )
 
-Scalar = bool | int | float | str  # YAML's stay text until the field's type is known.
-
 
 class BaseSection(Section):
     url: str
@@ -38,8 +37,8 @@ class EmbedFunction(Section):
 
 
 class Bounds(Section):
-    min: Scalar | None = None
-    max: Scalar | None = None
+    min: str | None = None
+    max: str | None = None
 
 
 def _embed_entry(entry: Any) -> Embed | EmbedFunction:
@@ -54,16 +53,18 @@ def _embed_entry(entry: Any) -> Embed | EmbedFunction:
     return section.model_validate(entry)
 
 
-def _condition(value: Any) -> Bounds | list[Scalar]:
+def _condition(value: Any) -> Bounds | list[str]:
+    """Values are text, as YAML gives them, until the field's type is known."""
     is_range = isinstance(value, dict) and value.keys() <= Bounds.model_fields.keys()
     values = list(value.values()) if is_range else value if isinstance(value, list) else [value]
-    if not values or not all(isinstance(each, Scalar) for each in values):
+    if not values or not all(isinstance(each, str | numbers.Real) for each in values):
         raise ValueError("it must be a range, as in {min: 0.3, max: 1}, or a list of values, as in [2, 3]")
-    return Bounds(**value) if is_range else values
+    texts = [str(each).lower() if isinstance(each, bool) else str(each) for each in values]
+    return Bounds(**dict(zip(value, texts, strict=True))) if is_range else texts
 
 
 class LayerFilter(Section):
-    where: dict[str, Annotated[Bounds | list[Scalar], BeforeValidator(_condition)]] = {}
+    where: dict[str, Annotated[Bounds | list[str], BeforeValidator(_condition)]] = {}
     similarity: Similarity | None = None
 
 

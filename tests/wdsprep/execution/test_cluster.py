@@ -18,7 +18,9 @@ from tests.support.images import recipe_over_tars, with_image_processor
 from tests.support.media import recipe_without_tokens
 from tests.support.processes import wait_until
 from tests.wdsprep.killing import recipe_of_a_growing_corpus, recipe_with_every_phase
+from tests.wdsprep.layers.support import ROWS, checked_numbers, of_number, write_base
 from tests.wdsprep.support import column, files_of, jsonl, recipe_for, samples_of, sentences
+from train_io import Loader
 from wdsprep.execution.ray_engine import RayEngine
 
 pytestmark = pytest.mark.cluster
@@ -72,6 +74,21 @@ def test_workers_that_ray_keeps_run_the_edited_code_of_a_map(cluster, tmp_path, 
         (tmp_path / "m.py").write_text(f"def edit(row):\n    return row | {{'word': {word!r}}}\n")
         wdsprep.write(recipe, f"{bucket}/{word}", engine="ray")
         assert set(column(f"{bucket}/{word}", "word")) == {word}
+
+
+def test_a_function_on_a_base_gives_the_local_engines_shards_and_runs_its_edited_code(cluster, tmp_path, bucket):
+    where = {"animal": ["cat", "owl"], "new_score": {"min": 0.1}}
+    recipe = {"base": write_base(tmp_path, f"{bucket}/base"), "embed": {"new": of_number()}, "filter": {"where": where}}
+    for engine in ("ray", "local"):
+        wdsprep.write(recipe, f"{bucket}/{engine}", engine=engine)
+    assert files_of(f"{bucket}/ray") == files_of(f"{bucket}/local")
+    assert len([row for batch in Loader(f"{bucket}/ray", 8) for row in checked_numbers(batch)]) == 54
+
+    recipe = {"base": recipe["base"], "embed": {"new": f"{tmp_path}/f.py:load"}}
+    for factor in (2, 3, 4):  # Three writes on two workers, so that one is used again.
+        (tmp_path / "f.py").write_text(f"def load(device):\n    return lambda batch: batch['number'] * {factor}\n")
+        wdsprep.write(recipe, f"{bucket}/edited", engine="ray", overwrite=True)
+        assert column(f"{bucket}/edited", "new") == list(range(0, factor * ROWS, factor))
 
 
 def test_embeddings_on_ray_agree_with_local_ones(cluster, tmp_path, bucket):
