@@ -12,6 +12,7 @@ from typing import Any
 
 import numpy as np
 
+from benchmarks import corpus
 from benchmarks.bench import PADDED, WDSPREP, Bench
 from benchmarks.embed_gpu import note_rates
 from benchmarks.measure import CORES, ROOT, Run, measure
@@ -59,19 +60,29 @@ def _own(function: str, *arguments: Any) -> Run:
     return measure([sys.executable, "-m", __name__, function, *arguments])
 
 
+def _teacher_folder(bench: Bench) -> str:
+    from huggingface_hub import snapshot_download
+
+    def fetch(folder: Path) -> None:
+        snapshot_download(TEACHER, allow_patterns=["config.json", "model.safetensors"], local_dir=folder)
+
+    return str(corpus.built(bench.work / "teacher", fetch))
+
+
 def function_rate(bench: Bench, repeats: int, results: Results) -> None:
     """A teacher's top k as new columns, against the function alone. On one GPU if there is one."""
     import torch
 
     device, packed = "cuda" if torch.cuda.is_available() else "cpu", {"mode": "pack", "length": LENGTH}
     bases = [_base(bench, f"base-{rows}", packed, rows) for rows in (TEACHER_ROWS[device], START_UP_ROWS)]
-    teacher = {"fn": f"{ROOT}/configs/teacher.py:top_k", "args": {"model": TEACHER, "k": TOP_K}}
+    model = _teacher_folder(bench)
+    teacher = {"fn": f"{ROOT}/configs/teacher.py:top_k", "args": {"model": model, "k": TOP_K}}
     teacher |= {"inputs": ["input_ids"], "batch_size": BATCH_SIZE}
     cheap = {"fn": f"{__name__}:random_vectors", "args": {"width": VECTOR_WIDTH}, "inputs": ["input_ids"]}
     many_rows = [_base(bench, "base-many", packed, READ_ROWS), bases[1]]
     timers = {
         "wdsprep write, beyond its start-up": lambda: _rate_beyond_start_up(bench, bases, teacher),
-        "the function alone": lambda: _own("time_teacher", bases[0], device).said[RATE],
+        "the function alone": lambda: _own("time_teacher", model, bases[0], device).said[RATE],
         "wdsprep write of a function that costs nothing": lambda: _rate_beyond_start_up(bench, many_rows, cheap),
     }
     rates = np.array([[timer() for timer in timers.values()] for _ in range(repeats)]).T.tolist()
@@ -81,7 +92,7 @@ def function_rate(bench: Bench, repeats: int, results: Results) -> None:
     results.at_least("against the function alone", statistics.median(rates[0]) / statistics.median(rates[1]), 0.9)
 
 
-def time_teacher(base: str, device: str) -> dict[str, Any]:
+def time_teacher(model: str, base: str, device: str) -> dict[str, Any]:
     """Its batches wait on the device, and it stores nothing. It keeps freed memory, as our processes do."""
     import torch
 
@@ -91,7 +102,7 @@ def time_teacher(base: str, device: str) -> dict[str, Any]:
 
     keep_freed_memory()
     loader = Loader(base, BATCH_SIZE, fields=["input_ids"], device=device)
-    run, batches = torch.no_grad(top_k(torch.device(device), TEACHER, TOP_K)), list(loader)
+    run, batches = torch.no_grad(top_k(torch.device(device), model, TOP_K)), list(loader)
     run(batches[0])["ids"].cpu()
     start = time.perf_counter()
     for batch in batches:

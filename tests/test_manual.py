@@ -101,7 +101,7 @@ def test_the_worked_example_of_the_order_is_what_one_rank_gets_and_four_resume(t
 
 def test_the_recipes_in_the_manual_are_valid():
     examples = [yaml.safe_load(block) for page in PAGES for block in blocks(page, "yaml")]
-    recipes = [example for example in examples if "sources" in example]
+    recipes = [example for example in examples if "sources" in example or "base" in example]
     assert len(recipes) >= 6
     for recipe in recipes:
         is_whole = "output" in recipe

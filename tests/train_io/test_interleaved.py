@@ -113,7 +113,7 @@ def test_a_state_or_loaders_that_do_not_fit_are_refused(urls):
 
 
 def test_four_buckets_by_length_pad_under_a_quarter_with_equal_steps_on_all_ranks(tmp_path):
-    lengths = np.random.default_rng(0).lognormal(4.2, 0.53, 6000).astype(int).clip(15, 512)  # 77 on average.
+    lengths = np.random.default_rng(0).lognormal(4.2, 0.53, 6000).astype(int).clip(15, 512)  # 76 on average.
     rows = [np.full(length, number, np.uint16) for number, length in enumerate(lengths)]
     base = write_dataset(tmp_path / "base", {"input_ids": rows}, sequence=Sequence("ragged", 512))
     for number, (least, most) in enumerate([(1, 60), (61, 90), (91, 140), (141, 512)]):

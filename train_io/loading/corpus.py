@@ -62,6 +62,8 @@ class Corpus:
         self.datasets, weights = _sorted(listed, weights)
         self.manifest = self.datasets[0].manifest
         self.is_local = all(dataset.is_local for dataset in self.datasets)
+        # The most tars that a row lies in.
+        self.tars_a_row = max(sum(bool(layer.shards) for layer in dataset.layers) for dataset in self.datasets)
         self.group = max(dataset.manifest.group for dataset in self.datasets)
         self._rounded_quotas = apportion(weights, self.size)
         self._period = period_of(weights, self.size)

@@ -186,7 +186,7 @@ class Schedule:
     def _window_rows(self, state: State) -> int:
         """Enough rows that reads are long, and that few of their blocks are shared with the next window."""
         row_bytes = max(self.corpus.row_bytes, MIN_ROW_BYTES)
-        lane_bytes = LANE_BYTES if self.corpus.is_local else REMOTE_LANE_BYTES
+        lane_bytes = (LANE_BYTES if self.corpus.is_local else REMOTE_LANE_BYTES) * self.corpus.tars_a_row
         lane_rows = max(lane_bytes // row_bytes, 8 * self.corpus.group)
         streams = max(self.corpus.lanes(self.step_rows, state.is_wide), self.world_size * max(1, self.workers))
         return min(lane_rows * streams, WINDOW_BYTES // row_bytes * self.world_size)

@@ -130,7 +130,8 @@ class Function(Computation):
         try:
             function = make(device, **self._settings.args)
         except (Exception, SystemExit) as error:
-            raise RecipeError(f"{self.setting}.fn: {name} raised {describe_error(error)}. {form}") from error
+            advice = f" {form}" if isinstance(error, TypeError) else ""  # As where it takes the device for a batch.
+            raise RecipeError(f"{self.setting}.fn: {name} raised {describe_error(error)}.{advice}") from error
         if not callable(function):
             raise RecipeError(f"{self.setting}.fn: {name} returned {type(function).__name__}. {form}")
         return function

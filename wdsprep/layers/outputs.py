@@ -42,8 +42,9 @@ def require_types(outputs: Outputs, types: Mapping[str, str], rows: Sequence[int
             "Return the same keys for every batch."
         )
     for field, arrays in outputs.items():
+        expected = numpy_type(types[field])
         for row, array in zip(rows, arrays, strict=True):
-            if array.dtype != numpy_type(types[field]):
+            if array.dtype != expected:
                 raise WdsprepError(
                     f"{names[row]} gets {field} as {type_name(array.dtype)}, and the first row got {types[field]}. "
                     "Convert it to one type."

@@ -10,7 +10,7 @@ from tests.support.shards import write_counting, write_dataset
 from tests.train_io.chats import write_chats
 from tests.train_io.helpers import Job
 from tests.train_io.jobs import mean_losses, mixin_trainers
-from train_io import DatasetError, Loader
+from train_io import DatasetError, Interleaved, Loader
 from train_io.dataset import Dataset
 from train_io.format.manifest import Sequence
 
@@ -55,6 +55,26 @@ def test_a_resume_that_would_lose_or_repeat_rows_is_refused(small, tmp_path):
     train(Dataset(small, fields=fields))
     with pytest.raises(ValueError, match="has no Loader's place"):
         train(Loader(small, 2, fields=fields), "checkpoint-2")
+
+
+@pytest.mark.parametrize("kind", ["Trainer", "SFTTrainer"])
+def test_a_trainer_trains_and_resumes_on_interleaved_loaders(tmp_path, kind):
+    urls = write_counting(tmp_path / "a", [12]), write_counting(tmp_path / "b", [8], first=12)
+
+    def train(output, checkpoint=None, batch_sizes=(3, 2)):
+        loaders = [Loader(*each, fields=["input_ids", "labels"]) for each in zip(urls, batch_sizes, strict=True)]
+        trainer = mixin_trainers.new_trainer(kind, tmp_path / output, Interleaved(loaders))
+        fed = mixin_trainers.watch(trainer.model)
+        trainer.train(checkpoint and str(tmp_path / checkpoint))
+        with pytest.raises(ValueError, match="evaluates one Loader at a time"):
+            trainer.get_eval_dataloader(trainer.train_dataset)
+        return fed
+
+    fed = train("first")
+    assert sorted(itertools.chain(*fed)) == sorted([*range(20)] * 2)
+    assert train("second", "first/checkpoint-2") == fed[4:]
+    with pytest.raises(ValueError, match=r"had the global batches \[3, 2\]"):
+        train("third", "first/checkpoint-2", batch_sizes=(2, 3))
 
 
 def test_a_trainer_resumes_on_new_data_when_told_and_again_later_without_the_keyword(tmp_path):
