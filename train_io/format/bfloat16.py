@@ -1,4 +1,4 @@
-"""bfloat16, which NumPy lacks. Its bits lie in a record type, so that no reader takes them for whole numbers."""
+"""bfloat16, which NumPy lacks. Its bits are stored as uint16, and in memory have a record type of their own."""
 
 from typing import Any
 

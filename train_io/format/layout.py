@@ -15,7 +15,8 @@ TAR_BLOCK = 512
 TAR_END = 2 * TAR_BLOCK
 NPY_HEADER = 128
 KEY_DIGITS = 12
-_EXTENSIONS = {"text": "txt", "image": "jpg", "images": "tar"}  # Decoders go by an image's content.
+# Decoders go by an image's content.
+_EXTENSIONS = {"text": "txt", "image": "jpg", "images": "tar", "bfloat16": "bfloat16.npy"}
 _STOCK_NAMES = {"text": ("txt", "json"), "image": ("jpg", "jpeg", "png", "webp")}
 
 
@@ -28,7 +29,7 @@ def with_stock_name(field: Field) -> Field:
     """The same field, marked if its name is a suffix under which stock webdataset expects such a value."""
     if field.is_array:
         is_class = field.name == "cls" and "int" in field.dtype and not field.shape
-        return replace(field, has_stock_name=is_class or field.name == "npy")
+        return replace(field, has_stock_name=is_class or (field.name == "npy" and field.dtype != "bfloat16"))
     return replace(field, has_stock_name=field.dtype == "bytes" or field.name in _STOCK_NAMES.get(field.dtype, ()))
 
 

@@ -12,6 +12,7 @@ from typing import IO, Any
 
 import numpy as np
 
+from train_io.format.bfloat16 import BFLOAT16
 from train_io.format.layout import NPY_HEADER, TAR_BLOCK, TAR_END, member_size
 from train_io.format.manifest import Field
 from train_io.format.tars import TarReader
@@ -34,12 +35,12 @@ def tar_header(name: str, size: int) -> bytes:
 
 @functools.lru_cache(maxsize=4096)
 def npy_header(dtype: str | np.dtype, shape: tuple[int, ...] | str) -> bytes:
-    description = np.lib.format.dtype_to_descr(np.dtype(dtype).newbyteorder("<"))
-    text = f"{{'descr': {description!r}, 'fortran_order': False, 'shape': {shape}, }}"
+    text = f"{{'descr': '{np.dtype(dtype).newbyteorder('<').str}', 'fortran_order': False, 'shape': {shape}, }}"
     return (_NPY_START + text.encode()).ljust(NPY_HEADER - 1) + b"\n"
 
 
 def npy_file(array: np.ndarray) -> bytes:
+    array = array["bfloat16"] if array.dtype == BFLOAT16 else array
     return npy_header(array.dtype, array.shape) + array.astype(array.dtype.newbyteorder("<"), copy=False).tobytes()
 
 

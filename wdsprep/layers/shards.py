@@ -3,7 +3,7 @@
 import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, cast
 
 import msgspec
 import numpy as np
@@ -12,8 +12,8 @@ from train_io.arithmetic import ceil_div
 from train_io.format.bfloat16 import numpy_type, without_bfloat16
 from train_io.format.choices import choice_name
 from train_io.format.index import block_bytes
-from train_io.format.layout import TAR_BLOCK, TAR_END
-from train_io.format.manifest import Shard
+from train_io.format.layout import TAR_BLOCK, TAR_END, member_suffix
+from train_io.format.manifest import Dtype, Field, Shard
 from train_io.format.members import array_in, tar_header
 from train_io.ragged import offsets_of
 from train_io.store.filesystems import Stamp
@@ -100,6 +100,7 @@ def write_shard(job: LayerJob, task: ShardTask) -> ShardResult:
 
 def _slabs(job: LayerJob, task: ShardTask, rows: int, index: IndexBuilder, survey: Survey) -> Iterator[bytes]:
     types = {name: numpy_type(dtype) for name, dtype in field_types(task.types).items()}
+    suffixes = [member_suffix(Field(name, cast(Dtype, dtype)), 1) for name, dtype in field_types(task.types).items()]
     for stored in (computed.samples for computed in task.computed if computed.samples):
         samples = msgspec.msgpack.decode(stored.read(job.scratch), type=list[Sample])[: rows - index.rows]
         if not samples:
@@ -109,7 +110,7 @@ def _slabs(job: LayerJob, task: ShardTask, rows: int, index: IndexBuilder, surve
             survey.add_shapes(name, arrays)
             if survey.shapes[name] == ():
                 survey.add_numbers(name, without_bfloat16(np.stack(arrays)))
-        encoded = [_encoded(sample, list(types)) for sample in samples]
+        encoded = [_encoded(sample, suffixes) for sample in samples]
         slab = b"".join(encoded)
         index.add(memoryview(slab), offsets_of(list(map(len, encoded))), len(encoded))
         yield slab
@@ -117,10 +118,10 @@ def _slabs(job: LayerJob, task: ShardTask, rows: int, index: IndexBuilder, surve
     job.lease.check()  # The last moment before the shard takes its name.
 
 
-def _encoded(sample: Sample, fields: list[str]) -> bytes:
+def _encoded(sample: Sample, suffixes: list[str]) -> bytes:
     key, parts = sample.key.decode(errors="surrogateescape"), []
-    for name, content in zip(fields, sample.members, strict=True):
-        parts += [_header(f"{key}.{name}.npy", len(content)), content, bytes(-len(content) % TAR_BLOCK)]
+    for suffix, content in zip(suffixes, sample.members, strict=True):
+        parts += [_header(f"{key}.{suffix}", len(content)), content, bytes(-len(content) % TAR_BLOCK)]
     return b"".join(parts)
 
 

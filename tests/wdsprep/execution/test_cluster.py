@@ -188,7 +188,7 @@ def test_each_gpu_has_one_worker_and_a_lost_nodes_tasks_go_to_the_others(cluster
 
     # Ray takes a node's word for its GPUs.
     nodes = [cluster[0].add_node(num_cpus=0, num_gpus=gpus, object_store_memory=200 << 20) for gpus in (2, 1)]
-    engine = RayEngine(SimpleNamespace(recipe=SimpleNamespace(embed=True, has_maps=False)), None, None)
+    engine = RayEngine(SimpleNamespace(uses_devices=True, user_functions=[]), None, None)
     (tmp_path / "hold").touch()
     try:
         futures = [engine.submit(report, "device") for _ in range(12)]

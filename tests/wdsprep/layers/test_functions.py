@@ -44,10 +44,15 @@ def test_stock_webdataset_zips_the_column_tars_with_those_of_the_base(base, with
         for old, new in zip(*(webdataset.WebDataset(tar, shardshuffle=False).decode() for tar in pair), strict=True):
             expected = outputs_of(int(old["number.npy"]))
             assert (new["__key__"], new["new_twice.npy"]) == (old["__key__"], expected["twice"])
-            assert (
-                torch.from_numpy(new["new_grid.npy"].view("int16").copy()).view(torch.bfloat16).equal(expected["grid"])
-            )
+            assert torch.tensor(new["new_grid.bfloat16.npy"]).view(torch.bfloat16).equal(expected["grid"])
             assert "number.npy" not in new
+
+
+def test_load_dataset_reads_the_columns(tmp_path, with_columns):
+    import datasets
+
+    rows = datasets.load_dataset(str(with_columns), cache_dir=str(tmp_path))["train"]
+    assert list(rows["new_twice.npy"]) == list(range(0, 2 * ROWS, 2))
 
 
 def test_single_rows_have_bfloat16_as_float32(with_columns):

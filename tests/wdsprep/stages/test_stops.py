@@ -267,7 +267,7 @@ def test_the_manual_explains_every_word():
 
 
 def test_an_unknown_word_is_refused_with_the_known_ones(tmp_path):
-    with pytest.raises(RecipeError, match=r"allow.0 is 'blanks', but it should be 'against', 'bad_row', 'blank'"):
+    with pytest.raises(RecipeError, match=r"allow.0 is 'blanks', but it should be 'against', 'bad_row', .*'blank'"):
         wdsprep.preview(recipe_for(tmp_path, ["a"], allow=["blanks"]))
 
 
