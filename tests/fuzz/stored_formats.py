@@ -183,7 +183,7 @@ def tar_target(datasets):
         assert scan.checksum == file_checksum(data)
         for (start, end), rows in zip(itertools.pairwise(scan.index.offsets), np.diff(scan.index.rows), strict=True):
             try:
-                samples = foreign.decode(memoryview(data[start:end]), rows, wanted, "x.tar")["samples"]
+                samples = foreign.decode(memoryview(data[start:end]), rows, wanted, "x.tar")["__samples__"]
             except DatasetError as error:
                 raise AssertionError("the indexer accepted a block that the reader refuses") from error
             for sample, suffix in itertools.product(samples, scan.suffixes):

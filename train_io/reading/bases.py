@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from train_io.errors import DatasetError
+from train_io.errors import DatasetError, NotFoundError
 from train_io.format.checksums import FileHasher
 from train_io.format.manifest import Manifest, read_manifest
 from train_io.store.files import Store
@@ -43,17 +43,22 @@ def _open_base(upper: Opened, listed_with: list[str]) -> Opened:
     assert upper.manifest.base is not None
     store = follow(upper.manifest.base.folder, upper.store, listed_with)
     built_on = f"{upper.store} is built on {store}"
-    fix = "Put that dataset back, or write this one again."
     try:
         manifest = read_manifest(store)
+    except NotFoundError as error:
+        raise NotFoundError(
+            f"{built_on}, which is missing. Put it back; or run the write of {upper.store} again with the base's new "
+            "URL, which computes nothing."
+        ) from error
     except DatasetError as error:
+        fix = ""
         if upper.store.options and not (store.options or store.local):
-            fix = "storage_options go only to the stores that you name, so set its keys in the environment."
-        raise type(error)(f"{built_on}, which cannot be opened: {str(error).rstrip('.')}. {fix}") from error
+            fix = " storage_options go only to the stores that you name, so set its keys in the environment."
+        raise type(error)(f"{built_on}, which cannot be opened: {str(error).rstrip('.')}.{fix}") from error
     for name, split in upper.manifest.base.splits.items():
         is_same = name in manifest.splits and split_fingerprint(manifest, name) == split.fingerprint
         if not is_same or any(each.first + each.span > manifest.splits[name].samples for each in split.choices[-1:]):
-            raise DatasetError(f"{built_on}, whose split {name} has been replaced since. {fix}")
+            raise DatasetError(f"{built_on}, whose split {name} has been replaced. Put it back, or write this again.")
     return Opened(store, manifest)
 
 

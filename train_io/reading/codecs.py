@@ -24,7 +24,7 @@ from train_io.reading.values import common_tensor, is_numeric, listed, stacked, 
 MASKS = ("attention_mask", "loss_mask")  # In a Mix, a dataset that stores none has all ones.
 KEY = "__key__"  # As a column, it is read from the tars. Only another tool's keys need that.
 KEY_ROW = "__key_row__"  # The column from which our own keys follow: each row's number in the lowest layer.
-_SAMPLES = "samples"
+_SAMPLES = "__samples__"
 _BOOKKEEPING = ("document_starts", "source")
 
 

@@ -81,7 +81,8 @@ def _stored_rows(
 
 def _no_such_row(store: Store, manifest: Manifest, key: str | int, number: int | None) -> WdsprepError:
     sizes = ", ".join(f"{name} has {split.samples:,} rows" for name, split in manifest.splits.items())
-    hint = "a row's number" if manifest.foreign else f"a row's number, or a key such as {row_key('train', 0)}"
+    has_own_keys = not (manifest.foreign or manifest.base)
+    hint = f"a row's number, or a key such as {row_key('train', 0)}" if has_own_keys else "a row's number"
     return (RecipeError if number is None else WdsprepError)(f"{store} has no row {key}: {sizes}. Give {hint}.")
 
 

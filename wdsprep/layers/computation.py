@@ -18,11 +18,16 @@ class Computation(ABC):
     """A worker calls `inputs` and then `batches`. A device's process calls `run`."""
 
     name: str
+    is_users = False  # Then only running it shows what it does.
     batch_size = 1  # Rows are best given to it in multiples of this.
 
     @property
     def setting(self) -> str:
         return f"embed.{self.name}"
+
+    def code_files(self) -> list[str]:
+        """The files that the recipe names for it, once it has run."""
+        return []
 
     @property
     @abstractmethod

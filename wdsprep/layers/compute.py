@@ -86,9 +86,9 @@ def late_values(spec: LayerSpec, prepared: Prepared, values: NewValues) -> filte
     for condition in spec.late_conditions:
         for field in filter(spec.is_new, condition.fields):
             if field not in values:
-                raise RecipeError(f"{condition.setting} names {field}, but embed gives {', '.join(values)}.")
+                raise RecipeError(f"the filter names {field}, but embed gives only {', '.join(values)}.")
             if len({array.shape for array in values[field].values()}) > 1:
-                raise RecipeError(f"{condition.setting} names {field}, whose shape differs from row to row.")
+                raise RecipeError(f"the filter names {field}, whose shape differs from row to row.")
             any_row = next(iter(values[field].values()))
             stacked[field] = np.stack([values[field].get(row, any_row) for row in range(len(prepared.drops.kept))])
     return stacked | prepared.base_values

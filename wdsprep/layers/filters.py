@@ -56,6 +56,8 @@ class Condition(ABC):
         return (least <= numbers) & (numbers <= most)
 
     def _keeps_one(self, value: Any) -> bool:
+        if isinstance(value, np.generic):
+            return bool(self.keeps(np.array([value]))[0])
         if value is None or not self.bounds:
             return value in self.listed
         return self.bounds.get("min", value) <= value <= self.bounds.get("max", value)
@@ -94,13 +96,15 @@ class Where(Condition):
         if words := [each for each in given if isinstance(each, str) and number_of(each) is None]:
             raise RecipeError(f"{self.setting} has {words[0]!r}, but {self.path} holds numbers. Give a number.")
 
-    def _comparable(self, value: Value, row: int, drops: Drops) -> Value:
+    def _comparable(self, value: Any, row: int, drops: Drops) -> Value:
         """The text "10" is more than 9, unless the range is of texts too, as of dates."""
         if value is None or value == "":
             return None
-        if self.compares_texts:
-            return str(value)
-        if (number := number_of(value)) is None:
+        if (number := number_of(value)) is not None:
+            self.require_numbers()
+        elif self.compares_texts:
+            return value
+        else:
             drops.reject(row, f"{self.setting} is a range of numbers, and {self.path} is {str(value)[:60]!r}")
         return number
 

@@ -1,5 +1,6 @@
 """The user's `fn` on a base. It gets batches as a Loader gives them, each of rows that need no padding."""
 
+import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -8,6 +9,8 @@ import torch
 
 from train_io.batching.devices import to_device
 from train_io.batching.transforming import TransformSamples, stack_samples
+from train_io.dataset import Dataset
+from train_io.fields.attention import require_packed_answers_apart
 from train_io.fields.selection import Fields
 from train_io.format.bfloat16 import BFLOAT16
 from train_io.format.checksums import json_checksum
@@ -29,23 +32,30 @@ _loaded_for_run = ""  # Ray may keep a process from one write to the next.
 
 
 class Function(Computation):
+    is_users = True
+
     def __init__(self, name: str, settings: EmbedFunction, base: Base, seed: int, run_id: str) -> None:
         self.name, self.batch_size = name, settings.batch_size
         self._settings, self._seed, self._run_id = settings, seed, run_id
+        self._files: dict[str, str] = {}  # Of the functions that this process has loaded, by their keys.
+        self._fields = {dataset.split: self._fields_of(dataset) for dataset in base.filled}
+
+    def _fields_of(self, dataset: Dataset) -> Fields:
+        settings, place = self._settings, str(dataset.store)
         try:
-            self._fields = {
-                dataset.split: Fields(
-                    dataset.codec,
-                    settings.inputs,
-                    str(base.store),
-                    attend_across=settings.attend_across,
-                    pads_ragged_rows=False,
-                )
-                for dataset in base.filled
-            }
-        except ValueError as error:  # In the words of a Loader's arguments.
-            problem = str(error).replace("pass attend_across=True", "add attend_across: true")
-            raise RecipeError(f"{self.setting}.inputs, which are the fields of its batches: {problem}") from None
+            fields = Fields(
+                dataset.codec, settings.inputs, place, attend_across=settings.attend_across, pads_ragged_rows=False
+            )
+            if not settings.attend_across:  # A Loader asks for that only with labels, which a teacher does not take.
+                require_packed_answers_apart(dataset.codec, [*fields.names, "labels"], place)
+        except ValueError as error:  # It is in the words of a Loader's arguments.
+            problem = re.sub(r"(?<!Its )\bfields\b", "inputs", str(error)).replace(", 'labels']", "]")
+            problem = problem.replace("pass attend_across=True", "add attend_across: true")
+            raise RecipeError(f"{self.setting}: {problem}") from None
+        return fields
+
+    def code_files(self) -> list[str]:
+        return [self._files[key] for key in sorted(self._files)]
 
     @property
     def fingerprints(self) -> list[Any]:
@@ -69,6 +79,9 @@ class Function(Computation):
         for row, sample in samples.items():
             if _FAULT in sample:
                 drops.reject(row, f"{self.setting}.sample_transform {sample[_FAULT]}")
+            elif self._settings.inputs and not self._settings.sample_transform:
+                for name in (name for name, value in sample.items() if value is None):
+                    drops.reject(row, f"it has no member {name}, and {self.setting} no sample_transform to stand in")
         return samples
 
     def _transform(self) -> Callable[[dict[str, Any]], Mapping[str, Any]]:
@@ -140,6 +153,7 @@ class Function(Computation):
         function, module = load_function(spec, f"{self.setting}.{key}", parameter, args)
         if path := getattr(module, "__file__", None):  # Also where it is part of a library.
             side_files.note_local(path)
+            self._files[key] = path
         return function
 
     def one_row(self, values: dict[str, Any], row: int) -> dict[str, Any]:
@@ -154,7 +168,7 @@ def _with_each_tensor(convert: Callable[[torch.Tensor], Any], value: Any) -> Any
         return {name: _with_each_tensor(convert, each) for name, each in value.items()}
     if isinstance(value, list):
         return [_with_each_tensor(convert, each) for each in value]
-    return value.copy() if isinstance(value, np.ndarray) else value
+    return value.astype(value.dtype.newbyteorder("=")) if isinstance(value, np.ndarray) else value
 
 
 def _as_array(tensor: torch.Tensor) -> np.ndarray:

@@ -27,6 +27,10 @@ class LayerSpec:
 
     def __init__(self, recipe: LayerRecipe, output: Folder | None, patience: float | None, limit: int | None) -> None:
         self.run_id = uuid.uuid4().hex
+        if recipe.base.url.endswith(".tar"):
+            raise RecipeError(
+                "base names tars, and must be a dataset. Run `wdsprep index` on them, and name its output."
+            )
         options = recipe.base.storage_options or (options_for(recipe.base.url, output) if output else None)
         self.base = base = Base(Store(recipe.base.url, options, patience))
         self.recipe = recipe.model_copy(update={"limit": dict.fromkeys(base.datasets, limit)}) if limit else recipe

@@ -39,7 +39,7 @@ class FieldPath:
 
     def _value(self, value: Any) -> Value:
         if isinstance(value, np.ndarray | np.generic):
-            return without_bfloat16(np.asarray(value)).item()
+            return without_bfloat16(np.asarray(value)).reshape(())[()]  # In its stored type.
         if isinstance(value, bytes):
             value = value.decode("utf-8-sig").strip()
         if self.keys and value is not None:

@@ -9,13 +9,15 @@ import numpy as np
 from train_io.errors import NotFoundError
 from train_io.format.manifest import MANIFEST_NAME, Manifest
 from train_io.reading.bases import Opened
+from train_io.reading.columns import value_at
 from train_io.reading.layers import Layer
 from train_io.reading.reader import Reader
 from wdsprep.console import note
 from wdsprep.errors import WdsprepError
 from wdsprep.execution.tasks import discard_work
+from wdsprep.layers.compute import NewValues
 from wdsprep.layers.job import LayerJob
-from wdsprep.layers.trial import Trial, are_close
+from wdsprep.layers.trial import SEARCHED_ROWS, Trial
 from wdsprep.storage.output import OutputFolder
 from wdsprep.storage.replacement import finish_replacement
 
@@ -61,34 +63,31 @@ def _has_files(trial: Trial, earlier: list[str]) -> bool:
 
 def _has_values(trial: Trial, earlier: Trial) -> bool:
     """They also show a change in the environment, or in a model on the Hub."""
-    if (trial.types, trial.numbers) != (earlier.types, earlier.numbers):
-        return False
-    fields = trial.repeatable.keys() & earlier.repeatable.keys()
-    return all(are_close(trial.arrays(field), earlier.arrays(field)) for field in fields)
+    return trial.types == earlier.types and all(
+        trial.agrees(field, dict(zip(earlier.numbers, earlier.arrays(field), strict=True)))
+        for field in trial.repeatable.keys() & earlier.repeatable.keys()
+    )
 
 
 def _gives_the_same(job: LayerJob, trial: Trial, manifest: Manifest) -> bool:
     side_files = [checksum for record in manifest.models.values() for checksum in record.get("side_files", [])]
     if trial.field_types != {field.name: field.dtype for field in manifest.fields} or not _has_files(trial, side_files):
         return False
-    stored = _stored_rows(job, trial, manifest) if trial.repeatable else {}
-    return not stored or all(
-        are_close([trial.arrays(field)[position] for position in stored], [row[field] for row in stored.values()])
-        for field in trial.repeatable
-    )
+    stored = _stored_values(job, trial, manifest) if trial.repeatable else {}
+    return all(trial.agrees(field, stored[field]) for field in trial.repeatable.keys() & stored.keys())
 
 
-def _stored_rows(job: LayerJob, trial: Trial, manifest: Manifest) -> dict[int, dict[str, np.ndarray]]:
-    """The new fields of those of the trial's rows that were kept, by their position among them."""
-    layer = Layer(Opened(job.output, manifest), trial.split, ())
-    if not len(layer):
+def _stored_values(job: LayerJob, trial: Trial, manifest: Manifest) -> NewValues:
+    """Of those of the trial's rows that were kept, by their numbers in the base."""
+    layer, cancelled = Layer(Opened(job.output, manifest), trial.split, ()), threading.Event()
+    first_rows = np.arange(min(len(layer), SEARCHED_ROWS[-1]))
+    numbers = layer.base_rows(first_rows, cancelled) if len(layer) else first_rows
+    if not (is_tried := np.isin(numbers, trial.numbers)).any():
         return {}
-    first_rows = np.arange(min(len(layer), len(trial.numbers)))
-    columns = Reader([_Alone(manifest, [layer])], layer.codec.stored).read(first_rows, threading.Event())
+    columns = Reader([_Alone(manifest, [layer])], layer.codec.stored).read(first_rows[is_tried], cancelled)
     return {
-        trial.numbers.index(number): layer.codec.stored_row(columns, row)
-        for row, number in enumerate(layer.base_rows(first_rows, threading.Event()).tolist())
-        if number in trial.numbers
+        field: {number: value_at(columns[field], row) for row, number in enumerate(numbers[is_tried].tolist())}
+        for field in layer.codec.stored
     }
 
 

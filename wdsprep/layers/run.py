@@ -28,6 +28,8 @@ from wdsprep.storage.output import OutputFolder
 def write_layer(job: LayerJob, engine: Engine, overwrite: bool) -> Manifest:
     """The dataset's own manifest."""
     trial = run_trial(AnyRunner(job, engine), job.spec)
+    for field in trial.random_fields:
+        note(f"{field} is random, so no rerun can check its values. If that is not meant, call the model's eval().")
     if finished := finished_layer(job, trial, overwrite):
         return finished
     discard_stale_work(job, trial)

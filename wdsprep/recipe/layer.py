@@ -3,7 +3,7 @@
 import numbers
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, model_validator
+from pydantic import BeforeValidator, JsonValue, model_validator
 
 from wdsprep.recipe.allow import AllowWord
 from wdsprep.recipe.schema import Embed, OutputSection, Similarity
@@ -29,7 +29,7 @@ class BaseSection(Section):
 
 class EmbedFunction(Section):
     fn: str  # "file.py:function" or "package.module:function", as is `sample_transform`.
-    args: dict[str, Any] = {}
+    args: dict[str, JsonValue] = {}
     inputs: Strings | None = None  # Default: a Loader's default fields.
     sample_transform: str | None = None
     attend_across: bool = False

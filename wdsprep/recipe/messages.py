@@ -34,7 +34,7 @@ _LAYER_SECTIONS: dict[KeyPath, type[Section]] = {
 }
 _NEEDS_BASE = "It needs base in place of sources: write the dataset first, and then a second recipe on it."
 _EXAMPLES: dict[KeyPath, str] = {
-    ("base",): "base: s3://corpora/photos",
+    ("base",): "base: s3://corpora/photos, which is one dataset. Give each of several a recipe of its own",
     ("filter", "where"): "where: {score: {min: 0.3}, language: [en, de]}",
     ("sources",): 'sources: {web: {files: "data/*.jsonl"}}',
     ("sources", "*"): 'web: {files: "data/*.jsonl"}',

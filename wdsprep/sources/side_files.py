@@ -22,6 +22,7 @@ from wdsprep.user_modules import is_in_a_library
 
 MISSING_STAMP = ""
 _MOST_HASHED_BYTES = 1 << 20
+_WEIGHTS = (".safetensors", ".onnx", ".gguf")  # Those that Python itself does not open.
 _NEVER_INPUT = re.compile(r"^/(proc|sys|dev)/|/\.cache/|/torchinductor_|/\.triton/")
 _noted: dict[str, str] = {}  # Each one's stamp, by its path or URL.
 # A log decides nothing, though its name stands in the code. So a file that is written and never read does not count.
@@ -74,9 +75,18 @@ def note_named(values: Iterable[Any], folder: str = "") -> None:
     """
     for name in {value for value in values if isinstance(value, str) and 0 < len(value) < 1024}:
         for path in (name, os.path.join(folder, name.lstrip("/"))):
-            is_model = os.path.isfile(os.path.join(path, "config.json"))
-            for file in filter(os.path.isfile, map(str, Path(path).iterdir()) if is_model else [path]):
+            for file in filter(os.path.isfile, [path, *_model_files(path)]):
                 note_local(file)
+
+
+def _model_files(folder: str) -> list[str]:
+    """All of a saved model's, and of any other folder the weights."""
+    try:
+        files = list(Path(folder).iterdir())
+    except (OSError, ValueError):
+        return []
+    is_model = any(file.name == "config.json" for file in files)
+    return [str(file) for file in files if is_model or file.suffix in _WEIGHTS]
 
 
 @contextlib.contextmanager
@@ -110,6 +120,8 @@ def _hear(event: str, arguments: tuple[Any, ...]) -> None:
         note_local(path)
         if is_new_module:
             note_named(_constants_in(path), os.path.dirname(path))
+        elif path.endswith("/config.json") and os.path.exists(path):
+            note_named([name for name in _model_files(os.path.dirname(path)) if name.endswith(_WEIGHTS)])
 
 
 def _constants_in(path: str) -> list[Any]:

@@ -141,6 +141,7 @@ def tars(tmp_path_factory):
         facts = {"size": {"width": 100 + n}, "tags": ["a", f"t{n % 2}"], "day": f"2024-01-{n:02d}"} if n else {}
         members |= {f"{n}.json": json.dumps(facts).encode(), f"{n}.cls": b"%d\n" % n}
         members |= {f"{n}.a.npy": npy(np.array([1.0, 0])), f"{n}.b.npy": npy(np.array([[n, 20]], np.float16))}
+        members |= {f"{n}.score.npy": npy(np.float32(n / 100))} if n else {}
     wdsprep.index(save_members(folder / "0.tar", members), folder)
     return folder
 
@@ -152,6 +153,8 @@ def tars(tmp_path_factory):
         ("filter.where.json.size.width=[101, 102]", [1, 2], 1),
         ("filter.where.json.tags.1=t1", range(1, 40, 2), 1),
         ("filter.where.json.day.max=2024-01-03", [1, 2, 3], 1),
+        ("filter.where.score.max=0.3", range(1, 31), 1),
+        ("filter.where.score=0.3", [30], 1),
         ("filter.where.cls.max=10", range(11), 0),
         ("filter.where.cls=[7]", [7], 0),
         ("filter.similarity={of: [a, b], min: 0.6}", range(15, 40), 0),
@@ -161,6 +164,12 @@ def test_another_tools_members_and_their_json_choose_rows(tmp_path, tars, settin
     manifest = wdsprep.write({"base": tars}, tmp_path, overrides=dict([parse_setting(setting)]), workers=1)
     assert stored(tmp_path, "__key__") == list(map(str, expected))
     assert manifest.sources["base"].dropped.get("blank", 0) == blank
+
+
+@pytest.mark.parametrize("name", ["json.size.width", "cls"])
+def test_a_mistyped_bound_never_compares_numbers_as_texts(tmp_path, tars, name):
+    with pytest.raises(RecipeError, match=f"has '1k', but {name} holds numbers"):
+        write_layer(tars, tmp_path, {name: {"min": "1k"}})
 
 
 def test_similarity_needs_two_vectors_of_one_width(tmp_path, tars):

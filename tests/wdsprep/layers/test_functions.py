@@ -11,6 +11,7 @@ import webdataset
 
 import wdsprep
 from tests.support.images import drawn, encoded, save_tar
+from tests.support.media import save_members
 from tests.train_io.helpers import Job
 from tests.wdsprep.layers.functions import outputs_of
 from tests.wdsprep.layers.support import (
@@ -86,6 +87,9 @@ def test_columns_that_outgrow_a_shard_are_divided(tmp_path, base):
             "number / number.max().clamp(min=1)",
             r"row 1 \(.* other values alone than in a batch.*allow: \[batch_effects\]",
         ),
+        ("number > number.float().mean()", "other values alone"),
+        ("torch.stack([number % 2, 1 - number % 2], 1).flip(0)", "other values alone"),
+        ("(number + 1000.0).flip(0)", "other values alone"),
         ("torch.ones(len(number), int(number.max()) + 1)", r"row 0 \(.* the shape \(1,\) alone, and \(4,\) in a batch"),
     ],
 )
@@ -121,6 +125,7 @@ def test_a_function_may_fill_the_same_memory_again(tmp_path, base):
         ({"new": evaluated("number", "numbr")}, "no field 'numbr'.*Did you mean number"),
         ({"new": {"fn": f"{FUNCTIONS}:outputs_of"}}, r"outputs_of raised TypeError.*as outputs_of\(device, \*\*args\)"),
         ({"new": {"fn": f"{FUNCTIONS}:evaluated"}}, "does not fit the args"),
+        ({"new": evaluated(torch.float16)}, "embed.new.args.expression.* JSON"),
         ({"new": {"fn": "x.py:f", "text": "{word}"}}, "text is not a key beside fn"),
     ],
 )
@@ -147,12 +152,40 @@ def test_outputs_for_each_token_have_no_padding_of_their_batch_and_derived_field
             torch.testing.assert_close({name: new[name] for name in old}, old)
 
 
+def test_a_batch_effect_is_found_where_the_first_rows_all_differ_in_length(tmp_path):
+    texts = ["word " * (1 + number % 20) + str(number) for number in range(100)]
+    wdsprep.write(recipe_for(tmp_path, texts), base := tmp_path / "base", workers=1)
+    with pytest.raises(WdsprepError, match="other values alone"):
+        write_layer(
+            base, tmp_path / "out", embed={"new": evaluated("input_ids - input_ids.float().mean(0)", "input_ids")}
+        )
+
+
+def test_a_teacher_on_packed_answers_needs_their_positions(tmp_path):
+    recipe = recipe_for(tmp_path, [{"a": "x", "b": "y"}] * 3, "fit", 8, {"prompt": "{a}", "target": "{b}"})
+    wdsprep.write(recipe, base := tmp_path / "base", workers=1)
+    with pytest.raises(RecipeError, match=r"attend to each other, as inputs is \['input_ids'\].*attend_across: true"):
+        write_layer(base, tmp_path / "out", embed={"new": evaluated("input_ids", "input_ids")})
+    out = write_layer(base, tmp_path / "out", embed={"new": evaluated("position_ids", "input_ids", "position_ids")})
+    assert stored(out, "new") == stored(base, "position_ids")
+
+
+def test_a_row_without_a_member_under_inputs_is_a_bad_row(tmp_path):
+    members = {f"{n}.cls": b"1" for n in range(20)} | {f"{n}.txt": b"a" * n for n in range(20) if n != 12}
+    wdsprep.index(save_members(tmp_path / "0.tar", dict(sorted(members.items()))), tars := tmp_path / "tars")
+    embed = {"samples": evaluated("np.array(list(map(len, txt)), '>i4')", "txt")}
+    with pytest.raises(WdsprepError, match=r"\(12\).* has no member txt"):
+        write_layer(tars, tmp_path / "out", embed=embed)
+    rows = Dataset(write_layer({"url": tars, "on_error": "skip"}, tmp_path / "out", embed=embed))
+    assert sorted(rows.row(n)["samples"] for n in range(len(rows))) == [n for n in range(20) if n != 12]
+
+
 def test_padding_on_the_left_needs_its_mask(tmp_path):
     recipe = recipe_for(
         tmp_path, [{"a": "x", "b": "y"}], "pad", 8, {"prompt": "{a}", "target": "{b}"}, {"prompt_length": 4}
     )
     wdsprep.write(recipe, base := tmp_path / "base", workers=1)
-    with pytest.raises(RecipeError, match=r"Add attention_mask to fields.* attend_across: true"):
+    with pytest.raises(RecipeError, match=r"Add attention_mask to inputs.* attend_across: true"):
         write_layer(base, tmp_path / "out", embed={"new": evaluated("input_ids", "input_ids")})
     assert column(base) == stored(
         write_layer(base, tmp_path / "out", embed={"new": evaluated("input_ids", "input_ids", attend_across=True)}),

@@ -134,7 +134,7 @@ def test_it_moves_with_its_bases_and_names_one_that_is_missing_or_replaced(tmp_p
         with pytest.raises(DatasetError, match=f"first is built on {tmp_path}/base, whose split train has been repl"):
             opening()
     shutil.rmtree(tmp_path / "first")
-    with pytest.raises(DatasetError, match=f"second is built on {tmp_path}/first, which cannot be opened"):
+    with pytest.raises(DatasetError, match=f"second is built on {tmp_path}/first, which is missing"):
         Loader(copied, 4)
 
 

@@ -4,8 +4,11 @@ import os
 import random
 import re
 import shutil
+import sys
 
 import pytest
+import torch
+from safetensors.torch import save_file
 
 import wdsprep
 from tests.train_io.helpers import Job
@@ -16,36 +19,64 @@ from wdsprep import WdsprepError
 
 KILLS = int(os.environ.get("WDSPREP_KILLS", 3))
 CODE = """\
-import os, pathlib
+import os, pathlib, torch
+from safetensors.torch import load_file
 
-def load(device):
+def load(device, run):
     step = int(pathlib.Path(__file__).with_name("step").read_text())
+    step += load_file(os.path.join(run, "w.safetensors"))["w"]
 
-    def run(batch):
-        assert 80 not in batch["number"] or not os.environ.get("FAILS")
-        return batch["number"] * int(os.environ.get("FACTOR", 1)) + step * (batch["number"] > 20) + 0.0
+    def of_number(number):
+        assert number != 80 or not os.environ.get("FAILS")
+        if number > 20:
+            import later
+            return number + step + later.EXTRA
+        return torch.tensor(number * float(os.environ.get("FACTOR", 1)))
 
-    return run
+    return lambda batch: [of_number(number) for number in batch["number"].tolist()]
 """
-EDITS = {  # The first two change no row that is tried at the start.
-    "code": lambda folder, _: (folder / "f.py").write_text(CODE.replace("> 20", "> 10")),
+WRAPPER = """\
+import first
+
+def load(device, run):
+    inner = first.load(device, run)
+    return lambda batch: [value.clamp(max=30) for value in inner(batch)]
+"""
+EDITS = {  # Only the last changes a row that is tried at the start.
+    "code": lambda folder, _: (folder / "first.py").write_text(CODE.replace("> 20", "> 10")),
+    "later import": lambda folder, _: (folder / "later.py").write_text("EXTRA = 1"),
     "file": lambda folder, _: (folder / "step").write_text("2"),
-    "environment": lambda _, monkeypatch: monkeypatch.setenv("FACTOR", "2"),
+    "weights": lambda folder, _: save_file({"w": torch.tensor(1.0)}, folder / "run/w.safetensors"),
+    "another file": lambda folder, _: (folder / "second.py").write_text(WRAPPER),
+    "environment": lambda _, monkeypatch: monkeypatch.setenv("FACTOR", "1.01"),
 }
-EDITED_ROW_21 = {"code": 22, "file": 23, "environment": 43}
 
 
 @pytest.fixture
-def write(tmp_path, base):
-    (tmp_path / "f.py").write_text(CODE)
+def write(tmp_path, base, monkeypatch):
+    (tmp_path / "first.py").write_text(CODE)
+    (tmp_path / "later.py").write_text("EXTRA = 0")
     (tmp_path / "step").write_text("1")
-    embed = {"new": {"fn": f"{tmp_path}/f.py:load", "inputs": "number", "batch_size": 4}}
-    return lambda name="out", **options: write_layer(base, tmp_path / name, embed=embed, **options)
+    (tmp_path / "run").mkdir()
+    save_file({"w": torch.tensor(0.0)}, tmp_path / "run/w.safetensors")
+    monkeypatch.setattr(sys, "path", sys.path.copy())
+    monkeypatch.setattr(sys, "dont_write_bytecode", True)
+
+    def write(name="out", **options):
+        file = tmp_path / ("second.py" if (tmp_path / "second.py").exists() else "first.py")
+        entry = {"fn": f"{file}:load", "args": {"run": tmp_path / "run"}, "inputs": "number", "batch_size": 4}
+        try:
+            return write_layer(base, tmp_path / name, embed={"new": entry}, **options)
+        finally:  # As a device's own process would end.
+            for module in ("first", "later"):
+                sys.modules.pop(module, None)
+
+    return write
 
 
 @pytest.mark.parametrize("edit", EDITS)
 def test_an_edited_function_is_never_nothing_to_do(tmp_path, write, edit, monkeypatch, capsys):
-    before = files_of(write())
+    before, values = files_of(write()), stored(tmp_path / "out", "new")
     assert files_of(write()) == before
     assert capsys.readouterr().err.count("Nothing to do") == 1
     EDITS[edit](tmp_path, monkeypatch)
@@ -53,7 +84,7 @@ def test_an_edited_function_is_never_nothing_to_do(tmp_path, write, edit, monkey
         write()
     assert files_of(tmp_path / "out") == before
     assert files_of(write(overwrite=True)) == files_of(write("clean"))
-    assert stored(tmp_path / "out", "new")[21] == EDITED_ROW_21[edit]
+    assert stored(tmp_path / "out", "new") != values
 
 
 @pytest.mark.parametrize("edit", [*EDITS, None])

@@ -42,6 +42,11 @@ def _earlier_dataset(spec: RowSpec, store: Store) -> EarlierDataset:
     except DatasetError as error:
         raise WdsprepError(f"dedup.against: {error}") from error
     hashes, near = manifest.hashes, spec.recipe.near
+    if manifest.base:
+        raise WdsprepError(
+            f"dedup.against: {store} is built on a base, and has no hashes of its own. Name the dataset that was "
+            "written from sources, all of whose documents then count."
+        )
     if hashes is None:
         raise WdsprepError(
             f"dedup.against: {store} keeps no hashes of its documents. Write its sources again with dedup: true, "
