@@ -8,7 +8,7 @@ from train_io.reading.codecs import Codec
 
 # With a cache, which is their default even in training, transformers' models ignore positions that restart.
 NO_CACHE = {"use_cache": False}
-_ON_PURPOSE = "If that is meant, pass attend_across=True."
+_ON_PURPOSE = "If that is meant, set attend_across to True."
 
 
 def keeps_documents_apart(codec: Codec) -> bool:
@@ -16,23 +16,27 @@ def keeps_documents_apart(codec: Codec) -> bool:
     return _has_packed(codec, "attention_mask") or _has_packed(codec, "loss_mask")
 
 
-def require_packed_answers_apart(codec: Codec, names: Collection[str], place: str) -> None:
+def require_packed_answers_apart(
+    codec: Codec, names: Collection[str], place: str, argument: str, *, needs_positions: bool
+) -> None:
     if MAIN not in names or not _has_packed(codec, "loss_mask"):
         return
     fault = f"a row of {place} holds several prompts or chats, and they would attend to each other"
     if "position_ids" in names and "attention_mask" in names:
         raise ValueError(
             f"{fault}, as a model that gets an attention_mask ignores where position_ids restart. Remove "
-            f"attention_mask from fields: the padding comes last, and needs none. {_ON_PURPOSE}"
+            f"attention_mask from {argument}: the padding comes last, and needs none. {_ON_PURPOSE}"
         )
-    if "position_ids" not in names and any(name in names for name in ("labels", "targets", "loss_mask")):
+    if needs_positions and "position_ids" not in names:
         raise ValueError(
-            f"{fault}, as fields is {list(names)}. Leave fields out; or name position_ids, and no attention_mask. "
-            f"{_ON_PURPOSE}"
+            f"{fault}, as {argument} is {list(names)}. Leave {argument} out; or name position_ids, and no "
+            f"attention_mask. {_ON_PURPOSE}"
         )
 
 
-def require_masked_padding(codec: Codec, names: Collection[str], place: str, pads_ragged_rows: bool) -> None:
+def require_masked_padding(
+    codec: Codec, names: Collection[str], place: str, argument: str, pads_ragged_rows: bool
+) -> None:
     """Padding that comes last is out of a causal model's sight. Any other needs its mask."""
     sequences = {MAIN: codec.sequence, **codec.kept_sequences}
     sequences.pop("labels", None)  # No model attends to them.
@@ -45,7 +49,7 @@ def require_masked_padding(codec: Codec, names: Collection[str], place: str, pad
             where = "after the prompt" if sequence.prompt_length else "on the left"
             raise ValueError(
                 f"{name} of {place} is padded {where}, and a model would attend to that padding. Add {mask} to "
-                f"fields. {_ON_PURPOSE}"
+                f"{argument}. {_ON_PURPOSE}"
             )
 
 

@@ -20,7 +20,10 @@ from train_io.reading.columns import Columns, take_rows
 
 
 class Fields:
-    """The fields that were asked for, checked against what `codec` can give. `place` is for messages."""
+    """The fields that were asked for, checked against what `codec` can give.
+
+    Messages name the dataset's `place`, and the `argument` that lists the fields.
+    """
 
     def __init__(
         self,
@@ -31,18 +34,20 @@ class Fields:
         flatten: bool = False,
         attend_across: bool = False,
         pads_ragged_rows: bool = True,
+        argument: str = "fields",
     ) -> None:
         self._codec, self._flatten = codec, flatten
         self.sequence, self.token_fields = codec.sequence, token_fields_of(codec)
         if isinstance(names, str):
             raise ValueError(f"fields is the string {names!r}. Give a list, such as [{names!r}].")
         self.names = self._default_names(attend_across) if names is None else list(dict.fromkeys(names))
-        self._check(place)
+        self._check(place, argument)
         if not attend_across:
             # A flattened sequence has no padding.
             padded = [name for name in self.names if name != MAIN or not flatten]
-            require_packed_answers_apart(codec, self.names, place)
-            require_masked_padding(codec, padded, place, pads_ragged_rows)
+            has_loss = any(name in self.names for name in ("labels", "targets", "loss_mask"))
+            require_packed_answers_apart(codec, self.names, place, argument, needs_positions=has_loss)
+            require_masked_padding(codec, padded, place, argument, pads_ragged_rows)
         has_packed_positions = self.sequence is not None and is_packed(self.sequence) and "position_ids" in self.names
         self.options = NO_CACHE if flatten or has_packed_positions else {}  # For the model, in every batch.
         # By sequence: the fields that are asked of it, each with the name that the main sequence has for it.
@@ -89,7 +94,7 @@ class Fields:
             names += [name for name, is_wanted in derived.items() if is_wanted]
         return [*names, *default_kept_fields(self._codec.kept_sequences), "valid"]
 
-    def _check(self, place: str) -> None:
+    def _check(self, place: str, argument: str) -> None:
         if self._flatten and not self.sequence:
             raise ValueError(f"flatten=True needs tokens that wdsprep wrote, and {place} has none.")
         if self._flatten and "attention_mask" in self.names:
@@ -103,7 +108,7 @@ class Fields:
                 guess = "".join(f" Did you mean {each}?" for each in difflib.get_close_matches(str(name), known, 1))
                 raise ValueError(f"{place} has no field {name!r}. Its fields: {', '.join(known)}.{guess}")
         if not self.names:
-            raise ValueError(f"fields is empty. Name some of: {', '.join(known)}.")
+            raise ValueError(f"{argument} is empty. Name some of: {', '.join(known)}.")
 
     def batch_values(self, columns: Columns, valid: np.ndarray, batch_rows: list[int]) -> BatchValues:
         """The rows as batches of `batch_rows` rows: only one, if `shapes_vary`. `valid` is false for filler."""

@@ -1,4 +1,4 @@
-"""What a Loader and an Interleaved share: epochs, loops over them, and a position that follows the consumer."""
+"""The base class of Loader and Interleaved: epochs, loops over them, and a position that follows the consumer."""
 
 import functools
 from abc import ABC, abstractmethod

@@ -18,7 +18,7 @@ class Computation(ABC):
     """A worker calls `inputs` and then `batches`. A device's process calls `run`."""
 
     name: str
-    is_users = False  # Then only running it shows what it does.
+    runs_user_code = False  # Then only running it shows what it does.
     batch_size = 1  # Rows are best given to it in multiples of this.
 
     @property

@@ -1,6 +1,5 @@
 """The user's `fn` on a base. It gets batches as a Loader gives them, each of rows that need no padding."""
 
-import re
 from collections.abc import Callable, Mapping
 from typing import Any
 
@@ -32,7 +31,7 @@ _loaded_for_run = ""  # Ray may keep a process from one write to the next.
 
 
 class Function(Computation):
-    is_users = True
+    runs_user_code = True
 
     def __init__(self, name: str, settings: EmbedFunction, base: Base, seed: int, run_id: str) -> None:
         self.name, self.batch_size = name, settings.batch_size
@@ -44,14 +43,17 @@ class Function(Computation):
         settings, place = self._settings, str(dataset.store)
         try:
             fields = Fields(
-                dataset.codec, settings.inputs, place, attend_across=settings.attend_across, pads_ragged_rows=False
+                dataset.codec,
+                settings.inputs,
+                place,
+                attend_across=settings.attend_across,
+                pads_ragged_rows=False,
+                argument="inputs",
             )
             if not settings.attend_across:  # A Loader asks for that only with labels, which a teacher does not take.
-                require_packed_answers_apart(dataset.codec, [*fields.names, "labels"], place)
-        except ValueError as error:  # It is in the words of a Loader's arguments.
-            problem = re.sub(r"(?<!Its )\bfields\b", "inputs", str(error)).replace(", 'labels']", "]")
-            problem = problem.replace("pass attend_across=True", "add attend_across: true")
-            raise RecipeError(f"{self.setting}: {problem}") from None
+                require_packed_answers_apart(dataset.codec, fields.names, place, "inputs", needs_positions=True)
+        except ValueError as error:
+            raise RecipeError(f"{self.setting}: {error}") from None
         return fields
 
     def code_files(self) -> list[str]:
@@ -81,7 +83,7 @@ class Function(Computation):
                 drops.reject(row, f"{self.setting}.sample_transform {sample[_FAULT]}")
             elif self._settings.inputs and not self._settings.sample_transform:
                 for name in (name for name, value in sample.items() if value is None):
-                    drops.reject(row, f"it has no member {name}, and {self.setting} no sample_transform to stand in")
+                    drops.reject(row, f"it has no member {name}, which is among the inputs of {self.setting}")
         return samples
 
     def _transform(self) -> Callable[[dict[str, Any]], Mapping[str, Any]]:

@@ -21,7 +21,7 @@ from wdsprep.recipe.allow import Problem, stop_unless_allowed
 from wdsprep.recipe.public import public_recipe
 from wdsprep.recipe.values import TRAIN
 from wdsprep.stages import limit
-from wdsprep.stages.stops import MOST_SHARE
+from wdsprep.stages.stops import HARMLESS_ROWS, MOST_SHARE
 
 SOURCE_NAME = "base"  # Under which the manifest counts the base's rows.
 
@@ -51,9 +51,9 @@ def require_rows(spec: LayerSpec, outcome: Outcome) -> None:
 def _problems(spec: LayerSpec, outcome: Outcome) -> Iterator[Problem]:
     tally = outcome.counts.tally
     judged = sum(map(outcome.rows, outcome.kept)) + sum(tally.dropped.values())
-    if (blank := tally.dropped.get("blank", 0)) > MOST_SHARE["blank"] * judged:
+    if (blank := tally.dropped.get("blank", 0)) > max(MOST_SHARE["blank"] * judged, HARMLESS_ROWS):
         yield "blank", f"{blank:,} of {judged:,} rows lack a value that a template or filter needs. Check its name."
-    if (bad := tally.dropped.get("bad_row", 0)) > MOST_SHARE["bad_row"] * judged:
+    if (bad := tally.dropped.get("bad_row", 0)) > max(MOST_SHARE["bad_row"] * judged, HARMLESS_ROWS):
         yield "bad_row", f"{bad:,} of {judged:,} rows cannot be used. The first is {tally.bad_rows[0]}."
     for dataset in spec.base.filled:
         if not outcome.rows(dataset.split):

@@ -97,7 +97,7 @@ def _try_on_device(split: str, numbers: np.ndarray, job: LayerJob, device: str) 
     spec, types = job.spec, Types()
     prepared = _prepare(spec, split, _rows_to_try(spec, split, numbers))
     rows, noises = prepared.drops.kept_rows, dict[str, float | None]()
-    functions = [computation for computation in spec.computations if computation.is_users]
+    functions = [computation for computation in spec.computations if computation.runs_user_code]
     with side_files.watching():
         values = compute_rows(spec, copy.deepcopy(prepared), device, types)
         _require_free_names(spec, types)

@@ -27,6 +27,7 @@ MOST_SHARE: dict[AllowWord, float] = {
     "stop_token": 0,
     "minus_one": 0,
 }
+HARMLESS_ROWS = 1  # One lost row shows no pattern, however small its source.
 _FINDINGS_SHOWN = 3
 _SAMPLE_MARGIN = 1.5  # A sample must be so far over a limit, since the whole source may be just under it.
 _WORTH_A_WARNING = 0.1  # Of a source's rows, under a reason that the recipe asks for.
@@ -61,7 +62,7 @@ def _shares(recipe: Recipe, name: str, tally: Tally) -> Iterator[tuple[AllowWord
     rows = tally.read - tally.empty_rows
     for word in MOST_SHARE:
         lost = tally.dropped.get(word, 0) - (tally.empty_rows if word == "blank" else 0)
-        if lost > 1:  # One row shows no pattern, however small its source.
+        if lost > HARMLESS_ROWS:
             yield (
                 word,
                 lost / rows,

@@ -48,7 +48,7 @@ def test_packed_chats_do_not_see_each_other(chats, settings):
 )
 def test_fields_with_which_they_would_are_refused_unless_that_is_meant(chats, fields, message):
     for read in (lambda **settings: Loader(chats, 2, **settings), lambda **settings: Dataset(chats, **settings)):
-        with pytest.raises(ValueError, match=f"would attend to each other.* {message}.* attend_across=True"):
+        with pytest.raises(ValueError, match=f"would attend to each other.* {message}.* attend_across to True"):
             read(fields=fields)
     [batch] = Loader(chats, 2, fields=fields, attend_across=True)
     assert not torch.allclose(*logits_of_chats(batch), atol=1e-3)

@@ -164,7 +164,7 @@ def test_a_batch_effect_is_found_where_the_first_rows_all_differ_in_length(tmp_p
 def test_a_teacher_on_packed_answers_needs_their_positions(tmp_path):
     recipe = recipe_for(tmp_path, [{"a": "x", "b": "y"}] * 3, "fit", 8, {"prompt": "{a}", "target": "{b}"})
     wdsprep.write(recipe, base := tmp_path / "base", workers=1)
-    with pytest.raises(RecipeError, match=r"attend to each other, as inputs is \['input_ids'\].*attend_across: true"):
+    with pytest.raises(RecipeError, match=r"attend to each other, as inputs is \['input_ids'\].*attend_across to True"):
         write_layer(base, tmp_path / "out", embed={"new": evaluated("input_ids", "input_ids")})
     out = write_layer(base, tmp_path / "out", embed={"new": evaluated("position_ids", "input_ids", "position_ids")})
     assert stored(out, "new") == stored(base, "position_ids")
@@ -185,7 +185,7 @@ def test_padding_on_the_left_needs_its_mask(tmp_path):
         tmp_path, [{"a": "x", "b": "y"}], "pad", 8, {"prompt": "{a}", "target": "{b}"}, {"prompt_length": 4}
     )
     wdsprep.write(recipe, base := tmp_path / "base", workers=1)
-    with pytest.raises(RecipeError, match=r"Add attention_mask to inputs.* attend_across: true"):
+    with pytest.raises(RecipeError, match=r"Add attention_mask to inputs.* attend_across to True"):
         write_layer(base, tmp_path / "out", embed={"new": evaluated("input_ids", "input_ids")})
     assert column(base) == stored(
         write_layer(base, tmp_path / "out", embed={"new": evaluated("input_ids", "input_ids", attend_across=True)}),
@@ -229,6 +229,13 @@ def test_many_bad_rows_stop_the_write(tmp_path):
     with pytest.raises(WdsprepError, match=r"10 of 30 rows cannot be used.*allow: \[bad_row\]"):
         write_layer(skipping, tmp_path / "out", embed=measured_photos())
     assert len(Dataset(write_layer(skipping, tmp_path / "out", embed=measured_photos(), allow="bad_row"))) == 20
+
+
+def test_a_single_bad_row_stops_no_write(tmp_path):
+    skipping = {"url": photos_in(tmp_path, broken=[1]), "on_error": "skip"}
+    assert (
+        len(Dataset(write_layer(skipping, tmp_path / "out", {"__index__": {"max": 3}}, embed=measured_photos()))) == 3
+    )
 
 
 def test_a_manifest_holds_no_argument_or_folder(tmp_path, base):
