@@ -91,11 +91,17 @@ def test_an_edited_function_is_never_nothing_to_do(tmp_path, write, edit, monkey
 def test_unfinished_work_is_kept_only_for_the_same_function(tmp_path, write, edit, monkeypatch, capsys):
     with monkeypatch.context() as patch, pytest.raises(WdsprepError, match="row 80"):
         patch.setenv("FAILS", "yes")
+        watch(patch.setattr, tmp_path / "first.log")
         write()
     if edit:
         EDITS[edit](tmp_path, monkeypatch)
-    assert files_of(write()) == files_of(write("clean"))
-    assert ("Starting anew" if edit else "shards were finished already") in capsys.readouterr().err
+    with monkeypatch.context() as patch:
+        watch(patch.setattr, tmp_path / "second.log")
+        write()
+    assert files_of(tmp_path / "out") == files_of(write("clean"))
+    repeated = finished_tasks(tmp_path / "first.log") & finished_tasks(tmp_path / "second.log")
+    assert any(task.startswith("compute") for task in repeated) == bool(edit)
+    assert ("Starting anew" in capsys.readouterr().err) == bool(edit)
 
 
 def test_a_functions_own_log_is_no_change(tmp_path, base, capsys):
@@ -131,7 +137,7 @@ def recipe_on(base):
 
 
 def kill_and_rerun(folder, place, scratch, choose_moment, workers):
-    """Returns the tasks that were finished at the kill, and those that the rerun did."""
+    """Returns the tasks that were finished at the kill."""
     recipe = recipe_on(write_base(folder, f"{place}/base"))
     base_files = files_of(f"{place}/base")
     with pytest.MonkeyPatch.context() as patch:
@@ -147,13 +153,14 @@ def kill_and_rerun(folder, place, scratch, choose_moment, workers):
     assert rows == [n for n in range(ROWS) if n % 3 != 1 and n % 10]
     before, after = (finished_tasks(folder / log) for log in ("first.log", "second.log"))
     assert not [task for task in before & after if task.startswith(("compute", "shard"))]
-    return before, after
+    return before
 
 
 @pytest.mark.slow
-def test_a_kill_loses_no_finished_shard(tmp_path):
-    for tasks in kill_and_rerun(tmp_path, tmp_path, None, lambda _: ("after write shard.*done", 1), 1):
-        assert {"compute", "shard"} <= {task.partition("-")[0] for task in tasks}
+def test_a_kill_loses_no_finished_shard(tmp_path, capsys):
+    finished = kill_and_rerun(tmp_path, tmp_path, None, lambda _: ("after write shard.*done", 1), 1)
+    assert {"compute", "shard"} <= {task.partition("-")[0] for task in finished}
+    assert "shards were finished already" in capsys.readouterr().err
 
 
 @pytest.mark.s3
