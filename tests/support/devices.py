@@ -31,7 +31,7 @@ class ThreadForProcess:
         self._thread.join()
         self._socket.close()
         models._embedders.clear()
-        for name in [name for name in sys.modules if name.startswith(MODULE_PREFIX)]:
+        for name in [name for name in sys.modules.copy() if name.startswith(MODULE_PREFIX)]:
             del sys.modules[name]
         return 0
 
