@@ -22,18 +22,25 @@ class ThreadForProcess:
     def _serve(self, connection):
         with connection, contextlib.suppress(EOFError, OSError):
             device_process.serve(connection.recv_bytes, connection)
+        _forget_what_was_loaded()
 
     def kill(self):
         with contextlib.suppress(OSError):
             self._socket.shutdown(socket.SHUT_RDWR)
 
     def wait(self):
+        """The driver and its listener may both call this at once."""
         self._thread.join()
         self._socket.close()
-        models._embedders.clear()
-        for name in [name for name in sys.modules.copy() if name.startswith(MODULE_PREFIX)]:
-            del sys.modules[name]
         return 0
+
+
+def _forget_what_was_loaded():
+    """As the end of a process would."""
+    models._embedders.clear()
+    for name in sys.modules.copy():
+        if name.startswith(MODULE_PREFIX):
+            sys.modules.pop(name, None)
 
 
 @pytest.fixture(scope="module")
