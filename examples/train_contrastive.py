@@ -20,6 +20,7 @@ from typing import Any
 import numpy as np
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # The optimizer would import it after the process group starts, and keep that alive.
 from PIL import Image, ImageOps
 from torch import Tensor, nn
 from torch.nn import functional
@@ -148,8 +149,8 @@ def main() -> None:
             print(f"epoch {epoch}: loss {loss:.3f}, validation loss {validation_loss:.3f}", flush=True)
             options.output.parent.mkdir(parents=True, exist_ok=True)
             torch.save(model.state_dict(), options.output)
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    dist.destroy_process_group()  # Only once DDP's model is freed, or gloo can hang.

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
+import torch.distributed.nn  # The optimizer would import it after the process group starts, and keep that alive.
 from torch import nn
 from torch.nn import functional
 from torch.nn.parallel import DistributedDataParallel
@@ -113,8 +114,8 @@ def main() -> None:
             if loader.rank == 0:
                 print(f"step {step:4}  loss {sum(losses) / len(losses):.3f}", flush=True)
             losses.clear()
-    dist.destroy_process_group()
 
 
 if __name__ == "__main__":
     main()
+    dist.destroy_process_group()  # Only once DDP's model is freed, or gloo can hang.

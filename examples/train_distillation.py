@@ -7,7 +7,7 @@ import argparse
 import os
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from torch import Tensor
 from transformers import AutoModelForCausalLM
 
@@ -55,8 +55,8 @@ def main() -> None:
 
     if accelerator.is_main_process:
         model.save_pretrained(options.output)
-    accelerator.end_training()
 
 
 if __name__ == "__main__":
     main()
+    PartialState().destroy_process_group()  # Only once DDP's model is freed, or gloo can hang.

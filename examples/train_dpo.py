@@ -11,7 +11,7 @@ import copy
 import os
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from torch import Tensor, nn
 from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer
@@ -85,8 +85,8 @@ def main() -> None:
     if accelerator.is_main_process:
         model.save_pretrained(options.output)
         AutoTokenizer.from_pretrained(options.model).save_pretrained(options.output)
-    accelerator.end_training()
 
 
 if __name__ == "__main__":
     main()
+    PartialState().destroy_process_group()  # Only once DDP's model is freed, or gloo can hang.

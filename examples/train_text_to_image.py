@@ -10,7 +10,7 @@ import os
 from typing import Any
 
 import torch
-from accelerate import Accelerator
+from accelerate import Accelerator, PartialState
 from diffusers import UNet2DConditionModel
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pad_sequence
@@ -71,8 +71,8 @@ def main() -> None:
 
     if accelerator.is_main_process:
         model.save_pretrained(options.output)
-    accelerator.end_training()
 
 
 if __name__ == "__main__":
     main()
+    PartialState().destroy_process_group()  # Only once DDP's model is freed, or gloo can hang.

@@ -10,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 import torch.distributed as dist
 
 from tests.outages import clock
-from tests.support.process_group import end_process_group
 from train_io import Loader
 from train_io.loading import schedule
 
@@ -36,4 +35,4 @@ if __name__ == "__main__":
         epochs = list(threads.map(epoch, all_options, [dist.new_group() for _ in all_options]))
     if dist.get_rank() == 0:
         print(json.dumps(epochs))
-    end_process_group()
+    dist.destroy_process_group()

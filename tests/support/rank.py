@@ -1,8 +1,8 @@
 """Runs one rank of a test's job, as `python -m tests.support.rank SCRIPT ...` or `... -m MODULE ...`.
 
-gloo's threads outlive `destroy_process_group` if anything still holds the group, as a device mesh does, and so do the
-default arguments of torch.distributed.nn. One that frees a tensor while Python is finalizing aborts the process, even
-after a barrier. So a job that has succeeded ends after its exit handlers, and before Python finalizes.
+One of gloo's threads may still be freeing a collective's tensors when a job ends, and needs the GIL for that. If its
+group is freed under the GIL, as by DDP and by torch 2.6, the rank hangs. If Python is finalizing, the rank aborts.
+So no group is ever freed here, and a job that has succeeded ends after its exit handlers, before Python finalizes.
 """
 
 import atexit
@@ -11,6 +11,19 @@ import runpy
 import sys
 
 has_succeeded = False
+kept_groups = []
+
+
+def keep_destroyed_groups():
+    import torch.distributed as dist
+
+    destroy = dist.destroy_process_group
+
+    def keep_and_destroy(group=None):
+        kept_groups.extend(dist.distributed_c10d._world.pg_map)
+        destroy(group)
+
+    dist.destroy_process_group = keep_and_destroy
 
 
 def exit_if_succeeded():
@@ -22,6 +35,7 @@ def exit_if_succeeded():
 
 if __name__ == "__main__":
     atexit.register(exit_if_succeeded)  # The first handler runs last.
+    keep_destroyed_groups()
     if sys.argv[1] == "-m":
         del sys.argv[:2]
         runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)

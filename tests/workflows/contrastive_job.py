@@ -4,7 +4,6 @@ import torch
 import torch.distributed as dist
 from torch.nn.functional import cross_entropy
 
-from tests.support.process_group import end_process_group
 from tests.train_io.helpers import load_example
 
 if __name__ == "__main__":
@@ -27,4 +26,4 @@ if __name__ == "__main__":
         dist.all_reduce(vectors.grad)
         torch.testing.assert_close(mean, expected)
         torch.testing.assert_close(vectors.grad, expected_gradients)
-    end_process_group()
+    dist.destroy_process_group()

@@ -10,7 +10,6 @@ from pathlib import Path
 
 import torch.distributed as dist
 
-from tests.support.process_group import end_process_group
 from tests.train_io.helpers import real_ids
 from train_io import Loader, Mix
 
@@ -29,4 +28,4 @@ if __name__ == "__main__":
         checkpoint["steps"].append([row for rows, _ in ranks for row in rows])
     if dist.get_rank() == 0:
         path.write_text(json.dumps(checkpoint | {"data": loader.state_dict()}))
-    end_process_group()
+    dist.destroy_process_group()

@@ -7,7 +7,6 @@ from datetime import timedelta
 import torch
 import torch.distributed as dist
 
-from tests.support.process_group import end_process_group
 from tests.train_io.helpers import real_ids
 from train_io import Loader
 
@@ -25,4 +24,4 @@ if __name__ == "__main__":
         epochs.append(steps)
     if dist.get_rank() == 0:
         print(json.dumps(epochs))
-    end_process_group()
+    dist.destroy_process_group()

@@ -6,7 +6,6 @@ import sys
 import torch.distributed as dist
 from accelerate import Accelerator, ParallelismConfig
 
-from tests.support.process_group import end_process_group
 from tests.train_io.helpers import take
 from train_io import Loader
 
@@ -24,4 +23,4 @@ if __name__ == "__main__":
     outcomes = [None] * dist.get_world_size()
     dist.all_gather_object(outcomes, (refusal, rows))
     state.print(json.dumps(outcomes))
-    end_process_group()
+    dist.destroy_process_group()

@@ -8,7 +8,6 @@ import torch
 import torch.distributed as dist
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.support.process_group import end_process_group
 from tests.train_io.chats import sensitive_model
 from tests.train_io.helpers import ROOT
 
@@ -25,4 +24,4 @@ if __name__ == "__main__":
     exec(loop, {"model": DistributedDataParallel(model), "checkpoint": None})
     assert all(parameter.grad.isfinite().all() for parameter in model.parameters())
     torch.save(calls, f"{dist.get_rank()}.pt")
-    end_process_group()
+    dist.destroy_process_group()

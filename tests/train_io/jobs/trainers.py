@@ -9,7 +9,6 @@ import torch
 import torch.distributed as dist
 from torch.optim.optimizer import register_optimizer_step_pre_hook
 
-from tests.support.process_group import end_process_group
 from tests.train_io.helpers import load_example
 from tests.train_io.jobs import data_loaders, mean_losses, mixin_trainers
 
@@ -41,4 +40,4 @@ if __name__ == "__main__":
     runs |= mixin_trainers.run_all(url, output, resumed_steps) | data_loaders.run_all(url)
     runs |= mean_losses.run_all(output)
     Path(output, f"{os.environ['RANK']}.json").write_text(json.dumps(runs))
-    end_process_group()
+    dist.destroy_process_group()

@@ -12,6 +12,8 @@ from tests.support.shards import write_counting
 from tests.train_io.chats import CHAT_TOKENS, ids_of_chats, sensitive_model, write_chats
 from tests.train_io.helpers import ROOT, Job, check_passes, load_example, torchrun, torchrun_command
 
+FOR_ONE_PROCESS = {"train_clip_conditioned", "train_prior"}
+
 
 @pytest.mark.parametrize("ranks", [2, pytest.param(3, marks=pytest.mark.slow)])
 def test_real_ranks_see_each_row_once_on_uneven_shards_on_one_shard_and_from_s3(uneven, upload, tmp_path, ranks):
@@ -92,7 +94,7 @@ def test_the_readmes_loop_has_finite_losses_and_keeps_packed_chats_apart(tmp_pat
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("name", [path.stem for path in ROOT.glob("examples/train_*.py") if "clip" not in path.stem])
+@pytest.mark.parametrize("name", sorted({path.stem for path in ROOT.glob("examples/train_*.py")} - FOR_ONE_PROCESS))
 def test_an_example_takes_gpus_only_if_each_process_can_have_one(monkeypatch, name):
     for gpus, processes, expected in [(0, 1, False), (1, 2, False), (1, 1, True), (8, 2, True)]:
         monkeypatch.setattr(torch.cuda, "device_count", lambda gpus=gpus: gpus)
