@@ -10,7 +10,7 @@ sed -nE 's/^    "([a-z0-9_-]+)>=([0-9.]+).*",$/\1==\2/p' pyproject.toml > "$envi
 "$environment/bin/pip" install --quiet uv  # On a conflict, pip searches for many minutes and uv explains it.
 install=("$environment/bin/uv" pip install --quiet --python "$environment/bin/python")
 "${install[@]}" --constraint "$environment/lowest.txt" --editable '.[accelerate,lightning]' \
-    diffusers hypothesis matplotlib pillow pysbd pytest pytest-xdist torchdata trl
+    diffusers hypothesis ipykernel matplotlib megatron-core nbclient pillow pysbd pytest pytest-xdist torchdata trl
 "${install[@]}" --no-deps open_clip_torch
 # As in the Makefile, with the torchvision of torch 2.6.
 "${install[@]}" --no-deps --target "$environment/for-open-clip" ftfy torchvision==0.21.0 wcwidth webdataset==0.2.86

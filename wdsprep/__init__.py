@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Any
 from wdsprep.errors import RecipeError, WdsprepError
 
 if TYPE_CHECKING:
+    from wdsprep.commands.export import export
     from wdsprep.commands.index import index
     from wdsprep.commands.info import info
     from wdsprep.commands.preview import preview
@@ -15,7 +16,7 @@ if TYPE_CHECKING:
     from wdsprep.commands.write import write
 
 __version__ = "0.3.0"
-__all__ = ["RecipeError", "WdsprepError", "index", "info", "preview", "report", "show", "verify", "write"]
+__all__ = ["RecipeError", "WdsprepError", "export", "index", "info", "preview", "report", "show", "verify", "write"]
 
 
 def __getattr__(name: str) -> Any:

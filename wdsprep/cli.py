@@ -31,6 +31,9 @@ _debug = click.option("--debug", is_flag=True, expose_value=False, callback=_not
 _set = click.option(
     "--set", "settings", multiple=True, metavar="KEY=VALUE", help="Edit the recipe: sequence.length=512."
 )
+_patience = click.option(
+    "--patience", default=DEFAULT_PATIENCE, metavar="S", show_default=True, help="Seconds to wait for a failing store."
+)
 
 
 @click.group(context_settings={"help_option_names": ["-h", "--help"]})
@@ -74,9 +77,7 @@ def _echo_summary(manifest: Any) -> None:
 @click.option("--device", metavar="D", help="For embeddings: cpu, mps, cuda or cuda:0,cuda:1.  [default: the best]")
 @click.option("--scratch", metavar="URL", help="Where unfinished work is kept.")
 @click.option("--engine", type=click.Choice(["local", "ray"]), default="local", show_default=True)
-@click.option(
-    "--patience", default=DEFAULT_PATIENCE, metavar="S", show_default=True, help="Seconds to wait for a failing store."
-)
+@_patience
 def write(
     inputs: tuple[str, ...],
     tokenizer: str | None,
@@ -167,6 +168,23 @@ def index(patterns: tuple[str, ...], output: str, split: str, overwrite: bool) -
 def report(url: str, output: str) -> None:
     """Write one HTML page of lengths, sources, drops and samples."""
     _echo(wdsprep.report(url, output))
+
+
+@_verb
+@click.argument("url")
+@click.option("-o", "--output", required=True, metavar="URL", help="A folder, or s3://bucket/prefix.")
+@click.option(
+    "--format", type=click.Choice(["parquet", "megatron", "flat", "tars"]), default="parquet", show_default=True
+)
+@click.option("--drop", multiple=True, metavar="FIELD", help="Leave out a field.")
+@click.option("--overwrite", is_flag=True, help="Replace an earlier export.")
+@_patience
+def export(url: str, output: str, **options: Any) -> None:
+    """Write a dataset in the files that another trainer reads."""
+    from wdsprep.console import counted, size_text
+
+    sizes = wdsprep.export(url, output, **options)
+    _echo(f"{counted(len(sizes), 'file')}, {size_text(sum(sizes.values()))} in {redact(output)}")
 
 
 def _fail(message: str, status: int) -> int:

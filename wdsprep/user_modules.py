@@ -26,17 +26,22 @@ def is_in_a_library(path: str) -> bool:
     return path.startswith(tuple(folder + os.sep for folder in _LIBRARY_FOLDERS)) or "site-packages" in path
 
 
-def forget_user_modules() -> None:
-    """A worker inherits those that a notebook imported before they were edited."""
+def user_module_names() -> set[str]:
+    """Of those that are imported, but for packages with compiled parts, which cannot be loaded twice."""
     files = {name: _file_of(module) for name, module in list(sys.modules.items()) if name != "__main__"}
     own = {name: file for name, file in files.items() if os.path.isabs(file) and not is_in_a_library(file)}
     compiled = {_package_of(name) for name, file in own.items() if file.endswith(tuple(EXTENSION_SUFFIXES))}
-    for name in own:
-        if _package_of(name) not in compiled:  # Those cannot be imported twice.
-            parent, _, attribute = name.rpartition(".")
-            del sys.modules[name]
-            if parent not in own:  # A folder without __init__.py, from which `from` would take the old one.
-                getattr(sys.modules.get(parent), "__dict__", {}).pop(attribute, None)
+    return {name for name in own if _package_of(name) not in compiled}
+
+
+def forget_user_modules() -> None:
+    """A worker inherits those that a notebook imported before they were edited."""
+    names = user_module_names()
+    for name in names:
+        parent, _, attribute = name.rpartition(".")
+        del sys.modules[name]
+        if parent not in names:  # A folder without __init__.py, from which `from` would take the old one.
+            getattr(sys.modules.get(parent), "__dict__", {}).pop(attribute, None)
     importlib.invalidate_caches()
     if _SourceFinder not in sys.meta_path:
         sys.meta_path.insert(sys.meta_path.index(PathFinder), _SourceFinder)

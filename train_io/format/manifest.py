@@ -19,7 +19,6 @@ from train_io.store.files import Store
 FORMAT_VERSION = 4
 MANIFEST_NAME = "manifest.json"
 PRIVATE_FOLDER = ".wdsprep"
-TOKENIZER_NAME = f"{PRIVATE_FOLDER}/tokenizer.json"
 MAX_MANIFEST_BYTES = 512 << 20
 MAX_AXES = 8  # Of an array, so that its shape fits a .npy header of 128 bytes.
 
@@ -199,7 +198,7 @@ class Manifest(Struct, kw_only=True):
     group: Positive = 1
     sequence: Sequence | None = None
     kept_sequences: dict[str, Sequence] = {}  # By the name of their field.
-    tokenizer: dict[str, Any] | None = None  # name, revision, fingerprint, backend, ...
+    tokenizer: dict[str, Any] | None = None  # name, revision, fingerprint, backend, files, ...
     models: dict[str, dict[str, Any]] = {}  # For each embedding: model, revision, pooling, normalize, ...
     inputs: dict[str, dict[str, Any]] = {}  # For each source: fingerprint, files, bytes, revision. See also `tars`.
     recipe: dict[str, Any] = {}

@@ -7,7 +7,7 @@ import functools
 import io
 import re
 import tarfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import IO, Any
 
 import numpy as np
@@ -21,6 +21,7 @@ _NPY_START = b"\x93NUMPY\x01\x00" + (NPY_HEADER - 10).to_bytes(2, "little")
 _NPY_SHAPE = re.compile(rb"'shape': \(([\d, ]*)\)")
 _DEVICE_NUMBERS = slice(329, 345)  # Some versions of Python spell them out.
 _CHECKSUM = slice(148, 156)
+_USTAR_NAME_CHARS = 100
 
 
 def tar_header(name: str, size: int) -> bytes:
@@ -31,6 +32,22 @@ def tar_header(name: str, size: int) -> bytes:
     header[_CHECKSUM] = b" " * 8
     header[_CHECKSUM] = b"%06o\0 " % sum(header)
     return bytes(header)
+
+
+def encoded_sample(key: str, members: Mapping[str, bytes]) -> bytes:
+    """Of any key, with the members by their suffixes. A name that USTAR cannot hold gets a PAX header."""
+    parts = []
+    for suffix, content in members.items():
+        parts += [_any_header(f"{key}.{suffix}", len(content)), content, bytes(-len(content) % TAR_BLOCK)]
+    return b"".join(parts)
+
+
+def _any_header(name: str, size: int) -> bytes:
+    if name.isascii() and len(name) <= _USTAR_NAME_CHARS:
+        return tar_header(name, size)
+    member = tarfile.TarInfo(name)
+    member.size = size
+    return member.tobuf(tarfile.PAX_FORMAT, "utf-8")
 
 
 @functools.lru_cache(maxsize=4096)
@@ -66,10 +83,8 @@ def images_tar(images: Sequence[bytes]) -> bytes:
 
     As members of their own they would be lost to `datasets`, which knows only the members of the first five samples.
     """
-    parts = []
-    for number, image in enumerate(images):
-        parts += [tar_header(f"{number}.jpg", len(image)), image, bytes(-len(image) % TAR_BLOCK)]
-    return b"".join([*parts, bytes(TAR_END)])
+    samples = [encoded_sample(str(number), {"jpg": image}) for number, image in enumerate(images)]
+    return b"".join([*samples, bytes(TAR_END)])
 
 
 def images_tar_size(image_sizes: Sequence[int]) -> int:

@@ -24,7 +24,7 @@ from train_io.reading.values import common_tensor, is_numeric, listed, stacked, 
 MASKS = ("attention_mask", "loss_mask")  # In a Mix, a dataset that stores none has all ones.
 KEY = "__key__"  # As a column, it is read from the tars. Only another tool's keys need that.
 KEY_ROW = "__key_row__"  # The column from which our own keys follow: each row's number in the lowest layer.
-_SAMPLES = "__samples__"
+SAMPLES = "__samples__"  # The column of another tool's samples: for each, the bytes of its members by suffix.
 _BOOKKEEPING = ("document_starts", "source")
 
 
@@ -193,10 +193,10 @@ class ForeignCodec(Codec):
 
     def columns_for(self, fields: Collection[str]) -> dict[str, str]:
         columns = {name: dtype for name, dtype in (self._added.stored | {KEY: "text"}).items() if name in fields}
-        return columns if self.members.keys().isdisjoint(fields) else columns | {_SAMPLES: "members"}
+        return columns if self.members.keys().isdisjoint(fields) else columns | {SAMPLES: "members"}
 
     def stored_columns(self) -> dict[str, str]:
-        return self._added.stored | {_SAMPLES: "members"}
+        return self._added.stored | {SAMPLES: "members"}
 
     def decode(self, data: memoryview, rows: int, wanted: Mapping[str, str], place: str) -> Columns:
         samples = parse_samples(bytes(data), place)
@@ -205,8 +205,8 @@ class ForeignCodec(Codec):
         if len(samples) != rows:
             raise layout_error(place)
         columns = {KEY: objects([sample["__key__"] for sample in samples])} if KEY in wanted else {}
-        if _SAMPLES in wanted:
-            columns[_SAMPLES] = objects([{**sample, "__url__": place} for sample in samples])
+        if SAMPLES in wanted:
+            columns[SAMPLES] = objects([{**sample, "__url__": place} for sample in samples])
         return columns
 
     def values(self, field: str, columns: Columns) -> np.ndarray | list[Any]:
@@ -214,7 +214,7 @@ class ForeignCodec(Codec):
             return columns[KEY].tolist()
         if field in self._added.stored:
             return self._added.values(field, columns)
-        samples = columns[_SAMPLES]
+        samples = columns[SAMPLES]
         suffix = self.stored[field]
         members: list[Any] = [decode_member(sample, suffix) if suffix in sample else None for sample in samples]
         if self._tensors is None:  # Only these rows can tell.
@@ -227,13 +227,13 @@ class ForeignCodec(Codec):
         return np.array(members, tensor.dtype)
 
     def stored_row(self, columns: Columns, row: int) -> dict[str, Any]:
-        sample = columns[_SAMPLES][row]
+        sample = columns[SAMPLES][row]
         suffixes = field_names([suffix for suffix in sample if suffix not in ("__key__", "__url__")])
         members = {name: decode_member(sample, suffix) for name, suffix in suffixes.items()}
         return {"__key__": sample["__key__"]} | members | self._added.stored_row(columns, row)
 
     def sample(self, columns: Columns, row: int) -> dict[str, Any]:
-        return self._added.sample(columns, row) | columns[_SAMPLES][row]
+        return self._added.sample(columns, row) | columns[SAMPLES][row]
 
 
 def codec_for(manifest: Manifest, split: str) -> Codec:

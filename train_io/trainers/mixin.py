@@ -1,10 +1,11 @@
 """LoaderMixin: a trainer takes its batches from a Loader, and keeps the loader's state in its checkpoints."""
 
+import contextlib
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import AbstractContextManager
 from typing import Any
 
-import torch
 from transformers import TrainerCallback
 
 from train_io.interleaved import Interleaved
@@ -13,8 +14,11 @@ from train_io.loading.ranks import SEQUENCE_PARALLEL, DataParallelRank
 from train_io.loading.resumable import Resumable
 from train_io.order.state import TRAINER_KEY
 from train_io.trainers.evaluation import Evaluation
+from train_io.trainers.gathering import RowGatherer
 from train_io.trainers.model_checks import require_documents_apart
+from train_io.trainers.preferences import stacked_pairs
 from train_io.trainers.step_loss import StepLossMixin
+from train_io.trainers.trl_support import is_dpo, parameter_names, stand_in_for_loader, with_countable_tokens
 
 
 class LoaderMixin(StepLossMixin):
@@ -30,13 +34,16 @@ class LoaderMixin(StepLossMixin):
     _stand_in: Any = None
 
     def __init__(self, *arguments: Any, **settings: Any) -> None:
-        given = dict(zip(("model", "args", "data_collator", "train_dataset"), arguments, strict=False)) | settings
+        classes = type(self).__mro__
+        names = parameter_names(classes[classes.index(LoaderMixin) :])
+        given = dict(zip(names, arguments, strict=False)) | settings
         if isinstance(given.get("train_dataset"), Resumable) and hasattr(super(), "_prepare_dataset"):
-            self._stand_in = _stand_in_for_trl(given.get("args"))
+            self._stand_in = stand_in_for_loader(given.get("args"))
             if "train_dataset" in settings:
                 settings["train_dataset"] = self._stand_in
             else:
-                arguments = (*arguments[:3], self._stand_in, *arguments[4:])
+                at = names.index("train_dataset")
+                arguments = (*arguments[:at], self._stand_in, *arguments[at + 1 :])
         super().__init__(*arguments, **settings)
         if self._stand_in is not None:
             self.train_dataset = given["train_dataset"]
@@ -62,7 +69,7 @@ class LoaderMixin(StepLossMixin):
                 f"{accumulation}, so a checkpoint could fall within a step. Give the Loader "
                 f"global_batch_size={self.get_total_train_batch_size(self.args)}."
             )
-        return _Stream(loader)
+        return _Stream(loader, self._adapted)
 
     def get_resumed_dataloader(self, dataloader: Any, num_batches: int) -> Any:
         if isinstance(dataloader, _Stream):
@@ -81,10 +88,22 @@ class LoaderMixin(StepLossMixin):
         return super().num_examples(dataloader)
 
     def training_step(self, model: Any, inputs: Any, *arguments: Any, **settings: Any) -> Any:
-        if isinstance(self.train_dataset, Resumable):
-            self._require_documents_apart(self.train_dataset, inputs)
-            inputs = inputs if self._stand_in is None else _countable_for_trl(inputs)
-        return super().training_step(model, inputs, *arguments, **settings)
+        if not isinstance(self.train_dataset, Resumable):
+            return super().training_step(model, inputs, *arguments, **settings)
+        self._require_documents_apart(self.train_dataset, inputs)
+        inputs = inputs if self._stand_in is None else with_countable_tokens(inputs)
+        with self._gathering_pairs(self.train_dataset, inputs):
+            return super().training_step(model, inputs, *arguments, **settings)
+
+    def _adapted(self, batch: Any) -> Any:
+        return stacked_pairs(batch) if is_dpo(self) else batch
+
+    def _gathering_pairs(self, loader: Resumable, batch: Any) -> AbstractContextManager[None]:
+        """DPOTrainer gathers a reward for each pair, and expects as many from every rank."""
+        if not is_dpo(self):
+            return contextlib.nullcontext()
+        pairs = len(batch["input_ids"]) // 2 if batch["completion_mask"].any() else 0
+        return RowGatherer(self.accelerator, loader.rank, pairs).in_place_of_accelerators()
 
     def _require_our_ranks(self, loader: Resumable) -> None:
         if self.get_sp_size() > 1:
@@ -113,7 +132,7 @@ class LoaderMixin(StepLossMixin):
         if not isinstance(dataset, Loader):
             return super().get_eval_dataloader(eval_dataset)
         self._require_our_ranks(dataset)
-        return Evaluation(dataset, self.accelerator, in_stored_order=False)
+        return Evaluation(dataset, self.accelerator, in_stored_order=False, adapt=self._adapted)
 
     def get_test_dataloader(self, test_dataset: Any) -> Any:
         _refuse_interleaved(test_dataset)
@@ -122,7 +141,7 @@ class LoaderMixin(StepLossMixin):
         self._require_our_ranks(test_dataset)
         if test_dataset.micro_batches > 1:
             raise ValueError("predictions would not come in the order of the rows. Leave global_batch_size unset.")
-        return Evaluation(test_dataset, self.accelerator, in_stored_order=True)
+        return Evaluation(test_dataset, self.accelerator, in_stored_order=True, adapt=self._adapted)
 
     def evaluation_loop(
         self,
@@ -149,7 +168,8 @@ class LoaderMixin(StepLossMixin):
             return super().prediction_step(model, inputs, *arguments, **settings)
         self._require_documents_apart(self._evaluation.loader, inputs)
         weight = self._weight_of(inputs)  # Before a trainer can take the labels out.
-        loss, *outputs = super().prediction_step(model, inputs, *arguments, **settings)
+        with self._gathering_pairs(self._evaluation.loader, inputs):
+            loss, *outputs = super().prediction_step(model, inputs, *arguments, **settings)
         if loss is not None:
             self._evaluation.add_loss(loss, weight)
         return loss, *outputs
@@ -175,36 +195,14 @@ def _refuse_interleaved(dataset: Any) -> None:
         raise ValueError("a trainer evaluates one Loader at a time. Give a Loader of all the rows, or a dict of them.")
 
 
-def _stand_in_for_trl(args: Any) -> Any:
-    """TRL's constructor takes only Hugging Face's own datasets."""
-    import datasets
-
-    fixes = {
-        "packing": "Write the dataset with the mode pack or fit",
-        "padding_free": "Give the Loader flatten=True",
-        "assistant_only_loss": "A chat's labels hold only the assistant's turns already",
-    }
-    for option, fix in fixes.items():
-        if getattr(args, option, False):
-            raise ValueError(f"{option}=True cannot act on a Loader's batches. {fix}, and leave it off.")
-    return datasets.Dataset.from_dict({"input_ids": [[0]], "labels": [[0]]})
-
-
-def _countable_for_trl(batch: Mapping[str, Any]) -> Mapping[str, Any]:
-    """TRL counts tokens by a mask or by positions. To a model, a mask of ones is the same as none."""
-    if "attention_mask" in batch or "position_ids" in batch:
-        return batch
-    return {**batch, "attention_mask": torch.ones_like(batch["input_ids"])}
-
-
 class _Stream:
     """The training loader, as the trainer sees it: each of its epochs is the next `len` batches of one endless stream.
 
     A trainer works out its epoch from its count of steps. After a skip or a change of data, that is not the loader's.
     """
 
-    def __init__(self, loader: Resumable) -> None:
-        self.loader = loader
+    def __init__(self, loader: Resumable, adapt: Callable[[Any], Any]) -> None:
+        self.loader, self._adapt = loader, adapt
         self._batches: Iterator[Any] | None = None
 
     def __len__(self) -> int:
@@ -212,7 +210,7 @@ class _Stream:
 
     def __iter__(self) -> Iterator[Any]:
         self._batches = self._batches or self.loader.forever()
-        return itertools.islice(self._batches, len(self))
+        return map(self._adapt, itertools.islice(self._batches, len(self)))
 
 
 class _KeepState(TrainerCallback):

@@ -41,7 +41,7 @@ def facts_of(manifest: Manifest) -> dict[str, Any]:
         "documents": sum(counts.truncated_documents for counts in manifest.sources.values()),
         "tokens": sum(counts.truncated_tokens for counts in manifest.sources.values()),
     }
-    if manifest.kept_sequences and not manifest.base:
+    if manifest.kept_sequences and manifest.sources and not manifest.base:
         truncated["sequences"] = {name: manifest.summaries[name].truncated_rows for name in manifest.kept_sequences}
     fields = {field.pop("name"): field for field in content["fields"]}
     hidden = ("shardlist", "other_shards", "wids_version", "source_names", "dropped_examples", "hashes")

@@ -1,9 +1,11 @@
 """`wdsprep preview`: each source's first rows, decoded, and an estimate of the whole. It writes nothing."""
 
+import contextlib
 import dataclasses
 import functools
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
+from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
 import msgspec
@@ -28,6 +30,7 @@ from wdsprep.recipe.values import TRAIN
 from wdsprep.records import KeyedRecords
 from wdsprep.sources import InputFile, Inputs, Part
 from wdsprep.sources.formats.parts import read_rows
+from wdsprep.sources.objects.copies import RowCopies, copying_rows
 from wdsprep.sources.render.mapping import apart_if_mapped
 from wdsprep.sources.render.templates import reader_paths
 from wdsprep.stages.limit import require_no_weights
@@ -69,6 +72,8 @@ class Preview:
     least_score: float | None = None  # The recipe's filter.similarity.min.
     source_tokens: dict[str, int] = dataclasses.field(default_factory=dict)  # Each source's part of `tokens`.
     decontaminates: bool = False
+    # Iterables without a length. The estimates have only their first rows.
+    uncounted_sources: list[str] = dataclasses.field(default_factory=list)
 
     def __str__(self) -> str:
         drops = drops_text(self.dropped) or "none"
@@ -80,6 +85,8 @@ class Preview:
             f"Estimate, before {later_drops}: {self.rows:,} rows, {tokens}{size_text(self.bytes)}.\n"
             f"It rests on {self.sampled:,} rows of input. Dropped of those: {drops}."
         )
+        for name in self.uncounted_sources:
+            estimate += f"\nOf sources.{name}.rows it counts only the first, as their number is not known."
         shares = [self._shares_text()] if len(self.source_tokens) > 1 and self.tokens else []
         return "\n\n".join([*map(str, self.samples), *spread, *shares, estimate])
 
@@ -99,7 +106,15 @@ def preview(
     load_env_file()
     if isinstance(loaded, LayerRecipe):
         return preview_layer(loaded, output, count)
-    spec, inputs = plan(loaded, output, stream=True)
+    with contextlib.ExitStack() as stack:
+        copies: RowCopies = {}
+        if any(source.rows for source in loaded.sources.values()):
+            copies = stack.enter_context(copying_rows(loaded, Folder(stack.enter_context(TemporaryDirectory()))))
+        return _preview_sources(*plan(loaded, output, True, copies), count)
+
+
+def _preview_sources(spec: RowSpec, inputs: Mapping[str, Inputs], count: int) -> Preview:
+    loaded = spec.recipe
     sampled: list[KeyedRecords] = []
     samples: list[Sample] = []
     tally, estimates = Tally(), {name: np.zeros(3) for name in inputs}
@@ -132,13 +147,15 @@ def preview(
         least_score=loaded.filter.similarity.min if loaded.filter.similarity else None,
         source_tokens={name: round(own_tokens) for name, (_, own_tokens, _) in estimates.items()},
         decontaminates=bool(loaded.decontaminate),
+        uncounted_sources=[name for name, found in inputs.items() if found.share is None],
     )
 
 
 def _printer_of(spec: RowSpec) -> RowPrinter:
     sequences = ({"input_ids": spec.sequence} if spec.sequence else {}) | spec.kept_sequences
     classes = {field.name: field.class_names for field in spec.numbers if field.class_names}
-    return RowPrinter(sequences, list(spec.recipe.sources), public_recipe(spec.recipe), classes, spec.tokenizer_json)
+    tokenizer_json = spec.stored_tokenizer().pipeline_json
+    return RowPrinter(sequences, list(spec.recipe.sources), public_recipe(spec.recipe), classes, tokenizer_json)
 
 
 class _SourceSample(NamedTuple):
@@ -168,6 +185,7 @@ def _sample(spec: RowSpec, name: str, found: Inputs) -> _SourceSample:
     backend = Reference.load(spec.tokenizer, recipe.parses_specials) if spec.tokenizer else None
     read_start = _read_first_files if recipe.sources[name].format == "file" else _read_first_parts
     batches, scale, is_whole = read_start(spec, backend, name, found.files, tally)
+    scale, is_whole = scale / (found.share or 1), is_whole and found.is_whole
     if is_whole:
         problems = problems_of(recipe, name, tally)
     else:

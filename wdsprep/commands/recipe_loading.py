@@ -13,17 +13,19 @@ from pydantic import ValidationError
 from train_io.store.filesystems import is_local
 from wdsprep.errors import RecipeError
 from wdsprep.fields import KEPT_KINDS
-from wdsprep.recipe.layer import EmbedFunction, LayerRecipe
+from wdsprep.recipe.layer import EmbedFunction, LayerRecipe, embed_shorthand_key
 from wdsprep.recipe.messages import explain
+from wdsprep.recipe.objects import PickledFunction
 from wdsprep.recipe.schema import Embed, Recipe, Tokenizer
 from wdsprep.recipe.source import Source
+from wdsprep.recipe.values import is_shorthand
 from wdsprep.recipe.yaml_text import KeyPath, YamlText, is_free_form, is_template
 
 RecipeLike = str | os.PathLike[str] | Mapping[str, Any]
 MAX_RECIPE_BYTES = 4 << 20
 _SHORTHANDS = {"tokenizer": "name", "base": "url", "output": "url", "map": "fn"}
 _ENTRY_SHORTHANDS: dict[KeyPath, str] = {("embed",): "model", ("keep",): "text"}
-_KEYS_OF_KIND = {"files": (), "shards": (), "tokens": ("dtype",), "hf": ("config", "revision", "split")}
+_KEYS_OF_KIND = {"files": (), "shards": (), "rows": (), "tokens": ("dtype",), "hf": ("config", "revision", "split")}
 _DATA_FILE = re.compile(r"\.(jsonl|csv|tsv|parquet|npy|bin|gz|zst|bz2|xz)$", re.IGNORECASE)
 _FOR_DATA_FILES = (
     "Name a data file in a recipe, as in sources: {web: {files: FILE}}; "
@@ -101,6 +103,8 @@ def _read(path: Path, place: str) -> str:
 
 def _plain(value: Any, path: KeyPath = ()) -> Any:
     """A copy with paths as strings, and without keys whose value is null."""
+    if path[:1] == ("sources",) and path[2:] == ("rows",):  # Data, of any size.
+        return value
     if isinstance(value, Mapping):
         keeps_null = is_free_form(path) or path == ("sources",)
         return {key: _plain(item, (*path, key)) for key, item in value.items() if item is not None or keeps_null}
@@ -121,9 +125,8 @@ def _set(content: dict[str, Any], key: str, value: Any) -> KeyPath:
     section = content
     for depth, name in enumerate(parents):
         short = _ENTRY_SHORTHANDS.get(tuple(parents[:depth])) or _SHORTHANDS.get(name)
-        if short and isinstance(section.get(name), str):
-            is_function = short == "model" and ":" in section[name]
-            section[name] = {"fn" if is_function else short: section[name]}
+        if short and is_shorthand(section.get(name)):
+            section[name] = {embed_shorthand_key(section[name]) if short == "model" else short: section[name]}
         if parents == ["dedup"] and not isinstance(section.get(name), dict):
             if value is None:  # An empty section would turn dedup on.
                 return path
@@ -156,7 +159,9 @@ class _Paths:
     def of_folder_or_hub_name(self, name: str) -> str:
         return self.of_url(name) if name.startswith((".", "~", "/")) or os.path.exists(self.of_url(name)) else name
 
-    def of_function(self, spec: str) -> str:
+    def of_function(self, spec: str | PickledFunction) -> str | PickledFunction:
+        if not isinstance(spec, str):
+            return spec
         file = spec.rpartition(":")[0]
         return self.of_url(file) + spec.removeprefix(file) if file.endswith(".py") else spec
 
@@ -180,7 +185,8 @@ def _with_absolute_paths(recipe: Recipe, paths: _Paths) -> Recipe:
 
     def resolved_tokenizer(tokenizer: Tokenizer) -> Tokenizer:
         template = tokenizer.chat_template and paths.of_url(tokenizer.chat_template)
-        return _edited(tokenizer, name=paths.of_folder_or_hub_name(tokenizer.name), chat_template=template)
+        name = paths.of_folder_or_hub_name(tokenizer.name) if isinstance(tokenizer.name, str) else tokenizer.name
+        return _edited(tokenizer, name=name, chat_template=template)
 
     against = list(map(paths.of_url, recipe.against))
     return _edited(

@@ -1,11 +1,12 @@
 """What a write takes over from an earlier one, a finished dataset or unfinished work: only what is known to hold."""
 
+import contextlib
 import os
 from collections.abc import Mapping
 
-from train_io.errors import redact
+from train_io.errors import DamagedError, NotFoundError, redact
 from train_io.format.checksums import json_checksum
-from train_io.format.manifest import Manifest
+from train_io.format.manifest import Manifest, read_manifest
 from wdsprep.console import note
 from wdsprep.errors import WdsprepError
 from wdsprep.execution.engine import Engine
@@ -14,18 +15,31 @@ from wdsprep.execution.side_file_lists import first_changed
 from wdsprep.execution.tasks import Runner, discard_work
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import Inputs
+from wdsprep.sources.objects.copies import RowCopies
+from wdsprep.sources.render.named_files import folder_of
+from wdsprep.sources.user_functions import function_identity
 from wdsprep.stages.run import rows_checksums
+from wdsprep.storage.folder import Folder
 from wdsprep.storage.output import OutputFolder
 from wdsprep.storage.replacement import finish_replacement
 
 
 def work_name(fingerprint: str, recipe: Recipe, inputs: Mapping[str, Inputs]) -> str:
     """What unfinished work is filed under. Side files are known by their paths, so where those start counts too."""
-    maps = [source.map and source.map.fn for source in recipe.sources.values()]
+    functions = {f"sources.{name}.map": source.map.fn for name, source in recipe.sources.items() if source.map}
+    maps = [[str(function), function_identity(function, setting)] for setting, function in functions.items()]
     files = [file for found in inputs.values() for file in found.files] if recipe.blob_templates else []
-    folders = sorted({redact(file.url).partition("?")[0].rpartition("/")[0] for file in files})
+    folders = sorted({redact(folder_of(file)).partition("?")[0] for file in files})
     # A map's module and the files that it opens may be found from the working folder.
     return json_checksum([fingerprint, maps, folders, os.getcwd() if recipe.has_maps else None])
+
+
+def copy_as_far_as_before(copies: RowCopies, output: Folder) -> None:
+    """Under a limit, a finished dataset's fingerprint is of the rows that its write had to copy."""
+    with contextlib.suppress(NotFoundError, DamagedError):
+        earlier = read_manifest(output).inputs
+        for name in copies.keys() & earlier.keys():
+            copies[name].extend_to(earlier[name].get("files", 0))
 
 
 def discard_stale_work(job: Job, inputs: Mapping[str, Inputs]) -> None:

@@ -8,9 +8,9 @@ from dataclasses import replace
 from typing import Any
 
 from train_io.dataset import Dataset
-from train_io.errors import NotFoundError
+from train_io.errors import DamagedError
 from train_io.format.layout import row_key
-from train_io.format.manifest import TOKENIZER_NAME, Manifest
+from train_io.format.manifest import Manifest
 from train_io.reading.bases import open_with_bases, whole_manifest
 from train_io.store.files import Store
 from wdsprep.commands.checkpoints import find_states, next_step
@@ -18,6 +18,7 @@ from wdsprep.commands.row_printer import RowPrinter, Sample
 from wdsprep.console import warn
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.recipe.values import TRAIN
+from wdsprep.storage.tokenizer_files import read_tokenizer
 
 Url = str | os.PathLike[str]
 
@@ -107,6 +108,6 @@ def printer_of(dataset: Dataset) -> RowPrinter:
 
 def _stored_tokenizer(store: Store, manifest: Manifest) -> str | None:
     try:
-        return store.read(TOKENIZER_NAME).decode() if manifest.tokenizer else None
-    except NotFoundError:
+        return read_tokenizer(store, manifest).pipeline_json
+    except DamagedError:  # The ids are then shown as numbers.
         return None

@@ -18,6 +18,7 @@ from train_io.store.files import Store
 from wdsprep.console import progress
 from wdsprep.errors import WdsprepError
 from wdsprep.storage.hashes import hash_files, read_hashes
+from wdsprep.storage.tokenizer_files import read_tokenizer
 
 _READ_BYTES = 8 << 20
 _PROBLEMS_SHOWN = 20
@@ -31,6 +32,7 @@ def verify(url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | 
             _verify_shards(store, manifest)
         _verify_choices(store, manifest)
         _verify_hashes(store, manifest)
+        _verify_tokenizer(store, manifest)
     return whole_manifest(chain)
 
 
@@ -70,6 +72,13 @@ def _verify_shards(store: Store, manifest: Manifest) -> None:
 def _verify_choices(store: Store, manifest: Manifest) -> None:
     try:
         concurrently(lambda choice, cancelled: len(read_choice(store, choice, cancelled)), manifest.choices, 8)
+    except DatasetError as error:
+        raise WdsprepError(str(error)) from error
+
+
+def _verify_tokenizer(store: Store, manifest: Manifest) -> None:
+    try:
+        read_tokenizer(store, manifest)
     except DatasetError as error:
         raise WdsprepError(str(error)) from error
 

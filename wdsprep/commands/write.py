@@ -4,6 +4,7 @@ import contextlib
 import errno
 import functools
 import os
+import uuid
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, Literal, NamedTuple
 
@@ -11,10 +12,8 @@ from train_io.errors import DatasetError
 from train_io.format.manifest import Manifest
 from train_io.reading.bases import Opened, whole_manifest
 from train_io.store import DEFAULT_PATIENCE
-from train_io.store.client import checked_patience
-from train_io.store.filesystems import is_hub_repository
 from wdsprep.commands.recipe_loading import RecipeLike, load_recipe
-from wdsprep.commands.rerun import discard_stale_work, finished_dataset, work_name
+from wdsprep.commands.rerun import copy_as_far_as_before, discard_stale_work, finished_dataset, work_name
 from wdsprep.console import note, warn
 from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.execution.device_process import head_start
@@ -30,10 +29,12 @@ from wdsprep.recipe.layer import LayerRecipe
 from wdsprep.recipe.public import public_recipe
 from wdsprep.recipe.schema import KeptText, Recipe
 from wdsprep.sources import Inputs
+from wdsprep.sources.objects.copies import RowCopies, copying_rows
 from wdsprep.stages.plan import fingerprint, load_env_file, plan, scratch_bytes
+from wdsprep.stages.read import MoreRowsNeeded
 from wdsprep.stages.run import run_stages
 from wdsprep.storage.examples import with_examples
-from wdsprep.storage.folder import Folder
+from wdsprep.storage.folder import Folder, open_output, refuse_hub_repository
 from wdsprep.storage.lease import Lease
 from wdsprep.storage.output import OutputFolder
 from wdsprep.storage.replacement import finish_replacement, waiting_replacement
@@ -61,29 +62,19 @@ def write(
 ) -> Manifest:
     """Write the dataset of a recipe, given as a path or a dict. Calling it again resumes, or finds nothing to do.
 
+    A dict may hold objects: a source's `rows`, a tokenizer, and any callable as a function.
     `overrides` maps dotted keys to values, as `--set` does. Raises WdsprepError, or RecipeError for a wrong recipe.
     """
     if engine not in ENGINES or (workers is not None and workers < 1):
         raise RecipeError(f"engine must be local or ray, and workers at least 1, not {engine!r} and {workers}.")
-    try:
-        patience = checked_patience(patience)
-    except ValueError as error:
-        raise RecipeError(str(error)) from None
     loaded = load_recipe(recipe, overrides, limit)
     url = output or loaded.output.url
     if not url:
         raise RecipeError("there is no output. Give -o FOLDER, or add output: to the recipe.")
     if loaded.output.shard_size < 4096:
         warn(f"output.shard_size is {loaded.output.shard_size} bytes, a row or two. Add a unit, as in 256MB.")
-    for place in (os.fspath(url), os.fspath(scratch or "")):
-        if is_hub_repository(place):
-            raise RecipeError(
-                f"{place} is a Hub repository, which limits commits, and would keep every unfinished file in its "
-                "history. Write to a folder, and then use `hf upload`."
-            )
-    folder = Folder(url, loaded.output.storage_options, patience)
-    if folder.local and os.path.isfile(folder.url):
-        raise RecipeError(f"the output {folder} is a file. Give a folder.")
+    folder = open_output(url, loaded.output.storage_options, patience)
+    refuse_hub_repository(os.fspath(scratch or ""))
     start_engine = functools.partial(ENGINES[engine], workers=workers, device=device)
     open_scratch = functools.partial(Scratch, folder, chosen=scratch, is_shared=engine == "ray")
     load_env_file()  # First, since a device's process inherits the environment.
@@ -106,10 +97,38 @@ class _Writing(NamedTuple):
 
 
 def _write_from_sources(recipe: Recipe, writing: _Writing, stream: bool) -> Manifest:
+    with _copying_rows(recipe, writing) as copies:
+        try:
+            spec, inputs = plan(recipe, writing.output, stream, copies)
+        except WdsprepError as error:
+            return _finish_without_inputs(recipe, writing.output, writing.open_scratch, error)
+        if not recipe.limit:
+            for copy in copies.values():
+                copy.finish()
+        elif copies and not writing.overwrite:
+            copy_as_far_as_before(copies, writing.output)
+        while True:
+            try:
+                return _write_inputs(spec, inputs | {name: copy.inputs() for name, copy in copies.items()}, writing)
+            except MoreRowsNeeded as needed:
+                copies[needed.source].extend_to(2 * len(copies[needed.source].files) + 1)
+
+
+@contextlib.contextmanager
+def _copying_rows(recipe: Recipe, writing: _Writing) -> Iterator[RowCopies]:
+    if not any(source.rows for source in recipe.sources.values()):
+        yield {}
+        return
+    space = writing.open_scratch("rows")
     try:
-        spec, inputs = plan(recipe, writing.output, stream)
-    except WdsprepError as error:
-        return _finish_without_inputs(recipe, writing.output, writing.open_scratch, error)
+        with copying_rows(recipe, space.folder(uuid.uuid4().hex)) as copies:
+            yield copies
+    finally:
+        space.tidy()
+
+
+def _write_inputs(spec: RowSpec, inputs: Mapping[str, Inputs], writing: _Writing) -> Manifest:
+    recipe = spec.recipe
     identity = fingerprint(spec, inputs)
     space = writing.open_scratch(work_name(identity, recipe, inputs))
     while True:

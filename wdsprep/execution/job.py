@@ -11,17 +11,21 @@ from wdsprep.storage.lease import Lease
 from wdsprep.tokenizing.backend import Backend
 
 
-class AnyJob(Protocol):
-    """What engines need of a write, whether from sources or on a base."""
+class HoldsOutput(Protocol):
+    """A write or an export."""
 
     @property
     def output(self) -> Folder: ...
 
     @property
-    def scratch(self) -> Folder: ...
+    def lease(self) -> Lease: ...
+
+
+class AnyJob(HoldsOutput, Protocol):
+    """What engines need of a write, whether from sources or on a base."""
 
     @property
-    def lease(self) -> Lease: ...
+    def scratch(self) -> Folder: ...
 
     @property
     def run_id(self) -> str: ...

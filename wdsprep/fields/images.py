@@ -5,23 +5,20 @@ from typing import Any
 from train_io.format.manifest import Field
 from train_io.format.members import images_tar, images_tar_size
 from train_io.ragged import Ragged
-from wdsprep.blobs.blob import Blob, BlobSection, Location, RowBlobs
+from wdsprep.blobs.blob import RowBlobs
 from wdsprep.console import counted
 from wdsprep.fields.image import ImageField
-from wdsprep.images.checks import checked_image
+from wdsprep.images.checks import AnyImageSection
 from wdsprep.recipe.values import Positive
 from wdsprep.records import Columns
 
 
 class ImagesField(ImageField):
-    class Settings(BlobSection):
-        noun, holds_images, takes_lists, holds_several = "image", True, True, True
+    class Settings(AnyImageSection):
+        takes_lists, holds_several = True, True
 
         images: str
         max_side: Positive | None = None
-
-        def checked(self, data: bytes, location: Location | None) -> Blob:
-            return checked_image(data, location)
 
     def stored_fields(self) -> list[Field]:
         return [Field(self.name, "images")]

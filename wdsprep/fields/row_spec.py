@@ -21,8 +21,12 @@ from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.schema import Recipe
 from wdsprep.records import Columns, Records
 from wdsprep.storage.hashes import EarlierDataset
+from wdsprep.storage.tokenizer_files import StoredTokenizer
 from wdsprep.tokenizing.backend import Reference
+from wdsprep.tokenizing.objects import resolve_object
+from wdsprep.tokenizing.pipeline_json import outline
 from wdsprep.tokenizing.resolve import ResolvedTokenizer, resolve_tokenizer, with_chat_template
+from wdsprep.tokenizing.saved_files import with_settings
 
 _COMPANIONS_OF_TOKENS = ("attention_mask", "loss_mask", "labels")
 _TAR_NAME_CHARS = 100
@@ -33,7 +37,6 @@ class RowSpec:
 
     def __init__(self, recipe: Recipe) -> None:
         self.recipe, self.tokenizer = recipe, _tokenizer(recipe)
-        self.tokenizer_json = (self.tokenizer.json or self.tokenizer.decoder_json) if self.tokenizer else None
         self.takes_chat_shortcuts = False  # A write turns them on, as it can start again if one is found wrong.
         self.earlier: list[EarlierDataset] = []  # Those of `dedup.against`, which the plan finds.
         self.mode = mode_class(recipe.sequence_settings)(_sequence(recipe, self.tokenizer))
@@ -65,6 +68,17 @@ class RowSpec:
         stored += [each for field in self.fields for each in field.stored_fields()]
         stored = [replace(field, shape=(shapes or {}).get(field.name, field.shape)) for field in stored]
         return list(map(with_stock_name, stored)) if self.recipe.output.group == 1 else stored
+
+    def stored_tokenizer(self) -> StoredTokenizer:
+        """With the token that the rows are padded with, unless naming it would change how a text is tokenized."""
+        if (tokenizer := self.tokenizer) is None or self.recipe.tokenizer is None:
+            return StoredTokenizer()
+        named, files = tokenizer.named_tokens, tokenizer.files
+        pad_token = self.recipe.tokenizer.pad_token or named.get("pad_token") or named.get("eos_token")
+        added = [token["content"] for token in outline(tokenizer.json)["added_tokens"]] if tokenizer.json else []
+        if pad_token in (*named.values(), *added):
+            files = with_settings(files, pad_token=pad_token)
+        return StoredTokenizer(files, tokenizer.decoder_json.encode() if tokenizer.decoder_json else None)
 
     def add_classes(self, found: Mapping[str, Collection[str]]) -> None:
         """The names that rows have shown under `classes: auto`, by their fields' names."""
@@ -143,7 +157,10 @@ def _embedding_field(recipe: Recipe, name: str) -> EmbeddingField:
 def _tokenizer(recipe: Recipe) -> ResolvedTokenizer | None:
     if recipe.tokenizer is None:
         return None
-    tokenizer = resolve_tokenizer(recipe.tokenizer.name, recipe.tokenizer.revision)
+    if isinstance(name := recipe.tokenizer.name, str):
+        tokenizer = resolve_tokenizer(name, recipe.tokenizer.revision)
+    else:
+        tokenizer = resolve_object(name.value, name.label)
     if recipe.tokenizer.chat_template is None:
         return tokenizer
     if not recipe.has_chats:

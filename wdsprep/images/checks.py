@@ -1,6 +1,6 @@
 """From a file's bytes to an image that is fit to be stored: a JPEG, PNG or WebP that decodes."""
 
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from wdsprep.blobs.blob import BadBlobError, Blob, BlobSection, Location
 from wdsprep.images.opening import explaining_damage, is_common_format, open_image
@@ -10,22 +10,29 @@ from wdsprep.recipe.values import Positive
 _JPEG_END = b"\xff\xd9"
 
 
-class ImageSection(BlobSection):
-    """For kept images, and for those that are embedded."""
-
+class AnyImageSection(BlobSection):
     noun, holds_images = "image", True
-
-    image: str
-    max_side: Positive | None = None
 
     def checked(self, data: bytes, location: Location | None) -> Blob:
         return checked_image(data, location)
+
+    def from_value(self, value: Any) -> Blob:
+        from PIL import Image
+
+        return checked_image(as_png(value)) if isinstance(value, Image.Image) else super().from_value(value)
+
+
+class ImageSection(AnyImageSection):
+    """For one kept image, and for one that is embedded."""
+
+    image: str
+    max_side: Positive | None = None
 
 
 def checked_image(data: bytes, location: Location | None = None) -> Blob:
     """Its detail is its longer side."""
     if not is_common_format(data):
-        data, location = as_png(data), None
+        data, location = as_png(open_image(data)), None
     image = open_image(data)
     longer_side = max(image.size)
     # An end mark within the header is its thumbnail's.

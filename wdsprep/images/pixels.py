@@ -55,9 +55,9 @@ def shrunk(data: bytes, max_side: int, quality: int = JPEG_QUALITY) -> bytes:
     return encoded.getvalue()
 
 
-def as_png(data: bytes) -> bytes:
+def as_png(original: "Image.Image") -> bytes:
     """Upright, and with the pixels that Pillow decodes. Colours that a PNG cannot hold, such as CMYK, become RGB."""
-    original, encoded = open_image(data), io.BytesIO()
+    encoded = io.BytesIO()
     with explaining_damage():
         if getattr(original, "is_animated", False) and original.format != "PSD":  # Its frames are layers.
             raise BadBlobError(f"is a {original.format} of several frames, and no still image. Keep it as bytes")

@@ -1,4 +1,4 @@
-"""The base, as a write reads it: through the loader's reader, by row numbers."""
+"""The base, as a write or an export reads it: through the loader's reader, by row numbers."""
 
 import threading
 from collections.abc import Collection, Iterator, Sequence
@@ -18,6 +18,8 @@ from train_io.reading.columns import Columns, take_rows
 from train_io.reading.layers import Wanted
 from train_io.reading.reader import Reader
 from train_io.store.files import Store
+from train_io.store.filesystems import real_url
+from wdsprep.errors import RecipeError
 
 TOKENS = "__tokens__"  # A row's tokens, without padding.
 INDEX = "__index__"
@@ -96,6 +98,14 @@ class Base:
     def filled(self) -> list[Dataset]:
         """The splits that have rows."""
         return [dataset for dataset in self.datasets.values() if len(dataset)]
+
+    def require_outside(self, output: Store) -> None:
+        layers = [layer for dataset in self.datasets.values() for layer in dataset.layers]
+        folders = {real_url(store.url) for layer in layers for store in (layer.store, layer.folder.tars)}
+        if real_url(output.url) in folders:
+            raise RecipeError(
+                f"the output {output} holds the base {self.store}, or a part of it. Choose another folder."
+            )
 
     def columns_for(self, split: str, fields: Collection[str]) -> Wanted:
         tokens = ["input_ids", "attention_mask"] if TOKENS in fields else []

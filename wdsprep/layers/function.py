@@ -21,9 +21,10 @@ from wdsprep.layers.base import Base, BaseRows
 from wdsprep.layers.computation import Batch, Computation
 from wdsprep.layers.drops import Drops
 from wdsprep.recipe.layer import EmbedFunction
+from wdsprep.recipe.objects import PickledFunction, function_name
 from wdsprep.recipe.public import public_path
 from wdsprep.sources import side_files
-from wdsprep.sources.user_functions import describe_error, load_function
+from wdsprep.sources.user_functions import describe_error, function_identity, load_function
 
 _FAULT = "__fault__"  # In place of a row's sample, where sample_transform has failed.
 _loaded: dict[tuple[str, str], Callable[..., Any]] = {}  # By an entry's name and the device.
@@ -37,6 +38,10 @@ class Function(Computation):
         self.name, self.batch_size = name, settings.batch_size
         self._settings, self._seed, self._run_id = settings, seed, run_id
         self._files: dict[str, str] = {}  # Of the functions that this process has loaded, by their keys.
+        functions = {"fn": settings.fn, "sample_transform": settings.sample_transform}
+        self._identities = [
+            each and function_identity(each, f"{self.setting}.{key}") for key, each in functions.items()
+        ]
         self._fields = {dataset.split: self._fields_of(dataset) for dataset in base.filled}
 
     def _fields_of(self, dataset: Dataset) -> Fields:
@@ -61,12 +66,12 @@ class Function(Computation):
 
     @property
     def fingerprints(self) -> list[Any]:
-        return [spec and spec.rpartition(":")[2] for spec in (self._settings.fn, self._settings.sample_transform)]
+        return self._identities
 
     def record(self, side_files: list[str]) -> dict[str, Any]:
         settings = self._settings.model_dump(mode="json", include={"args", "inputs"})
         fingerprint = json_checksum([self.fingerprints, settings, side_files])
-        described = {"model": public_path(self._settings.fn), "kind": "function"}
+        described = {"model": public_path(str(self._settings.fn)), "kind": "function"}
         return described | {"fingerprint": fingerprint, "side_files": side_files}
 
     def columns(self, split: str) -> Wanted:
@@ -139,7 +144,7 @@ class Function(Computation):
         return _loaded[self.name, str(device)]
 
     def _made_for(self, device: torch.device) -> Callable[..., Any]:
-        name = self._settings.fn.rpartition(":")[2]
+        name = function_name(self._settings.fn)
         make = self._load(self._settings.fn, "fn", "device", self._settings.args)
         form = f"It is called once, as {name}(device, **args), and must return the function that takes a batch."
         try:
@@ -151,9 +156,11 @@ class Function(Computation):
             raise RecipeError(f"{self.setting}.fn: {name} returned {type(function).__name__}. {form}")
         return function
 
-    def _load(self, spec: str, key: str, parameter: str, args: Mapping[str, Any]) -> Callable[..., Any]:
-        function, module = load_function(spec, f"{self.setting}.{key}", parameter, args)
-        if path := getattr(module, "__file__", None):  # Also where it is part of a library.
+    def _load(
+        self, spec: str | PickledFunction, key: str, parameter: str, args: Mapping[str, Any]
+    ) -> Callable[..., Any]:
+        function, path = load_function(spec, f"{self.setting}.{key}", parameter, args)
+        if path:  # Also where it is part of a library.
             side_files.note_local(path)
             self._files[key] = path
         return function

@@ -6,7 +6,6 @@ from typing import Any, Self
 
 from train_io.format.checksums import json_checksum
 from train_io.store.files import Store
-from train_io.store.filesystems import real_url
 from train_io.store.pointers import follow, options_for, pointer_to
 from wdsprep import __version__
 from wdsprep.errors import RecipeError
@@ -89,9 +88,7 @@ class LayerSpec:
 
 
 def pointer_to_base(base: Base, output: Folder) -> str:
-    layers = [layer for dataset in base.datasets.values() for layer in dataset.layers]
-    if real_url(output.url) in {real_url(store.url) for layer in layers for store in (layer.store, layer.folder.tars)}:
-        raise RecipeError(f"the output {output} holds the base, or a part of it. Choose another folder.")
+    base.require_outside(output)
     pointer = pointer_to(base.store.url, output)
     follow(pointer, output)  # As a reader will, so that whatever is written can be read.
     return pointer

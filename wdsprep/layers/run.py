@@ -23,6 +23,7 @@ from wdsprep.layers.shards import PlannedShard, ShardResult, ShardTask, plan_sha
 from wdsprep.layers.trial import Trial, run_trial
 from wdsprep.stages.publish import cleared_target, publish, subfolder_for
 from wdsprep.storage.output import OutputFolder
+from wdsprep.storage.tokenizer_files import StoredTokenizer
 
 
 def write_layer(job: LayerJob, engine: Engine, overwrite: bool) -> Manifest:
@@ -55,7 +56,7 @@ def _write_anew(job: LayerJob, engine: Engine, trial: Trial) -> Manifest:
     require_rows(spec, outcome)
     manifest = describe_layer(runner, job, trial, outcome)
     target.clear_for([shard.url for shard in stamps])  # A filter may have left some shards without a row.
-    publish(job, subfolder, target, manifest, stamps, tokenizer_json=None)
+    publish(job, subfolder, target, manifest, stamps, StoredTokenizer())
     return manifest
 
 

@@ -1,6 +1,5 @@
 """The shards stage: where the chosen rows are cut into shards and pieces, and the task that stores one shard."""
 
-import tarfile
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, cast
@@ -12,9 +11,9 @@ from train_io.arithmetic import ceil_div
 from train_io.format.bfloat16 import numpy_type, without_bfloat16
 from train_io.format.choices import choice_name
 from train_io.format.index import block_bytes
-from train_io.format.layout import TAR_BLOCK, TAR_END, member_suffix
+from train_io.format.layout import TAR_END, member_suffix
 from train_io.format.manifest import Dtype, Field, Shard
-from train_io.format.members import array_in, tar_header
+from train_io.format.members import array_in, encoded_sample
 from train_io.ragged import offsets_of
 from train_io.store.filesystems import Stamp
 from wdsprep.execution.tasks import Result, Task
@@ -30,7 +29,6 @@ from wdsprep.storage.shard_files import IndexBuilder, publish_shard
 PIECE_BYTES = 64 << 20  # Of its inputs and outputs together.
 PIECE_ROWS = 4096
 LEAST_PIECES = 16  # Of a small split, so that all cores and devices get some.
-_USTAR_NAME_CHARS = 100
 
 
 @dataclass
@@ -119,15 +117,4 @@ def _slabs(job: LayerJob, task: ShardTask, rows: int, index: IndexBuilder, surve
 
 
 def _encoded(sample: Sample, suffixes: list[str]) -> bytes:
-    key, parts = sample.key.decode(errors="surrogateescape"), []
-    for suffix, content in zip(suffixes, sample.members, strict=True):
-        parts += [_header(f"{key}.{suffix}", len(content)), content, bytes(-len(content) % TAR_BLOCK)]
-    return b"".join(parts)
-
-
-def _header(name: str, size: int) -> bytes:
-    if name.isascii() and len(name) <= _USTAR_NAME_CHARS:
-        return tar_header(name, size)
-    member = tarfile.TarInfo(name)
-    member.size = size
-    return member.tobuf(tarfile.PAX_FORMAT, "utf-8")
+    return encoded_sample(sample.key.decode(errors="surrogateescape"), dict(zip(suffixes, sample.members, strict=True)))

@@ -6,6 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, JsonValue, model_validator
 
 from wdsprep.recipe.allow import AllowWord
+from wdsprep.recipe.objects import Function, with_bound_args
 from wdsprep.recipe.schema import Embed, OutputSection, Similarity
 from wdsprep.recipe.values import (
     Count,
@@ -17,6 +18,7 @@ from wdsprep.recipe.values import (
     StorageOptions,
     Strings,
     as_list,
+    is_shorthand,
     shorthand_for,
 )
 
@@ -28,10 +30,10 @@ class BaseSection(Section):
 
 
 class EmbedFunction(Section):
-    fn: str  # "file.py:function" or "package.module:function", as is `sample_transform`.
+    fn: Function
     args: dict[str, JsonValue] = {}
     inputs: Strings | None = None  # Default: a Loader's default fields.
-    sample_transform: str | None = None
+    sample_transform: Function | None = None
     attend_across: bool = False
     batch_size: Positive = 32
 
@@ -41,16 +43,20 @@ class Bounds(Section):
     max: str | None = None
 
 
+def embed_shorthand_key(value: Any) -> str:
+    return "model" if isinstance(value, str) and ":" not in value else "fn"
+
+
 def _embed_entry(entry: Any) -> Embed | EmbedFunction:
-    if isinstance(entry, str):
-        return EmbedFunction(fn=entry) if ":" in entry else _embed_entry({"model": entry})
+    if is_shorthand(entry):
+        entry = {embed_shorthand_key(entry): entry}
     if not isinstance(entry, dict) or ("fn" in entry) == ("model" in entry):
         raise ValueError("it must have one of the keys model and fn")
     section = EmbedFunction if "fn" in entry else Embed
     if strays := [key for key in entry if key not in section.model_fields]:
         kind = next(iter(section.model_fields))
         raise ValueError(f"{strays[0]} is not a key beside {kind}. The keys are {', '.join(section.model_fields)}")
-    return section.model_validate(entry)
+    return section.model_validate(with_bound_args(entry))
 
 
 def _condition(value: Any) -> Bounds | list[str]:
@@ -81,7 +87,7 @@ class LayerRecipe(Section):
     def functions(self) -> list[str]:
         """The user's own."""
         entries = [entry for entry in self.embed.values() if isinstance(entry, EmbedFunction)]
-        return [name for entry in entries for name in (entry.fn, entry.sample_transform) if name]
+        return [str(each) for entry in entries for each in (entry.fn, entry.sample_transform) if each]
 
     @model_validator(mode="after")
     def _check(self) -> Self:

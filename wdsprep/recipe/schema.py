@@ -7,6 +7,7 @@ from pydantic import BeforeValidator, ByteSize, Discriminator, Field, Tag, model
 
 from wdsprep.recipe import checks
 from wdsprep.recipe.allow import AllowWord
+from wdsprep.recipe.objects import TokenizerName
 from wdsprep.recipe.source import Source
 from wdsprep.recipe.values import (
     MAX_LENGTH,
@@ -34,11 +35,17 @@ def is_caption(name: str, template: str) -> bool:
 
 
 class Tokenizer(Section):
-    name: str
+    name: TokenizerName
     revision: str | None = None
     pad_token: str | None = None
     special_tokens: Literal["text", "parse"] = "text"
     chat_template: str | None = None  # The path of a Jinja file.
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.revision and not isinstance(self.name, str):
+            raise ValueError("an object has no revision; give that to from_pretrained")
+        return self
 
 
 class Similarity(Section):

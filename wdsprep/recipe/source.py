@@ -6,6 +6,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from train_io.store.client import Client
+from wdsprep.recipe.objects import Function, Rows, with_bound_args
 from wdsprep.recipe.values import (
     TRAIN,
     Encoding,
@@ -25,7 +26,7 @@ SYSTEM_COLUMNS = ("system", "system_prompt")
 
 
 class Map(Section):
-    fn: str  # "file.py:function" or "package.module:function"
+    fn: Function
     args: dict[str, Any] = {}
 
 
@@ -34,6 +35,7 @@ class Source(Section):
     hf: str | None = None
     shards: Strings | None = None
     tokens: Strings | None = None
+    rows: Rows | None = None
     storage_options: StorageOptions = {}
 
     config: str | None = None
@@ -48,7 +50,7 @@ class Source(Section):
     document: Literal["line", "paragraph", "file"] | None = None  # Default: by the file's name.
     dtype: str | None = None
 
-    map: Annotated[Map, shorthand_for("fn")] | None = None
+    map: Annotated[Map, BeforeValidator(with_bound_args), shorthand_for("fn")] | None = None
     clean: Annotated[list[Literal["html", "punctuation_spaces"]], BeforeValidator(as_list)] = []
     text: str | None = None
     pair: str | None = None  # A second text, which the tokenizer joins to the first.
@@ -63,6 +65,7 @@ class Source(Section):
     repeat: Annotated[float, Field(gt=0, le=MAX_REPEAT), BeforeValidator(as_number)] = 1.0
 
     _patience: float | None = None  # The run's, and no key: it does not change the data.
+    _copy_options: dict[str, Any] = {}  # Of the store that holds the copy of its `rows`.
     # What its readers need to know of its recipe.
     _blob_templates: tuple[str, ...] = ()  # They decide which members of a tar are read as bytes.
     _copied_templates: tuple[str, ...] = ()  # Those of them that take even a text member's bytes, and no path in it.
@@ -98,8 +101,11 @@ class Source(Section):
     def set_patience(self, seconds: float) -> None:
         self._patience = seconds
 
+    def set_copy_options(self, options: dict[str, Any]) -> None:
+        self._copy_options = options
+
     def client(self, url: str) -> Client:
-        return Client(url, self.storage_options, self._patience)
+        return Client(url, self._copy_options or self.storage_options, self._patience)
 
     @property
     def templates(self) -> dict[str, str]:
@@ -126,8 +132,8 @@ class Source(Section):
 
     @model_validator(mode="after")
     def _check(self) -> Self:
-        if len(kinds := self._given("files", "hf", "shards", "tokens")) != 1:
-            raise ValueError(f"give one of files, hf, shards and tokens, not {' and '.join(kinds) or 'none'}")
+        if len(kinds := self._given("files", "hf", "shards", "tokens", "rows")) != 1:
+            raise ValueError(f"give one of files, hf, shards, tokens and rows, not {' and '.join(kinds) or 'none'}")
         if (self.prompt is None) != (self.target is None):
             raise ValueError("prompt and target go together; give both")
         if len(documents := self._given("text", "prompt", "messages")) > 1:
@@ -143,8 +149,10 @@ class Source(Section):
                 raise ValueError(f"{stray[0]} belongs to a source with {needed}; remove it")
         if self.format == "file" and not self.files:
             raise ValueError("format: file makes a row of each of its files, so name them in files")
-        for_text = ("format", "encoding", "delimiter", "columns", "quoted", "document", "map", "clean", "max_chars")
-        if self.tokens and (stray := documents + self._given(*for_text)):
+        for_files = ("format", "encoding", "delimiter", "columns", "quoted", "document")
+        if self.rows and (stray := self._given(*for_files, "storage_options")):
+            raise ValueError(f"rows come from no file, so {stray[0]} cannot apply; remove it")
+        if self.tokens and (stray := documents + self._given(*for_files, "map", "clean", "max_chars")):
             raise ValueError(f"token files hold no text, so {stray[0]} cannot apply; remove it")
         if self.columns and len({name.strip().casefold() for name in self.columns} - {""}) < len(self.columns):
             raise ValueError("columns has an empty name, or one name twice; give each column its own")

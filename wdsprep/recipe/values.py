@@ -54,8 +54,13 @@ def _encoding(name: str) -> str:
     return codecs.lookup(name).name
 
 
+def is_shorthand(value: Any) -> bool:
+    """Whether it stands for a section's first key: a name, or an object such as a function."""
+    return not (value is None or isinstance(value, dict | list | int | float | Section))
+
+
 def shorthand_for(key: str) -> BeforeValidator:
-    return BeforeValidator(lambda value: {key: value} if isinstance(value, str) else value)
+    return BeforeValidator(lambda value: {key: value} if is_shorthand(value) else value)
 
 
 Count = Annotated[int, Field(ge=0, lt=1 << 62), BeforeValidator(as_number)]

@@ -20,6 +20,7 @@ from wdsprep.sources.formats.columnar import schema_of
 from wdsprep.sources.formats.files import row_of
 from wdsprep.sources.formats.sniffing import sniff, suffix_of
 from wdsprep.sources.formats.tokens import token_layout
+from wdsprep.sources.objects.copies import NO_COPIES, RowCopies
 from wdsprep.sources.render.columns import check_columns_of, check_header
 from wdsprep.sources.render.templates import parse_templates
 from wdsprep.sources.render.values import filled_in, texts_of
@@ -29,13 +30,20 @@ from wdsprep.sources.types import InputFile, Inputs
 _HEADERS_CHECKED = 100
 
 
-def find_inputs(recipe: Recipe, *, download: bool = True, own_output: Collection[str] = ()) -> dict[str, Inputs]:
-    """The files of each source. Without `download`, Hub files that are not in the cache are left to be streamed."""
+def find_inputs(
+    recipe: Recipe, copies: RowCopies = NO_COPIES, *, download: bool = True, own_output: Collection[str] = ()
+) -> dict[str, Inputs]:
+    """The files of each source, and of `rows` those that are copied so far.
+
+    Without `download`, Hub files that are not in the cache are left to be streamed.
+    """
     for name in recipe.sources:
         parse_templates(recipe, name)
         _check_storage_options(name, recipe.sources[name])
     inputs, on_hub = {}, {}
     for name, source in recipe.sources.items():
+        if source.rows:
+            continue
         if source.hf is None:
             files = list_files(name, source, source.files or source.shards or source.tokens or [], own_output)
         else:
@@ -47,6 +55,9 @@ def find_inputs(recipe: Recipe, *, download: bool = True, own_output: Collection
             files = folder_files(name, source, source.hf)
         _check_first_file(recipe, name, files)
         inputs[name] = Inputs(files, _fingerprint(source, files, _used_names(recipe, name, files)))
+    for name, copy in copies.items():  # After the files, as an iterator cannot be read again.
+        inputs[name] = copy.inputs()
+        check_columns_of(recipe, name, inputs[name].files[0])
     if on_hub:  # Last, so that no download precedes the news of a missing file.
         from wdsprep.sources.find.hub.sources import find_hub_sources
 

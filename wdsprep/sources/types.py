@@ -7,11 +7,23 @@ from typing import Any
 
 import pyarrow as pa
 
+from train_io.errors import redact
 from wdsprep.blobs.blob import RowBlobs
 from wdsprep.counts import Finding
 
 BlobColumns = dict[str, list[RowBlobs]]  # By the keys of `Recipe.blob_templates`.
 BY_CONTENT = "content-"  # Starts a stamp that is a hash of the file, which a server's headers cannot confirm.
+
+
+@dataclass(frozen=True)
+class CopiedRows:
+    """What a file is that the driver has made of a source's `rows`."""
+
+    setting: str  # As in "sources.web.rows".
+    first_row: int
+    checksum: str
+    holds_pickles: bool
+    folder: str  # Where its rows' paths start.
 
 
 @dataclass(frozen=True)
@@ -21,6 +33,12 @@ class InputFile:
     stamp: str  # Changes when the file does.
     delimiter: str | None = None  # Where a Hub dataset's card gives one.
     ranges: bool = True  # False on a web server that can only send it from the start.
+    copied: CopiedRows | None = None
+
+    @property
+    def name(self) -> str:
+        """For messages."""
+        return self.copied.setting if self.copied else redact(self.url)
 
 
 @dataclass(frozen=True)
@@ -44,7 +62,8 @@ class Part:
 
     @property
     def starts_file(self) -> bool:
-        return self.start == self.number == 0
+        """The copies of a source's `rows` count as one file."""
+        return self.start == self.number == 0 and not (self.file.copied and self.file.copied.first_row)
 
     @classmethod
     def whole(cls, file: InputFile, *, long: bool = False) -> "Part":
@@ -58,6 +77,9 @@ class Inputs:
     files: list[InputFile]
     fingerprint: str  # Of the files, and not of where they lie.
     revision: str | None = None  # The commit of a Hub source.
+    # Under a limit, only the first `rows` are copied: this share of them, where their number is known.
+    is_whole: bool = True
+    share: float | None = 1
 
 
 @dataclass

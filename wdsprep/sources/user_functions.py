@@ -1,8 +1,10 @@
-"""Loading a function that a recipe names, and saying where in the user's code an error arose."""
+"""Loading a function that a recipe names or holds, and saying where in the user's code an error arose."""
 
+import functools
 import importlib
 import inspect
 import os
+import pickle
 import sys
 import traceback
 import types
@@ -13,16 +15,67 @@ from typing import Any
 import xxhash
 
 from wdsprep.errors import RecipeError, closest
+from wdsprep.processes import ProcessEndedError, run_apart
+from wdsprep.recipe.objects import PickledFunction, function_name
 from wdsprep.sources import side_files
 from wdsprep.user_modules import is_in_a_library
 
 MODULE_PREFIX = "wdsprep_user_"
+_NAME_A_FILE = 'Save it in a file that makes what it needs, and name it as "file.py:function".'
 
 
 def load_function(
-    spec: str, setting: str, parameter: str, args: Mapping[str, Any]
-) -> tuple[Callable[..., Any], types.ModuleType]:
-    """The function `spec`, and its module. It must take one `parameter`, and `args`. `setting` is for messages."""
+    spec: str | PickledFunction, setting: str, parameter: str, args: Mapping[str, Any]
+) -> tuple[Callable[..., Any], str | None]:
+    """The function, and the file that it was loaded from. It must take one `parameter`, and `args`.
+
+    `setting` is for messages.
+    """
+    function, path = _named(spec, setting) if isinstance(spec, str) else (_unpickled(spec, setting), None)
+    try:
+        inspect.signature(function).bind(None, **args)
+    except TypeError as error:
+        problem = f"{function_name(spec)}({parameter}, **args) does not fit the args {list(args)}: {error}"
+        raise RecipeError(f"{setting}: {problem}") from None
+    except ValueError:  # Some built-in functions have no signature.
+        pass
+    side_files.note_named([*args.values(), *(() if isinstance(spec, str) else spec.literals)])
+    return function, path
+
+
+def function_identity(spec: str | PickledFunction, setting: str) -> str:
+    """For the driver: a callable's hash, or the name of a function that side files stand for."""
+    if isinstance(spec, str):
+        return function_name(spec)
+    try:
+        return run_apart(functools.partial(_hash_of, spec, setting))
+    except ProcessEndedError as error:
+        raise RecipeError(f"{setting}: the process that loaded {spec} {error}. {_NAME_A_FILE}") from None
+
+
+def _hash_of(spec: PickledFunction, setting: str) -> str:
+    """Of a worker's copy, in which the user's modules count by their content, and not by their names.
+
+    Unlike the pickle, the hash is the same in another process, cell or line.
+    """
+    from datasets.fingerprint import Hasher
+
+    function = _unpickled(spec, setting)
+    try:
+        return Hasher.hash(function)
+    except Exception:  # Then a rerun in another process takes it for another function.
+        return Hasher.hash_bytes(spec.pickled)
+
+
+@functools.lru_cache(maxsize=16)
+def _unpickled(spec: PickledFunction, setting: str) -> Callable[..., Any]:
+    try:
+        return pickle.loads(spec.pickled)
+    except Exception as error:
+        raise RecipeError(f"{setting}: a worker cannot load {spec}: {describe_error(error)}. {_NAME_A_FILE}") from error
+
+
+def _named(spec: str, setting: str) -> tuple[Callable[..., Any], str | None]:
     place, _, name = spec.rpartition(":")
     if not place or not name.isidentifier():
         raise RecipeError(f"{setting} is {spec!r}. Write it as file.py:function or package.module:function")
@@ -33,15 +86,7 @@ def load_function(
     if not callable(function := getattr(module, name, None)):
         guess = closest(name, [key for key, value in vars(module).items() if inspect.isfunction(value)])
         raise RecipeError(f"{setting}: {place} has no function {name}." + (f" Did you mean {guess}?" if guess else ""))
-    try:
-        inspect.signature(function).bind(None, **args)
-    except TypeError as error:
-        problem = f"{name}({parameter}, **args) does not fit the args {list(args)}: {error}"
-        raise RecipeError(f"{setting}: {problem}") from None
-    except ValueError:  # Some built-in functions have no signature.
-        pass
-    side_files.note_named(args.values())
-    return function, module
+    return function, getattr(module, "__file__", None)
 
 
 def _import_file(path: str) -> types.ModuleType:

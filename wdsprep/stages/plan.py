@@ -15,10 +15,12 @@ from wdsprep.fields.kind import KeptField
 from wdsprep.fields.number import NumberField
 from wdsprep.fields.row_spec import RowSpec
 from wdsprep.recipe.allow import stop_unless_allowed
+from wdsprep.recipe.objects import function_name
 from wdsprep.recipe.schema import Recipe
 from wdsprep.sources import InputFile, Inputs, Part, find_inputs, read_documents
 from wdsprep.sources.formats import compression
 from wdsprep.sources.inputs import class_names, listed_values
+from wdsprep.sources.objects.copies import NO_COPIES, RowCopies
 from wdsprep.sources.render.mapping import apart_if_mapped
 from wdsprep.sources.render.named_files import folder_of
 from wdsprep.stages.compare.earlier import find_earlier
@@ -46,14 +48,16 @@ def load_env_file() -> None:
         note(f"Leaving out {path}, which another user owns.")
 
 
-def plan(recipe: Recipe, output: Folder | None, stream: bool) -> tuple[RowSpec, dict[str, Inputs]]:
+def plan(
+    recipe: Recipe, output: Folder | None, stream: bool, copies: RowCopies = NO_COPIES
+) -> tuple[RowSpec, dict[str, Inputs]]:
     """With `stream`, Hub files are read where they lie. So are large ones under a limit, which needs only a start."""
     spec = RowSpec(recipe)
     own_output = _own_files(recipe, output) if output else set()
-    inputs = find_inputs(recipe, download=not (stream or recipe.limit), own_output=own_output)
+    inputs = find_inputs(recipe, copies, download=not (stream or recipe.limit), own_output=own_output)
     bytes_on_hub = sum(file.size for found in inputs.values() if found.revision for file in found.files)
     if recipe.limit and not stream and 0 < bytes_on_hub <= _WORTH_CACHING_BYTES:
-        inputs = find_inputs(recipe, download=True, own_output=own_output)
+        inputs = find_inputs(recipe, copies, download=True, own_output=own_output)
     _learn_classes(spec, inputs)
     _learn_from_first_rows(spec, inputs)
     spec.earlier = find_earlier(spec, output)
@@ -129,7 +133,7 @@ def fingerprint(spec: RowSpec, inputs: Mapping[str, Inputs]) -> str:
     Files, tokenizers and models count by content, and not by name. rerun.py sees to map functions and side files.
     """
     recipe = spec.recipe
-    located: Any = {"files": True, "shards": True, "tokens": True, "hf": True, "revision": True, "map": {"fn"}}
+    located: Any = dict.fromkeys(("files", "shards", "tokens", "hf", "revision", "rows"), True) | {"map": {"fn"}}
     settings = recipe.model_dump(
         mode="json",
         exclude={
@@ -144,7 +148,7 @@ def fingerprint(spec: RowSpec, inputs: Mapping[str, Inputs]) -> str:
     layout = [recipe.output.shard_size, recipe.output.group, list(recipe.keep)]
     models = [[field.name, *field.fingerprints] for field in spec.embeddings]
     sources = [
-        [name, inputs[name].fingerprint, source.map and source.map.fn.rpartition(":")[2]]
+        [name, inputs[name].fingerprint, source.map and function_name(source.map.fn)]
         for name, source in recipe.sources.items()
     ]
     earlier = [[dataset.digests, dataset.signatures] for dataset in spec.earlier]

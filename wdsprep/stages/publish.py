@@ -6,7 +6,7 @@ from collections.abc import Collection, Mapping
 from train_io.format.manifest import MANIFEST_NAME, Manifest, Shard
 from train_io.store.filesystems import Stamp
 from wdsprep.console import progress
-from wdsprep.execution.job import AnyJob
+from wdsprep.execution.job import HoldsOutput
 from wdsprep.execution.tasks import Runner
 from wdsprep.recipe.values import TRAIN
 from wdsprep.stages.arrange import ArrangeResult
@@ -16,6 +16,7 @@ from wdsprep.stages.shards import plan_shards, share_cores, write_shard
 from wdsprep.storage.examples import save_examples, without_examples
 from wdsprep.storage.output import OutputFolder
 from wdsprep.storage.replacement import REPLACEMENT_FOLDER, finish_replacement
+from wdsprep.storage.tokenizer_files import StoredTokenizer
 
 
 def write_dataset(
@@ -37,7 +38,7 @@ def write_dataset(
             write_shard, ready, bar, need="upload", still_valid=lambda done: target.holds(done.shard, done.stamp)
         )
         stamps = {result.shard: result.stamp for _, result in written}
-    publish(job, subfolder, target, manifest, stamps, job.spec.tokenizer_json)
+    publish(job, subfolder, target, manifest, stamps, job.spec.stored_tokenizer())
     return manifest
 
 
@@ -46,7 +47,7 @@ def subfolder_for(output: OutputFolder) -> str:
     return REPLACEMENT_FOLDER if output.has_dataset else ""
 
 
-def cleared_target(job: AnyJob, output: OutputFolder, shard_names: Collection[str]) -> OutputFolder:
+def cleared_target(job: HoldsOutput, output: OutputFolder, shard_names: Collection[str]) -> OutputFolder:
     """That folder, ready for the shards."""
     output.require_free(shard_names)
     target = OutputFolder(job.output.sub(REPLACEMENT_FOLDER)) if output.has_dataset else output
@@ -56,18 +57,20 @@ def cleared_target(job: AnyJob, output: OutputFolder, shard_names: Collection[st
 
 
 def publish(
-    job: AnyJob,
+    job: HoldsOutput,
     subfolder: str,
     target: OutputFolder,
     manifest: Manifest,
     stamps: Mapping[Shard, Stamp],
-    tokenizer_json: str | None,
+    tokenizer: StoredTokenizer,
 ) -> None:
-    """Give the manifest its shards, and store it."""
+    """Give the manifest its shards and the tokenizer's files, and store it."""
     listed_split = TRAIN if TRAIN in manifest.splits else next((shard.split for shard in stamps), None)
     manifest.shardlist = [shard for shard in stamps if shard.split == listed_split]
     manifest.other_shards = [shard for shard in stamps if shard.split != listed_split]
-    target.complete(manifest, stamps, tokenizer_json)
+    if manifest.tokenizer:
+        manifest.tokenizer["files"] = tokenizer.checksums
+    target.complete(manifest, stamps, tokenizer)
     job.lease.check()
     save_examples(manifest)
     folder = job.output.sub(subfolder)

@@ -18,6 +18,13 @@ from wdsprep.stages.stops import problems_of
 from wdsprep.stages.units import Units, input_bytes
 
 
+class MoreRowsNeeded(Exception):
+    """Only the first `rows` of a source were copied, and they do not meet the limit."""
+
+    def __init__(self, source: str) -> None:
+        self.source = source
+
+
 def read_sources(runner: Runner, inputs: Mapping[str, Inputs], quotas: Mapping[str, int]) -> Intake:
     """`quotas` has the weight to read for each split that has a limit."""
     stage = _ReadStage(runner, inputs)
@@ -86,6 +93,8 @@ class _ReadStage:
                 return True
             if result.error:
                 raise WdsprepError(result.error)
+        if not self.intake.inputs[name].is_whole:
+            raise MoreRowsNeeded(name)
         self.intake.whole_sources[name] = self._units.end_source(name)
         return False
 

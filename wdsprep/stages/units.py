@@ -40,6 +40,8 @@ def is_worth_cutting(source: Source, size: int, all_bytes: int) -> bool:
     """For a part that cannot be divided. Cutting costs a copy, and many such parts keep the workers busy."""
     if source.format == "file":  # Its one row holds only its name.
         return False
+    if source.rows:  # Their files are small, and no part that is cut may hold a pickle.
+        return False
     enough_parts = 16 if source.reads_blobs else 32  # Copying images adds a tenth to the time; text, next to none.
     return size > min(max(all_bytes // enough_parts, 2 * unit_bytes(source, all_bytes)), MAX_UNCUT_BYTES)
 

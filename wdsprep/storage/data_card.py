@@ -2,7 +2,7 @@
 
 import fnmatch
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 
 import yaml
 
@@ -30,24 +30,34 @@ def data_card(manifest: Manifest, other_files: Collection[str]) -> str:
         pattern = f"{split}-*.tar"
         return [shard.url for shard in manifest.shards(split)] if fnmatch.filter(other_files, pattern) else pattern
 
-    data_files = [{"split": name, "path": files(name)} for name in manifest.splits if manifest.shards(name)]
-    front = {"configs": [{"config_name": "default", "data_files": data_files}], "tags": ["webdataset"]}
     tokenizer = f" with the tokenizer {_inert(manifest.tokenizer['name'])}" if manifest.tokenizer else ""
     splits = [[f"`{name}`", f"{split.samples:,}", f"{split.tokens:,}"] for name, split in manifest.splits.items()]
     sources = [[_inert(name), f"{each.documents:,}", f"{each.tokens:,}"] for name, each in manifest.sources.items()]
     members = [[f"`{member_suffix(f, manifest.group)}`", f.dtype, shape_text(f.shape)] for f in manifest.fields]
     width = 3 if manifest.sequence else 2  # Without the column of tokens.
     paragraphs = [
-        f"---\n{yaml.safe_dump(front, sort_keys=False)}---",
+        _front_matter({name: files(name) for name in manifest.splits if manifest.shards(name)}, tags=["webdataset"]),
         "# WebDataset shards",
         f"Written by wdsprep{tokenizer}. `manifest.json` has the recipe, the counts and the checksums.",
         *([_ON_BASE] if manifest.base else []),
         _table(["split", "rows", "tokens"][:width], splits),
-        _table(["member", "type", "shape of a row"], members),
+        *([_table(["member", "type", "shape of a row"], members)] if not manifest.foreign else []),
         *([f"Each key holds up to {manifest.group} rows, along a first axis."] if manifest.group > 1 else []),
         _table(["source", "documents", "tokens"][:width], sources),
     ]
     return "\n\n".join(paragraphs) + "\n"
+
+
+def parquet_card(files: Mapping[str, list[str]], has_tokenizer: bool) -> str:
+    """For an export. `files` are by split."""
+    tokenizer = " The folder `tokenizer` is for `AutoTokenizer.from_pretrained`." if has_tokenizer else ""
+    return f"{_front_matter(files)}\n\n# Parquet files\n\nExported by wdsprep.{tokenizer}\n"
+
+
+def _front_matter(files: Mapping[str, str | list[str]], **more: list[str]) -> str:
+    data_files = [{"split": split, "path": path} for split, path in files.items()]
+    front = {"configs": [{"config_name": "default", "data_files": data_files}], **more}
+    return f"---\n{yaml.safe_dump(front, sort_keys=False)}---"
 
 
 def _table(titles: list[str], rows: list[list[str]]) -> str:

@@ -8,17 +8,17 @@ import shutil
 import tempfile
 import threading
 import uuid
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 from train_io.errors import DatasetError, NotFoundError
 from train_io.format.checksums import FileHasher
 from train_io.format.manifest import PRIVATE_FOLDER
-from train_io.store.client import concurrently
+from train_io.store.client import checked_patience, concurrently
 from train_io.store.files import Store, read_stamp
-from train_io.store.filesystems import Stamp, filesystem, is_s3, stamp_of
-from wdsprep.errors import WdsprepError
+from train_io.store.filesystems import Stamp, filesystem, is_hub_repository, is_s3, stamp_of
+from wdsprep.errors import RecipeError, WdsprepError
 from wdsprep.storage import s3
 
 PARTIAL_FOLDER = f"{PRIVATE_FOLDER}/partial"
@@ -253,6 +253,26 @@ class Folder(Store):
         for start in range(0, size, _READ_BACK_BYTES):
             hasher.update(self.read(name, start, min(size, start + _READ_BACK_BYTES)))
         return hasher.hexdigest()
+
+
+def open_output(url: str | os.PathLike[str], options: Mapping[str, Any] | None, patience: float) -> Folder:
+    """The folder that a user has named for a write or an export."""
+    refuse_hub_repository(os.fspath(url))
+    try:
+        folder = Folder(url, options, checked_patience(patience))
+    except ValueError as error:
+        raise RecipeError(str(error)) from None
+    if folder.local and os.path.isfile(folder.url):
+        raise RecipeError(f"the output {folder} is a file. Give a folder.")
+    return folder
+
+
+def refuse_hub_repository(url: str) -> None:
+    if is_hub_repository(url):
+        raise RecipeError(
+            f"{url} is a Hub repository, which limits commits, and would keep every unfinished file in its "
+            "history. Write to a folder, and then use `hf upload`."
+        )
 
 
 def read_local(path: str, offset: int, size: int) -> bytes:

@@ -5,13 +5,12 @@ from collections.abc import Collection, Mapping
 
 import msgspec
 
-from train_io.errors import DatasetError, NotFoundError, UnreachableError
+from train_io.errors import DamagedError, DatasetError, NotFoundError, UnreachableError
 from train_io.format.choices import choice_name
 from train_io.format.index import INDEX_FOLDER, index_name
 from train_io.format.manifest import (
     MANIFEST_NAME,
     PRIVATE_FOLDER,
-    TOKENIZER_NAME,
     Choice,
     Hashes,
     Manifest,
@@ -24,6 +23,7 @@ from wdsprep.errors import WdsprepError
 from wdsprep.storage.data_card import CARD_NAME, data_card
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.hashes import HASHES_FOLDER, hash_files
+from wdsprep.storage.tokenizer_files import StoredTokenizer, read_tokenizer, store_tokenizer
 
 # The names of our files at the top of the folder. It is written before they are, so it also covers a killed run's.
 _LEDGER_NAME = f"{PRIVATE_FOLDER}/files.json"
@@ -42,6 +42,14 @@ def index_files(manifest: Manifest) -> dict[str, str]:
     """The checksum of each of its indexes and choices, by the file's name."""
     files = {index_name(shard.index): shard.index for shard in manifest.all_shards}
     return files | {choice_name(choice.checksum): choice.checksum for choice in manifest.choices if choice.checksum}
+
+
+def refuse_to_replace(folder: Folder, others_files: Collection[str]) -> None:
+    if others_files:
+        raise WdsprepError(
+            f"{folder.url_of(min(others_files))} exists, and wdsprep did not write it and will not replace it. "
+            "Move it away, or choose another output."
+        )
 
 
 class OutputFolder:
@@ -98,17 +106,17 @@ class OutputFolder:
                 f"{self._folder} holds this dataset, but a file of {min(missing).rpartition('/')[0]} is missing. "
                 "Add --overwrite to write it anew."
             )
+        try:
+            read_tokenizer(self._folder, self._manifest)
+        except DamagedError as error:
+            raise WdsprepError(str(error)) from error
         return self._manifest
 
     def _listed(self, subfolder: str) -> set[str]:
         return {f"{subfolder}/{name}" for name in self._folder.listing(subfolder)}
 
     def require_free(self, shard_names: Collection[str]) -> None:
-        if taken := sorted({*_TOP_FILES, *shard_names} & self._files.keys() - self._ours):
-            raise WdsprepError(
-                f"{self._folder.url_of(taken[0])} exists, and wdsprep did not write it and will not replace it. "
-                "Move it away, or choose another output."
-            )
+        refuse_to_replace(self._folder, {*_TOP_FILES, *shard_names} & self._files.keys() - self._ours)
 
     def clear_for(self, shard_names: Collection[str]) -> None:
         """Withdraw the manifest, and remove those of our files that the new dataset will not replace."""
@@ -141,7 +149,7 @@ class OutputFolder:
     def holds_hashes(self, hashes: Hashes) -> bool:
         return hash_files(hashes).keys() <= self._hashes
 
-    def complete(self, manifest: Manifest, stamps: Mapping[Shard, Stamp], tokenizer_json: str | None) -> None:
+    def complete(self, manifest: Manifest, stamps: Mapping[Shard, Stamp], tokenizer: StoredTokenizer) -> None:
         """Write all but the manifest, and check the shards once more."""
         self._files, self._indexes = self._folder.listing(), self._listed(INDEX_FOLDER)
         self._hashes, wanted_hashes = self._listed(HASHES_FOLDER), set(hash_files(manifest.hashes))
@@ -155,10 +163,7 @@ class OutputFolder:
         self._folder.remove(self._indexes - index_files(manifest).keys())
         self._folder.remove(self._hashes - wanted_hashes)
         self._folder.remove_if_empty(HASHES_FOLDER)
-        if tokenizer_json:
-            self._folder.publish(TOKENIZER_NAME, [tokenizer_json.encode()])
-        else:
-            self._folder.remove([TOKENIZER_NAME])
+        store_tokenizer(self._folder, tokenizer)
         sizes = {shard.url: shard.nsamples for shard in manifest.all_shards}
         self._folder.publish(_SIZES_NAME, [json.dumps(sizes, indent=1).encode()])
         self._folder.publish(CARD_NAME, [data_card(manifest, self._files.keys() - self._ours).encode()])

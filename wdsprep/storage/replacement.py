@@ -6,11 +6,12 @@ from then on its files move up, and whoever next writes to the output finishes t
 
 from train_io.errors import NotFoundError
 from train_io.format.index import INDEX_FOLDER
-from train_io.format.manifest import MANIFEST_NAME, PRIVATE_FOLDER, TOKENIZER_NAME, Manifest, read_manifest
+from train_io.format.manifest import MANIFEST_NAME, PRIVATE_FOLDER, Manifest, read_manifest
 from wdsprep.errors import WdsprepError
 from wdsprep.storage.folder import Folder
 from wdsprep.storage.hashes import HASHES_FOLDER, hash_files
 from wdsprep.storage.output import OutputFolder, index_files
+from wdsprep.storage.tokenizer_files import read_tokenizer
 
 REPLACEMENT_FOLDER = f"{PRIVATE_FOLDER}/replacement"
 
@@ -33,21 +34,17 @@ def finish_replacement(output: Folder) -> Manifest | None:
         waiting |= {f"{subfolder}/{name}" for name in replacement.listing(subfolder)}
     for name in checksums.keys() - waiting:
         _require_moved(output, name, checksums[name])
-    tokenizer_json = replacement.read(TOKENIZER_NAME).decode() if _has_tokenizer(replacement) else None
+    tokenizer = read_tokenizer(replacement, manifest)
 
     folder = OutputFolder(output)
     folder.clear_for([shard.url for shard in manifest.all_shards])
     output.move_from(replacement, sorted(checksums.keys() & waiting))
-    folder.complete(manifest, {}, tokenizer_json)
+    folder.complete(manifest, {}, tokenizer)
     output.publish(MANIFEST_NAME, [manifest.to_bytes()])
     output.sync()
     replacement.remove([MANIFEST_NAME])  # First, so that no rerun takes what is left for a waiting dataset.
     output.remove_tree(REPLACEMENT_FOLDER)
     return manifest
-
-
-def _has_tokenizer(folder: Folder) -> bool:
-    return TOKENIZER_NAME.rpartition("/")[2] in folder.listing(PRIVATE_FOLDER)
 
 
 def _require_moved(output: Folder, name: str, checksum: str) -> None:

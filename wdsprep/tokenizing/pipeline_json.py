@@ -11,12 +11,13 @@ from typing import Any
 
 import msgspec
 
+from wdsprep.tokenizing.saved_files import PIPELINE_FILE
+
 _sections = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _LONG_PARTS = ("vocab", "merges")
 _NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
 _MODEL_OPTIONS = ("byte_fallback", "ignore_merges")
 _WORD_START = "\u2581"  # As SentencePiece writes a space.
-_FILE = "tokenizer.json"
 
 
 @functools.lru_cache(maxsize=1)
@@ -84,7 +85,11 @@ def differing_own_json(name: str, revision: str | None, built: dict[str, Any]) -
     from tokenizers import Tokenizer
 
     # AutoTokenizer has just fetched it, if it exists.
-    path = os.path.join(name, _FILE) if os.path.isabs(name) else try_to_load_from_cache(name, _FILE, revision=revision)
+    path = (
+        os.path.join(name, PIPELINE_FILE)
+        if os.path.isabs(name)
+        else try_to_load_from_cache(name, PIPELINE_FILE, revision=revision)
+    )
     if not isinstance(path, str):
         return None
     try:

@@ -8,6 +8,7 @@ import functools
 import json
 import os
 import re
+from collections.abc import Callable
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Literal
@@ -20,6 +21,7 @@ from wdsprep.cache import cache_folder
 from wdsprep.errors import RecipeError, WdsprepError, first_line
 from wdsprep.storage.folder import Folder
 from wdsprep.tokenizing.pipeline_json import decoder_json, differing_own_json, load_tokenizer
+from wdsprep.tokenizing.saved_files import PIPELINE_FILE, Files, files_of, load_files, with_template
 
 _PROBE = 'Hello,  wörld 12345!\n\tsay "it\'s" 你好 🙂 e\u0301 '
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".ckpt", ".h5", ".msgpack", ".onnx", ".gguf", ".ot", ".tar")
@@ -58,10 +60,17 @@ class ResolvedTokenizer(msgspec.Struct, frozen=True, kw_only=True):
     named_tokens: dict[str, Any]  # Such as bos_token, which chat templates print.
     vocabulary: str  # A checksum of what each id means, which no upgrade of a library changes.
     probe_ids: list[int]  # Where `json` is None, these stand for it in the fingerprint.
-    # These three decide no id, and are left out of the fingerprint.
+    saved_files: Files  # What `save_pretrained` writes, without a tokenizer.json that `json` is.
+    # The rest decide no id, and are left out of the fingerprint.
     decoder_json: str | None  # Where `json` is None: one that can only turn ids into text, for `show`.
-    own_json: str | None  # The model's tokenizer.json, where AutoTokenizer builds another pipeline.
+    own_json: str | None = None  # The model's tokenizer.json, where AutoTokenizer builds another pipeline.
     template_file: str | None = None  # Where `chat_template` is from, if the recipe replaces the model's.
+    is_object: bool = False  # Then `name` is only a label.
+
+    @property
+    def files(self) -> Files:
+        """The folder that AutoTokenizer loads it from."""
+        return self.saved_files | ({PIPELINE_FILE: self.json.encode()} if self.json else {})
 
     def __hash__(self) -> int:
         return hash(self.fingerprint)
@@ -71,7 +80,7 @@ class ResolvedTokenizer(msgspec.Struct, frozen=True, kw_only=True):
         changed = msgspec.structs.replace(self, prefix=self.target.prefix, suffix=self.target.suffix)
         if self.target.probe_ids == self.probe_ids:
             return changed
-        return msgspec.structs.replace(changed, json=None, own_json=None, encodes_targets=True)
+        return msgspec.structs.replace(changed, json=None, saved_files=self.files, own_json=None, encodes_targets=True)
 
 
 @functools.lru_cache(maxsize=4)
@@ -89,6 +98,8 @@ def _load_auto_tokenizer(name: str, revision: str | None, content: str) -> Any:
 
 
 def auto_tokenizer(resolved: ResolvedTokenizer) -> Any:
+    if resolved.is_object:
+        return load_files(resolved.files)
     return _load_auto_tokenizer(resolved.name, resolved.revision, resolved.fingerprint)
 
 
@@ -98,14 +109,25 @@ def resolve_tokenizer(name: str, revision: str | None = None) -> ResolvedTokeniz
     else:
         revision = _commit(name, revision)
         content = f"{name}@{revision}"
+
+    def load_and_inspect() -> ResolvedTokenizer:
+        resolved = inspect_tokenizer(_load_auto_tokenizer(name, revision, content), name)
+        own_json = differing_own_json(name, revision, json.loads(resolved.json)) if resolved.json else None
+        return msgspec.structs.replace(resolved, own_json=own_json)
+
+    return msgspec.structs.replace(cached_resolution(content, load_and_inspect), name=name, revision=revision)
+
+
+def cached_resolution(content: str, resolve: Callable[[], ResolvedTokenizer]) -> ResolvedTokenizer:
+    """`content` says which tokenizer it is."""
     key = json_checksum([content, __version__, version("transformers"), version("tokenizers")])
     cache = Folder(cache_folder() / "tokenizers")
     resolved = _cached(Path(cache.url_of(f"{key}.json")))
     if resolved is None:
-        resolved = _inspect(_load_auto_tokenizer(name, revision, content), name, revision)
+        resolved = resolve()
         with contextlib.suppress(WdsprepError):  # A read-only home only costs time.
             cache.write(f"{key}.json", msgspec.json.encode(resolved))
-    return msgspec.structs.replace(resolved, name=name, revision=revision)
+    return resolved
 
 
 def with_chat_template(resolved: ResolvedTokenizer, file: str) -> ResolvedTokenizer:
@@ -119,13 +141,18 @@ def with_chat_template(resolved: ResolvedTokenizer, file: str) -> ResolvedTokeni
         ) from error
     if not template.strip():
         raise RecipeError(f"tokenizer.chat_template, {file}, is empty. Give the path of a Jinja file.")
-    changed = msgspec.structs.replace(resolved, chat_template=template, template_file=file)
-    return msgspec.structs.replace(changed, fingerprint=_fingerprint(changed))
+    files = with_template(resolved.saved_files, template)
+    changed = msgspec.structs.replace(resolved, chat_template=template, template_file=file, saved_files=files)
+    return with_fingerprint(changed)
+
+
+def with_fingerprint(resolved: ResolvedTokenizer) -> ResolvedTokenizer:
+    return msgspec.structs.replace(resolved, fingerprint=_fingerprint(resolved))
 
 
 def _fingerprint(resolved: ResolvedTokenizer) -> str:
     hashed = msgspec.structs.asdict(resolved) | {"name": "", "revision": None, "fingerprint": ""}
-    del hashed["decoder_json"], hashed["own_json"], hashed["template_file"]
+    del hashed["decoder_json"], hashed["own_json"], hashed["template_file"], hashed["is_object"]
     return file_checksum(msgspec.json.encode(hashed))
 
 
@@ -165,7 +192,7 @@ def _commit(name: str, revision: str | None) -> str:
     ) from failure
 
 
-def _inspect(tokenizer: Any, name: str, revision: str | None) -> ResolvedTokenizer:
+def inspect_tokenizer(tokenizer: Any, name: str) -> ResolvedTokenizer:
     def encode(text: str, specials: bool) -> list[int]:
         return tokenizer(text, add_special_tokens=specials, split_special_tokens=True, verbose=False)["input_ids"]
 
@@ -176,7 +203,7 @@ def _inspect(tokenizer: Any, name: str, revision: str | None) -> ResolvedTokeniz
     if (around := _around(body, whole)) is None:
         raise WdsprepError(f"the tokenizer {name} changes a text's ids when it adds special tokens; use another.")
     serialised = _serialised(tokenizer, body)
-    pipeline = json.loads(serialised) if serialised else None
+    files = files_of(tokenizer)
     resolved = ResolvedTokenizer(
         json=serialised,
         prefix=around[0],
@@ -194,10 +221,10 @@ def _inspect(tokenizer: Any, name: str, revision: str | None) -> ResolvedTokeniz
         named_tokens=tokenizer.special_tokens_map,
         vocabulary=json_checksum(vocabulary),
         probe_ids=body,
+        saved_files={file: data for file, data in files.items() if not (serialised and file == PIPELINE_FILE)},
         decoder_json=None if serialised else decoder_json(vocabulary),
-        own_json=differing_own_json(name, revision, pipeline) if pipeline else None,
     )
-    return msgspec.structs.replace(resolved, fingerprint=_fingerprint(resolved))
+    return with_fingerprint(resolved)
 
 
 def _around(body: list[int], whole: list[int]) -> tuple[list[int], list[int]] | None:

@@ -14,6 +14,7 @@ from wdsprep.recipe.source import Source
 from wdsprep.sources import limits
 from wdsprep.sources.column_paths import match_column
 from wdsprep.sources.find.access import open_stored
+from wdsprep.sources.formats.pickled_rows import unpickled
 from wdsprep.sources.formats.sniffed import SniffedFile
 from wdsprep.sources.rows import BadRow, Locator, RowBatch
 from wdsprep.sources.types import Part
@@ -117,14 +118,17 @@ def read_arrow(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) ->
     with _open(sniffed) as stream:
         reader = _arrow(stream)
         has_footer = isinstance(reader, pa.ipc.RecordBatchFileReader)
-        yield _header(reader.schema)
+        holds_pickles = sniffed.file.copied and sniffed.file.copied.holds_pickles
+        if not holds_pickles:
+            yield _header(reader.schema)
         columns = needed_columns(sniffed.source, reader.schema.names, paths)
         batches = _listed_batches(sniffed, reader, part) if has_footer else _streamed_batches(reader, stream, part)
         for batch, first_row, count_earlier in batches:
             batch = batch.select([batch.schema.names.index(name) for name in columns])
             for column in batch.columns:  # Arrow's reader trusts the offsets.
                 column.validate(full=True)
-            yield from _rows(sniffed, batch, columns, len(reader.schema), first_row, count_earlier)
+            slices = _rows(sniffed, batch, columns, len(reader.schema), first_row, count_earlier)
+            yield from map(unpickled, slices) if holds_pickles else slices
 
 
 def _listed_batches(sniffed: SniffedFile, reader: Any, part: Part) -> Iterator[_Numbered]:
@@ -170,13 +174,15 @@ def _rows(
     """The batch in slices of a bounded size. The file has `first_row + count_earlier()` rows before it."""
     data = {name: batch.column(batch.schema.names.index(name)) for name in columns}
     size = sum(map(_decoded_size, data.values()))
+    copied = sniffed.file.copied
+    label, first_number = ("index ", copied.first_row + first_row) if copied else ("row ", first_row + 1)
     step = max(len(batch) * limits.BATCH_BYTES // max(size, 1), 1)
     for start in range(0, len(batch), step):
         end = min(start + step, len(batch))
         yield RowBatch(
             {name: column[start:end] for name, column in data.items()},
             end - start,
-            Locator(sniffed.name, range(first_row + start + 1, first_row + end + 1), "row ", count_earlier),
+            Locator(sniffed.name, range(first_number + start, first_number + end), label, count_earlier),
             size * (end - start) // len(batch),
             has_unread_columns=len(columns) < file_columns,
         )

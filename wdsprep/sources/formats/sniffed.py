@@ -38,7 +38,7 @@ class SniffedFile:
     @property
     def name(self) -> str:
         """Safe to show."""
-        return redact(self.file.url)
+        return self.file.name
 
     @property
     def seekable(self) -> bool:

@@ -8,7 +8,6 @@ from typing import Any
 
 import pyarrow as pa
 
-from train_io.errors import redact
 from wdsprep.errors import RecipeError, WdsprepError, closest
 from wdsprep.recipe.allow import stop_unless_allowed
 from wdsprep.recipe.schema import Recipe
@@ -125,7 +124,7 @@ def require_columns(recipe: Recipe, name: str, file: InputFile, named: Collectio
     for rows in _rows_for_templates(recipe, name, file, list(used)):
         if isinstance(rows.data, dict):
             may_lack_header = not source.columns and _is_table(source, file)
-            return _require_in_schema(used, _types(rows.data), redact(file.url), may_lack_header)
+            return _require_in_schema(used, _types(rows.data), file.name, may_lack_header)
         if not (missing := absent_paths(rows, missing)):
             return None
         for row in islice(filter(None, rows.data), 100):
@@ -135,7 +134,7 @@ def require_columns(recipe: Recipe, name: str, file: InputFile, named: Collectio
             searched = f"the first {count:,} rows of "
             break
     if names:  # With no good row, the trouble lies elsewhere.
-        place = searched + redact(file.url) + (" after map" if source.map else "")
+        place = searched + file.name + (" after map" if source.map else "")
         raise _missing(missing[0], used[missing[0]], list(names), place)
     return None
 

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from wdsprep.blobs.column import BYTES_AT_ONCE
 from wdsprep.errors import WdsprepError
 from wdsprep.processes import ProcessEndedError, run_apart
+from wdsprep.recipe.objects import function_name
 from wdsprep.recipe.source import Map, Source
 from wdsprep.sources import side_files
 from wdsprep.sources.column_paths import row_dicts
@@ -29,7 +30,7 @@ _ONE_WORD = re.compile(r"[\w-]{1,40}", re.ASCII)
 class MapFunction:
     call: Callable[[Row], Any]
     name: str
-    code: str  # Of its whole file.
+    code: str  # Of its whole file, or the strings in a callable's.
 
     def public_reason(self, returned: str | None, row: Row) -> str:
         """Reasons are published, so one that does not stand in the code must be one word, and not be from the row."""
@@ -57,10 +58,12 @@ def apart_if_mapped(source: Source, function: Callable[..., T], *arguments: Any)
 
 def load_map(spec: Map, source_name: str) -> MapFunction:
     with side_files.watching():
-        function, module = load_function(spec.fn, f"sources.{source_name}.map", "row", spec.args)
-    path = getattr(module, "__file__", None)
-    code = Path(path).read_text(errors="replace") if path and os.path.isfile(path) else ""
-    return MapFunction(functools.partial(function, **spec.args), spec.fn.rpartition(":")[2], code)
+        function, path = load_function(spec.fn, f"sources.{source_name}.map", "row", spec.args)
+    if isinstance(spec.fn, str):
+        code = Path(path).read_text(errors="replace") if path and os.path.isfile(path) else ""
+    else:
+        code = "\n".join(sorted(spec.fn.literals))
+    return MapFunction(functools.partial(function, **spec.args), function_name(spec.fn), code)
 
 
 @side_files.watching()

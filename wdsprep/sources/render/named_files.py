@@ -34,6 +34,8 @@ class Loaded(msgspec.Struct, frozen=True):
 
 
 def folder_of(file: InputFile) -> str:
+    if file.copied:
+        return file.copied.folder
     return (file.url.partition("?")[0] if is_web(file.url) else file.url).rpartition("/")[0]
 
 
@@ -63,8 +65,9 @@ class NamedFiles:
             raise BadBlobError(f"is {excerpt(path)}, which is no path. For base64, have a map function decode it")
         url = self._url_of(path)
         if "outside_paths" not in self._source.allow and not f"{real_url(url)}/".startswith(self._open_folders):
+            folder = "the working folder" if self._file.copied else "the folder of its data file"
             raise OutsideError(
-                f"is {excerpt(path)}, which leads to {redact(real_url(url))}, outside the folder of its data file. "
+                f"is {excerpt(path)}, which leads to {redact(real_url(url))}, outside {folder}. "
                 "Check that you trust the data."
             )
         if (data := self._read(url, cancelled)) is None:

@@ -32,7 +32,7 @@ def texts_of(rows: RowBatch, path: str, *, objects: bool) -> pa.LargeStringArray
     if isinstance(values, pa.Array):
         if (texts := _cast(values)) is not None:
             return texts
-        values = to_python(_shortest_floats(values), rows)
+        values = to_python(shortest_floats(values), rows)
     try:
         return strings.from_strings(values)
     except (TypeError, UnicodeEncodeError):
@@ -99,7 +99,7 @@ def _cast(column: pa.Array) -> pa.LargeStringArray | None:
     return pc.coalesce(texts, strings.scalar("")) if texts.null_count else texts
 
 
-def _shortest_floats(column: pa.Array) -> pa.Array:
+def shortest_floats(column: pa.Array) -> pa.Array:
     """Widened directly, a float32 0.1 would read as 0.10000000149011612."""
     return column.cast(pa.string()).cast(pa.float64()) if column.type == pa.float32() else column
 

@@ -1,0 +1,1 @@
+"""A source's `rows`. The driver copies them to Arrow files in scratch, which tasks read like any others."""
