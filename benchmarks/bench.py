@@ -71,6 +71,7 @@ class Bench:
         environment: dict[str, str] | None = None,
         cores: int = CORES,
         program: list[str] = WDSPREP,
+        then_export: bool = False,
     ) -> Run:
         """`wdsprep write`, with its defaults: shuffled, with checksums and the tokenizer guard."""
         output = output or {"url": str(self.emptied("output"))}
@@ -82,6 +83,9 @@ class Bench:
         manifest = json.loads(Path(output["url"], "manifest.json").read_text())
         run.said["tokens"] = manifest["splits"]["train"]["tokens"]
         run.said["bytes"] = sum(shard["filesize"] for shard in manifest["shardlist"])
+        if then_export:
+            run.add(measure([*program, "export", output["url"], "-o", self.emptied("export")], cores=cores))
+            self.emptied("export")
         if keys:
             run.said["dropped"] = sum(manifest["sources"]["corpus"]["dropped"].values())
         self.emptied("output")  # Or the kernel would write it to disk during the next run.

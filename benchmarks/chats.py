@@ -15,15 +15,16 @@ FITTED = {"mode": "fit", "length": 4096}
 ROLES = ["user", "assistant", "user", "assistant"]
 SHARE_OF_CORPUS = 0.52  # 50 MB of the usual one.
 MAX_MESSAGE_CHARS = 2000  # So that hardly a chat is truncated, which the peer does not do.
+EXPORTED = f"{OURS}, and its export to Parquet"
 PEER = "datasets.map of apply_chat_template"
 
 
 def write_chats(bench: Bench, repeats: int, results: Results) -> None:
-    """Four-turn chats in fit, with masks, against datasets.map of apply_chat_template."""
+    """Four-turn chats in fit, with masks, also exported, against datasets.map of apply_chat_template."""
     chats, tokenizer = bench.input("chats", four_turn_chats, bench.text), corpus.built(bench.work / "smollm2", _fetch)
 
-    def ours(files: Path = chats) -> Run:
-        return bench.write(files, FITTED, source={"messages": "messages"}, tokenizer=tokenizer)
+    def ours(files: Path = chats, then_export: bool = False) -> Run:
+        return bench.write(files, FITTED, source={"messages": "messages"}, tokenizer=tokenizer, then_export=then_export)
 
     def theirs() -> Run:
         command = [sys.executable, "-m", "benchmarks.peers.chats", chats, bench.emptied("output"), tokenizer, CORES]
@@ -31,9 +32,10 @@ def write_chats(bench: Bench, repeats: int, results: Results) -> None:
 
     bench.warm_up()
     ours(bench.input("chats-sample", corpus.sliced, chats, 0.1))
-    runs = _compare({OURS: ours, PEER: theirs}, repeats)
+    runs = _compare({OURS: ours, EXPORTED: lambda: ours(then_export=True), PEER: theirs}, repeats)
     seconds = results.table(f"Write {size_of(chats)}, four-turn chats, fit 4,096", runs)
     results.at_least(f"against {PEER}", seconds[PEER] / seconds[OURS], 4)
+    results.at_least("the same with the export", seconds[PEER] / seconds[EXPORTED], 3)
 
 
 def four_turn_chats(folder: Path, text: Path) -> None:

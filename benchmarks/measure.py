@@ -30,6 +30,13 @@ class Run:
     main_cpu_seconds: float = 0  # Of the first process alone.
     said: dict[str, Any] = field(default_factory=dict)  # What a driver printed after "RESULT".
 
+    def add(self, later: "Run") -> None:
+        self.seconds += later.seconds
+        self.cpu_seconds += later.cpu_seconds
+        self.main_cpu_seconds += later.main_cpu_seconds
+        self.tree_bytes = max(self.tree_bytes, later.tree_bytes)
+        self.process_bytes = max(self.process_bytes, later.process_bytes)
+
 
 def measure(command: list[Any], *, environment: dict[str, str] | None = None, cores: int = CORES) -> Run:
     allowed, run = sorted(os.sched_getaffinity(0))[:cores], Run()

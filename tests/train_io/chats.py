@@ -13,13 +13,14 @@ TEMPLATE = (
 )
 
 
-def chat(number):
-    words, cut = list(f"{number * 7919 % 10**6:06d}"), 1 + number % 5
+def chat(number, varied=False):
+    words, cut = list(f"{number * 7919 % 10**6:06d}" + "7" * (number % 4 * varied)), 1 + number % 5
     parts = {"user": words[:cut], "assistant": words[cut:]}
     return [{"role": role, "content": " ".join(part)} for role, part in parts.items()]
 
 
-def write_chats(folder, count, mode="fit"):
+def write_chats(folder, count, mode="fit", varied=False):
+    """With `varied`, some answers are longer."""
     from tokenizers import Tokenizer, models, pre_tokenizers
     from transformers import PreTrainedTokenizerFast
 
@@ -28,7 +29,9 @@ def write_chats(folder, count, mode="fit"):
     words.pre_tokenizer = pre_tokenizers.WhitespaceSplit()
     special = {"pad_token": "<pad>", "eos_token": "<end>", "chat_template": TEMPLATE}
     PreTrainedTokenizerFast(tokenizer_object=words, **special).save_pretrained(folder / "tokenizer")
-    (folder / "chats.jsonl").write_text("".join(json.dumps({"chat": chat(number)}) + "\n" for number in range(count)))
+    (folder / "chats.jsonl").write_text(
+        "".join(json.dumps({"chat": chat(number, varied)}) + "\n" for number in range(count))
+    )
     recipe = {
         "tokenizer": str(folder / "tokenizer"),
         "sources": {"chats": {"files": str(folder / "chats.jsonl"), "messages": "chat"}},

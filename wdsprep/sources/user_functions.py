@@ -110,5 +110,10 @@ def describe_error(error: BaseException, path: str | None = None) -> str:
     frames = traceback.extract_tb(error.__traceback__)
     path = path or next((frame.filename for frame in frames if not is_in_a_library(frame.filename)), None)
     own = [frame for frame in frames if frame.filename == path]
-    place = f" ({os.path.basename(own[-1].filename)}:{own[-1].lineno})" if own else ""
+    place = ""
+    if own:  # A callable's copy has lost the name of its file or cell.
+        where = (
+            f"{own[-1].name}, line " if own[-1].filename.startswith("<") else f"{os.path.basename(own[-1].filename)}:"
+        )
+        place = f" ({where}{own[-1].lineno})"
     return f"{type(error).__name__}: {str(error)[:300]}{place}"

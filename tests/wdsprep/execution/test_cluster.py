@@ -19,7 +19,7 @@ from tests.support.media import recipe_without_tokens
 from tests.support.processes import wait_until
 from tests.wdsprep.killing import recipe_of_a_growing_corpus, recipe_with_every_phase
 from tests.wdsprep.layers.support import ROWS, checked_numbers, of_number, write_base
-from tests.wdsprep.support import column, files_of, jsonl, recipe_for, samples_of, sentences
+from tests.wdsprep.support import GPT2, auto, column, files_of, ids_of, jsonl, recipe_for, samples_of, sentences
 from train_io import Loader
 from wdsprep.execution.ray_engine import RayEngine
 
@@ -74,6 +74,16 @@ def test_workers_that_ray_keeps_run_the_edited_code_of_a_map(cluster, tmp_path, 
         (tmp_path / "m.py").write_text(f"def edit(row):\n    return row | {{'word': {word!r}}}\n")
         wdsprep.write(recipe, f"{bucket}/{word}", engine="ray")
         assert set(column(f"{bucket}/{word}", "word")) == {word}
+
+
+def test_rows_a_closure_and_a_tokenizer_object_give_the_local_engines_shards(cluster, bucket):
+    suffix, tokenizer = " more", auto(GPT2)
+    for engine in ("ray", "local"):
+        source = {"rows": iter(sentences(20)), "map": lambda row: {"text": row["text"] + suffix}}
+        recipe = {"tokenizer": tokenizer, "sources": {"a": source}, "sequence": {"mode": "ragged", "length": 128}}
+        wdsprep.write(recipe, f"{bucket}/{engine}", engine=engine)
+    assert files_of(f"{bucket}/ray") == files_of(f"{bucket}/local")
+    assert sorted(column(f"{bucket}/ray")) == sorted(ids_of(text + suffix) for text in sentences(20))
 
 
 def test_a_function_on_a_base_gives_the_local_engines_shards_and_runs_its_edited_code(cluster, tmp_path, bucket):

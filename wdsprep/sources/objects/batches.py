@@ -4,6 +4,7 @@ import itertools
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import pyarrow as pa
@@ -112,15 +113,26 @@ def _frame_batches(frame: Any, setting: str) -> Iterator[pa.RecordBatch]:
 def _dataset_batches(dataset: Any, setting: str) -> Iterator[pa.RecordBatch]:
     """Images and sounds stay the files that they are. The schema's metadata has the names of classes."""
     if _is_a(dataset, "datasets", "IterableDataset"):
-        plain = dataset.with_format(None)
-        metadata = plain.features.arrow_schema.metadata if plain.features else None
-        return _pickled_batches(plain.decode(False) if plain.features else plain, setting, metadata)
+        plain, features = dataset.with_format(None), dataset.features
+        if features and (undecoded := _with_files_undecoded(features)) != features:
+            plain = plain.cast(undecoded)
+        return _pickled_batches(plain, setting, features.arrow_schema.metadata if features else None)
     if dataset.format["type"] == "custom":  # Only its transform knows the rows.
         return _pickled_batches(dataset, setting)
     if "extension<arrow.json>" in str(dataset.features.type):  # Values of mixed types, which it holds as JSON text.
         return _dataset_batches(dataset.to_iterable_dataset(), setting)
     tables, metadata = dataset.with_format("arrow"), dataset.features.arrow_schema.metadata
     return _table_batches(lambda start, stop: tables[start:stop].replace_schema_metadata(metadata), len(dataset))
+
+
+def _with_files_undecoded(feature: Any) -> Any:
+    """The dataset's own `decode(False)` would leave JSON as text too."""
+    if isinstance(feature, dict):
+        return type(feature)({name: _with_files_undecoded(each) for name, each in feature.items()})
+    if hasattr(feature, "feature"):
+        return replace(feature, feature=_with_files_undecoded(feature.feature))
+    is_file = hasattr(feature, "decode") and type(feature).__name__ != "Json"
+    return replace(feature, decode=False) if is_file else feature
 
 
 def _pickled_batches(rows: Any, setting: str, metadata: Any = None) -> Iterator[pa.RecordBatch]:
