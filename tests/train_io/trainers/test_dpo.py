@@ -83,7 +83,7 @@ def test_the_first_loss_and_gradient_equal_those_from_the_raw_pairs(tmp_path, la
 
 def test_rows_that_are_no_pairs_and_precomputing_are_refused(tmp_path):
     loader, tokenizer = Loader(write_counting(tmp_path / "data", [4]), 2), AutoTokenizer.from_pretrained(GPT2)
-    with pytest.raises(ValueError, match="DPOTrainer needs the field .*keep the other as `rejected`"):
+    with pytest.raises(ValueError, match=r"DPOTrainer needs the field .*keep the other as `rejected`"):
         new_trainer(Trainer, tmp_path, tokenizer, loader).train()
     with pytest.raises(ValueError, match="precompute_ref_log_probs=True cannot act on a Loader"):
         new_trainer(Trainer, tmp_path, tokenizer, loader, precompute_ref_log_probs=True)

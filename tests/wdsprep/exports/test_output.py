@@ -79,7 +79,7 @@ def test_a_rerun_has_nothing_to_do_mends_a_lost_file_and_replaces_only_our_files
         lambda: wdsprep.export(data, output, "flat"),
         lambda: wdsprep.export(write(tmp_path / "b", "pad"), output),
     ):
-        with pytest.raises(WdsprepError, match="holds another export. Add --overwrite"):
+        with pytest.raises(WdsprepError, match=r"holds another export. Add --overwrite"):
             other()
     wdsprep.export(data, output, "flat", overwrite=True)
     assert sorted(os.listdir(output)) == [".wdsprep", "notes.txt", "train.bin", "validation.bin"]

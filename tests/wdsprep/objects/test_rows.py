@@ -136,7 +136,7 @@ def test_under_a_limit_held_out_rows_are_still_read_whole(tmp_path):
 def test_an_iterator_that_a_preview_has_begun_is_refused(tmp_path, make):
     shown = wdsprep.preview(used := recipe(make()))
     assert "counts only the first" in str(shown) and shown.samples[0].spans[0].text == TEXTS[0]
-    with pytest.raises(RecipeError, match="an earlier preview, write or source has read from.* Make it again"):
+    with pytest.raises(RecipeError, match=r"an earlier preview, write or source has read from.* Make it again"):
         wdsprep.write(used, tmp_path)
 
 
