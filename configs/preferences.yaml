@@ -3,6 +3,8 @@
 #   wdsprep write configs/preferences.yaml
 #   python examples/train_dpo.py out/preferences out/dpo   # It needs wdsprep[accelerate].
 #
+# TRL's DPOTrainer takes the Loader too; see docs/trainers.md.
+#
 # A batch has input_ids, attention_mask and labels for the chosen chat, and rejected, rejected_attention_mask and
 # rejected_labels for the other. Labels are -100 but on the answer and its stop token, also on earlier answers that both
 # chats share. A pair whose two answers are the same is kept, and teaches nothing.

@@ -7,12 +7,15 @@ import subprocess
 import sys
 from pathlib import Path
 
+import nbclient
+import nbformat
 import pytest
 import yaml
 
 import wdsprep
 from tests.support.processes import free_port, run_cli
 from tests.support.shards import write_counting
+from tests.wdsprep.support import SMOL, auto, jsonl
 from train_io import Loader
 from wdsprep.commands.recipe_loading import load_recipe
 
@@ -83,6 +86,32 @@ def test_the_tutorial_writes_trains_resumes_and_goes_on_with_more_data(tmp_path)
     assert dropped["near_duplicate"] + dropped["against"] == 13 and dropped["contaminated"] > 0
     assert re.findall(r"(\d+) rows seen, .* changed (\d) times", printed) == [("200", "1"), ("240", "2")]
     assert re.findall(r"position (\d+)", printed) == [str(position) for position in range(240, 248)]
+
+
+@pytest.mark.slow
+def test_ten_lines_of_a_notebook_go_from_a_dataset_to_a_training_step(tmp_path, monkeypatch):
+    chats = [[{"role": "user", "content": f"{n} + 1?"}, {"role": "assistant", "content": f"{n + 1}"}] for n in range(8)]
+    jsonl(tmp_path / "chats.jsonl", [{"messages": chat, "score": score} for score, chat in enumerate(chats)])
+    (example,) = blocks("docs/objects.md", "python")
+    lines = [line for line in example.splitlines() if line]
+    assert len(lines) <= 10
+    monkeypatch.setenv("HF_DATASETS_CACHE", str(tmp_path / "cache"))
+    monkeypatch.setenv("IPYTHONDIR", str(tmp_path / "ipython"))
+
+    def outputs_of(cells):
+        notebook = nbformat.v4.new_notebook(cells=list(map(nbformat.v4.new_code_cell, cells)))
+        nbclient.execute(notebook, cwd=tmp_path, timeout=600)
+        return [str(cell.outputs) for cell in notebook.cells]
+
+    loss_now = "print('loss', model(**next(iter(Loader('out/chats', 8)))).loss.item())"
+    *_, before, trained, after = outputs_of([*lines[:-1], loss_now, lines[-1], loss_now])
+    assert "global_step=3" in trained
+    loss_before, loss_after = map(float, re.findall(r"loss ([\d.]+)", before + after))
+    assert loss_after < loss_before
+    stored = [batch["input_ids"][0].tolist() for batch in Loader(tmp_path / "out/chats", 1)]
+    assert sorted(stored) == sorted(auto(SMOL).apply_chat_template(chats[4:], return_dict=False))
+    up_to_the_write = example.partition("class Trainer")[0]
+    assert "Nothing to do" in outputs_of([up_to_the_write])[0]  # In another kernel, and in other cells.
 
 
 def test_the_worked_example_of_the_order_is_what_one_rank_gets_and_four_resume(tmp_path):

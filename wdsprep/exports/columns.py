@@ -16,6 +16,7 @@ from train_io.format.manifest import Field, Manifest, kept_member
 from train_io.ragged import Ragged, offsets_of
 from train_io.reading.codecs import KEY, SAMPLES
 from train_io.reading.columns import Columns
+from wdsprep.arrays import to_numbers
 from wdsprep.exports.tokens import Unpadded
 
 _IMAGE = pa.struct([("bytes", pa.binary()), ("path", pa.string())])  # As datasets stores one.
@@ -117,7 +118,7 @@ def _ones(rows: Unpadded) -> np.ndarray:
 
 
 def _lists(rows: Ragged) -> pa.Array:
-    return pa.ListArray.from_arrays(pa.array(rows.offsets, pa.int32()), pa.array(rows.values))
+    return pa.ListArray.from_arrays(to_numbers(rows.offsets, np.int32), to_numbers(rows.values, rows.values.dtype))
 
 
 # The other fields.

@@ -92,7 +92,8 @@ def _tokenizer_files(export: Export) -> Files:
 def _encoded(tables: Iterable[pa.Table], schema: pa.Schema) -> Iterator[bytes]:
     """A file's bytes, one row group at a time."""
     sink = _Sink()
-    with ParquetWriter(sink, schema) as writer:
+    # Ids are smaller and sooner written with zstd alone than with a dictionary.
+    with ParquetWriter(sink, schema, compression="zstd", use_dictionary=False, write_statistics=False) as writer:
         for table in tables:
             writer.write_table(table)
             yield sink.take()
