@@ -203,7 +203,7 @@ def _run() -> int:
         error.show()
         return error.exit_code
     except click.Abort:
-        return _fail("interrupted. Finished work is kept: run the same command again to go on.", 1)
+        return _fail("interrupted. A write keeps its finished work: run the same command again to go on.", 1)
     except (WdsprepError, DatasetError) as error:
         return _fail(str(error), 2 if isinstance(error, RecipeError) else 1)
     except Exception as error:

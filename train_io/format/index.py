@@ -39,6 +39,13 @@ class ShardIndex:
     rows: np.ndarray  # int64
     checksums: np.ndarray  # uint64
 
+    def row_bytes(self, rows: np.ndarray) -> np.ndarray:
+        """An estimate for each. A block ends once it is full, so whatever it has beyond that is its last row's."""
+        blocks = np.searchsorted(self.rows, rows, "right") - 1
+        sizes, first_rows, stops = np.diff(self.offsets)[blocks], self.rows[blocks], self.rows[blocks + 1]
+        shared = np.minimum(sizes, BLOCK_BYTES)
+        return shared // (stops - first_rows) + np.where(rows == stops - 1, sizes - shared, 0)
+
     def to_bytes(self) -> bytes:
         header = _HEADER.pack(_MAGIC, INDEX_VERSION, len(self.checksums))
         return header + b"".join(array.astype("<u8").tobytes() for array in (self.offsets, self.rows, self.checksums))

@@ -109,6 +109,15 @@ class Reader:
         indices = rows - self._first_rows[np.searchsorted(self._first_rows, rows, "right") - 1]
         return columns | {"__row__": rows, "__index__": indices, KEY_ROW: key_rows}
 
+    def stored_bytes(self, sorted_rows: np.ndarray, cancelled: threading.Event) -> np.ndarray:
+        """About what each row takes in the tars that `read` would open. Only their indexes are read."""
+        lookups, _ = self._look_up(sorted_rows, np.arange(len(sorted_rows)), cancelled)
+        files = self._open([(lookup.layer, lookup.shard) for lookup in lookups], cancelled)
+        sizes = np.zeros(len(sorted_rows), np.int64)
+        for lookup in lookups:
+            sizes[lookup.destinations] += files[lookup.layer, lookup.shard].index.row_bytes(lookup.rows)
+        return sizes
+
     def _look_up(
         self, sorted_rows: np.ndarray, destinations: np.ndarray, cancelled: threading.Event
     ) -> tuple[list[_Lookup], np.ndarray]:

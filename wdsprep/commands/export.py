@@ -14,7 +14,7 @@ from wdsprep import __version__
 from wdsprep.console import note
 from wdsprep.errors import RecipeError
 from wdsprep.exports.ids import plan_flat, plan_megatron
-from wdsprep.exports.output import ExportFolder
+from wdsprep.exports.output import FINGERPRINT_START, ExportFolder, require_fit_for_tars
 from wdsprep.exports.parquet import plan_parquet
 from wdsprep.exports.plan import Export, PlannedFiles
 from wdsprep.exports.tars import write_tars
@@ -56,7 +56,7 @@ def export(
     base = Base(Store(url, storage_options, patience))
     base.require_outside(folder)
     contents = {split: dataset.fingerprint for split, dataset in base.datasets.items()}
-    fingerprint = json_checksum([__version__, format, dropped, base.manifest.fingerprint, contents])
+    fingerprint = FINGERPRINT_START + json_checksum([__version__, format, dropped, base.manifest.fingerprint, contents])
     request = Export(base, dropped)
     files = None if format == "tars" else FORMATS[format](request)
     with _as_only_writer(folder) as job:
@@ -90,6 +90,7 @@ def _export_files(files: PlannedFiles, job: _Job, fingerprint: str, overwrite: b
 
 def _export_tars(request: Export, job: _Job, fingerprint: str, overwrite: bool) -> dict[str, int]:
     finish_replacement(job.output)
+    require_fit_for_tars(job.output)
     if not overwrite and OutputFolder(job.output).finished(fingerprint):
         _note_nothing_to_do(job.output)
     else:

@@ -54,6 +54,7 @@ def load_recipe(
     for key, value in (overrides or {}).items():
         edited = _set(content, key, value)
         lines = {path: line for path, line in lines.items() if path[: len(edited)] != edited}
+        content = _plain(content)
     try:
         schema = LayerRecipe if "base" in content else Recipe
         checked = schema.model_validate(content, context=[kind.Settings for kind in KEPT_KINDS])
@@ -105,6 +106,8 @@ def _plain(value: Any, path: KeyPath = ()) -> Any:
     """A copy with paths as strings, and without keys whose value is null."""
     if path[:1] == ("sources",) and path[2:] == ("rows",):  # Data, of any size.
         return value
+    if isinstance(value, Mapping) and callable(value.get("fn")) and isinstance(args := value.get("args"), Mapping):
+        return _plain({**value, "args": None}, path) | {"args": dict(args)}  # A callable's may be any objects.
     if isinstance(value, Mapping):
         keeps_null = is_free_form(path) or path == ("sources",)
         return {key: _plain(item, (*path, key)) for key, item in value.items() if item is not None or keeps_null}
@@ -141,7 +144,7 @@ def _set(content: dict[str, Any], key: str, value: Any) -> KeyPath:
         for kind in (_KEYS_OF_KIND.keys() - {last}) & section.keys():  # The new input replaces the old one.
             for stale in (kind, *_KEYS_OF_KIND[kind]):
                 section.pop(stale, None)
-    section[last] = _plain(value, path)
+    section[last] = value
     return path
 
 

@@ -12,6 +12,7 @@ from train_io.dataset import Dataset
 from train_io.reading.columns import Columns
 from wdsprep.console import note
 from wdsprep.errors import WdsprepError
+from wdsprep.exports.output import is_export
 from wdsprep.exports.plan import Export, PlannedFiles, Stretch
 from wdsprep.exports.tokens import DocumentStream
 from wdsprep.storage.folder import Folder
@@ -64,9 +65,14 @@ def _require_only_ids(export: Export, format: str) -> None:
     manifest, place = export.base.manifest, export.base.store
     if manifest.sequence is None:
         raise WdsprepError(f"{place} has no input_ids, and {format} holds nothing else. Use --format parquet.")
+    if manifest.sequence.mode == "pack" and is_export(export.base.chain[-1].manifest):
+        raise WdsprepError(
+            f"the packed rows of {place} are an export's, which does not record where rows were left out, so their "
+            "documents cannot be joined. Export the dataset that it was made from, or use --format parquet."
+        )
     others = {field.name: field for field in manifest.fields if field.name not in _TOKEN_FIELDS}
-    lost = [name for name in export.without_dropped(others) if others[name].dtype != "text" and name != "source"]
-    if lost:
+    learnt = [name for name in export.without_dropped(others) if others[name].dtype != "text" and name != "source"]
+    if lost := list(dict.fromkeys(map(export.owner_of, learnt))):
         effect = ", so prompts would be learnt" if "loss_mask" in lost else ""
         raise WdsprepError(
             f"{format} holds only ids, and the rows of {place} also have {', '.join(lost)}{effect}. Use --format "

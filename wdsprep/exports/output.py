@@ -5,8 +5,8 @@ from collections.abc import Collection
 
 import msgspec
 
-from train_io.errors import DatasetError, NotFoundError
-from train_io.format.manifest import MANIFEST_NAME, PRIVATE_FOLDER
+from train_io.errors import DamagedError, DatasetError, NotFoundError
+from train_io.format.manifest import MANIFEST_NAME, PRIVATE_FOLDER, Manifest, read_manifest
 from wdsprep.errors import WdsprepError
 from wdsprep.exports.plan import PlannedFiles
 from wdsprep.storage.folder import Folder
@@ -15,6 +15,20 @@ from wdsprep.storage.output import refuse_to_replace
 
 STAGING_FOLDER = f"{PRIVATE_FOLDER}/export"
 _RECORD_NAME = f"{PRIVATE_FOLDER}/export.json"
+FINGERPRINT_START = "export-"  # It tells the format `tars` from a dataset that was written.
+
+
+def is_export(manifest: Manifest) -> bool:
+    return manifest.fingerprint.startswith(FINGERPRINT_START)
+
+
+def require_fit_for_tars(folder: Folder) -> None:
+    """They may replace only their like."""
+    if _RECORD_NAME.rpartition("/")[2] in folder.listing(PRIVATE_FOLDER):
+        raise WdsprepError(f"{folder} holds an export in another format. Choose another output for the tars.")
+    with contextlib.suppress(NotFoundError, DamagedError):
+        if not is_export(read_manifest(folder)):
+            raise WdsprepError(f"{folder} holds a dataset that is no export. Choose another output.")
 
 
 class _Record(msgspec.Struct):
@@ -34,7 +48,7 @@ class ExportFolder:
         except (NotFoundError, ValueError):
             self._record = _Record()
         if MANIFEST_NAME in self._folder.listing():
-            raise WdsprepError(f"{self._folder} holds a dataset. Choose another output for the export.")
+            raise WdsprepError(f"{self._folder} holds a dataset of tars. Choose another output for this format.")
 
     def finished(self, fingerprint: str) -> dict[str, int] | None:
         """The files' sizes, if this very export is there already. Another is an error."""
@@ -44,7 +58,12 @@ class ExportFolder:
             raise WdsprepError(
                 f"{self._folder} holds another export. Add --overwrite to replace it, or choose another output."
             )
-        return self._record.sizes if _sizes_in(self._folder, self._record.sizes) == self._record.sizes else None
+        if changed := self._record.sizes.items() - _sizes_in(self._folder, self._record.sizes).items():
+            raise WdsprepError(
+                f"{self._folder} holds this export, but {min(changed)[0]} is missing or has changed. "
+                "Add --overwrite to write all its files anew."
+            )
+        return self._record.sizes
 
     def fill(self, fingerprint: str, files: PlannedFiles) -> dict[str, int]:
         """Returns their sizes."""
@@ -61,7 +80,10 @@ class ExportFolder:
         return sizes
 
     def _require_free(self, names: list[str]) -> None:
-        refuse_to_replace(self._folder, _sizes_in(self._folder, names).keys() - self._record.sizes.keys())
+        """Any other file in the tokenizer's folder would become a part of it."""
+        subfolders = {name.rpartition("/")[0] for name in names} - {""}
+        beside = {f"{subfolder}/{name}" for subfolder in subfolders for name in self._folder.listing(subfolder)}
+        refuse_to_replace(self._folder, (_sizes_in(self._folder, names).keys() | beside) - self._record.sizes.keys())
 
     def _put_in_place(self, staging: Folder, names: list[str], record: _Record) -> None:
         folder, earlier = self._folder, _sizes_in(self._folder, self._record.sizes)

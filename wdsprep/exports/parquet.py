@@ -62,14 +62,14 @@ def _chosen_columns(export: Export) -> Sequence[Column]:
 
 def _require_aligned(manifest: Manifest, names: Sequence[str]) -> None:
     """A function's outputs stay as they are stored, so only padding that comes last may go from beside them."""
-    sequence = manifest.sequence
-    if not sequence or sequence.mode != "pad" or (sequence.padding_side == "right" and not sequence.prompt_length):
-        return
+    padded = [each for each in (manifest.sequence, *manifest.kept_sequences.values()) if each and each.mode == "pad"]
+    lengths = [each.length for each in padded if each.padding_side == "left" or each.prompt_length]
+    per_slot = {(slots,) for length in lengths for slots in (length, length - 1)}  # Or for each next token.
     for field in manifest.fields:
         is_computed = manifest.models.get(field.name, {}).get("kind") == "function"
-        if is_computed and field.name in names and field.shape[:1] == (sequence.length,):
+        if is_computed and field.name in names and field.shape[:1] in per_slot:
             raise WdsprepError(
-                f"{field.name} has a value for each of a row's {sequence.length:,} slots, which would not match the "
+                f"{field.name} has a value for each of a row's {field.shape[0]:,} slots, which would not match the "
                 f"tokens once the padding before them is gone. Use --format tars, or add --drop {field.name}."
             )
 

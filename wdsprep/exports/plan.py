@@ -7,10 +7,9 @@ from dataclasses import dataclass
 from itertools import pairwise
 from typing import NamedTuple, TypeVar
 
-import numpy as np
-
 from train_io.arithmetic import ceil_div
 from train_io.dataset import Dataset
+from train_io.format.manifest import kept_member
 from train_io.reading.columns import Columns
 from train_io.store.client import concurrently
 from wdsprep.console import progress
@@ -20,7 +19,8 @@ from wdsprep.layers.base import Base
 from wdsprep.storage.folder import Folder
 
 CHUNK_BYTES = 4 << 20  # Of stored rows that are converted at once.
-FILE_BYTES = 256 * 10**6  # The most stored bytes that go into one file of several.
+FILE_BYTES = 256 * 10**6  # The most stored bytes that go into one file of several, if its rows are average.
+_PARTS_OF_A_SEQUENCE = ("attention_mask", "loss_mask", "labels")
 _MOST_THREADS = 8
 _SECONDS_TO_CLEAN_UP = 10
 
@@ -50,7 +50,13 @@ class Export:
             if name not in names:
                 guess = f" Did you mean {guess}?" if (guess := closest(name, names) or "") else ""
                 raise RecipeError(f"cannot drop {name}. What can be dropped: {', '.join(names) or 'nothing'}.{guess}")
-        return [name for name in names if name not in self.dropped]
+        return [name for name in names if name not in self.dropped and self.owner_of(name) not in self.dropped]
+
+    def owner_of(self, name: str) -> str:
+        """The kept sequence whose mask or labels it is, or else the name itself."""
+        sequences = self.base.manifest.kept_sequences
+        owners = {kept_member(sequence, part): sequence for sequence in sequences for part in _PARTS_OF_A_SEQUENCE}
+        return owners.get(name, name)
 
     def for_each(
         self,
@@ -64,13 +70,11 @@ class Export:
         """
 
         def chunks(stretch: Stretch, cancelled: threading.Event) -> Iterator[Columns]:
-            dataset, rows, group = stretch.dataset, stretch.rows, stretch.dataset.manifest.group
+            dataset = stretch.dataset
             wanted = dataset.codec.stored_columns() if fields is None else dataset.codec.columns_for(fields)
-            at_once = ceil_div(CHUNK_BYTES * len(dataset), dataset.size * group) * group
-            for first in rows[::at_once]:
+            for numbers in self.base.chunks(dataset.split, stretch.rows, wanted, CHUNK_BYTES):
                 if cancelled.is_set():
                     raise CancelledError
-                numbers = np.arange(first, min(first + at_once, rows.stop))
                 yield self.base.read(dataset.split, numbers, wanted).columns
                 bar.update(len(numbers))
 

@@ -250,7 +250,7 @@ class NumberField(KeptField):
     def describe_under(cls, entry: Any, value: Any) -> str:
         if not isinstance(entry.get("classes"), list):
             return cls.describe(value)
-        return ", ".join(f"{entry['classes'][number]} ({number})" for number in np.ravel(value).tolist())
+        return ", ".join(f"{entry['classes'][number]} ({number})" for number in map(int, np.ravel(value)))
 
     def count(self, columns: Columns) -> Mapping[float, int]:
         values = columns[self.key].reshape(-1)

@@ -3,15 +3,17 @@
 import threading
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import Any, Self
 
 import msgspec
 import numpy as np
 
+from train_io.arithmetic import ceil_div
 from train_io.dataset import Dataset
 from train_io.format.choices import decode_choice, encode_choice
 from train_io.format.manifest import Choice, read_manifest
-from train_io.ragged import Ragged
+from train_io.ragged import Ragged, offsets_of
 from train_io.reading.bases import Opened
 from train_io.reading.codecs import KEY
 from train_io.reading.columns import Columns, take_rows
@@ -19,6 +21,7 @@ from train_io.reading.layers import Wanted
 from train_io.reading.reader import Reader
 from train_io.store.files import Store
 from train_io.store.filesystems import real_url
+from wdsprep.arrays import group_starts
 from wdsprep.errors import RecipeError
 
 TOKENS = "__tokens__"  # A row's tokens, without padding.
@@ -103,9 +106,7 @@ class Base:
         layers = [layer for dataset in self.datasets.values() for layer in dataset.layers]
         folders = {real_url(store.url) for layer in layers for store in (layer.store, layer.folder.tars)}
         if real_url(output.url) in folders:
-            raise RecipeError(
-                f"the output {output} holds the base {self.store}, or a part of it. Choose another folder."
-            )
+            raise RecipeError(f"the output {output} holds {self.store}, or a part of it. Choose another folder.")
 
     def columns_for(self, split: str, fields: Collection[str]) -> Wanted:
         tokens = ["input_ids", "attention_mask"] if TOKENS in fields else []
@@ -124,6 +125,16 @@ class Base:
         row_bytes = self._reader(dataset, wanted).row_bytes or dataset.size // len(dataset)
         at_once = min(_READ_ROWS, _READ_BYTES // row_bytes + 1)
         return (self.read(split, numbers[first : first + at_once], wanted) for first in range(0, len(numbers), at_once))
+
+    def chunks(self, split: str, rows: range, wanted: Wanted, chunk_bytes: int) -> Iterator[np.ndarray]:
+        """The rows' numbers, in whole groups of about that size together. Rows can be far above a split's average."""
+        reader, group = self._reader(self.datasets[split], wanted), self.manifest.group
+        at_once = ceil_div(_READ_ROWS, group) * group
+        for first in rows[::at_once]:
+            numbers = np.arange(first, min(first + at_once, rows.stop))
+            group_offsets = offsets_of(reader.stored_bytes(numbers, threading.Event()))[:-1:group]
+            for start, stop in pairwise(group_starts(group_offsets // chunk_bytes)):
+                yield numbers[start * group : stop * group]
 
     def _reader(self, dataset: Dataset, wanted: Wanted) -> Reader:
         name = dataset.split, frozenset(wanted.items())

@@ -4,10 +4,12 @@ import contextlib
 import functools
 import importlib.metadata
 import io
+import os
 import sys
 import types
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
+from pathlib import PurePath
 from typing import Annotated, Any
 
 import cloudpickle
@@ -15,6 +17,9 @@ from pydantic import PlainSerializer, PlainValidator
 
 from wdsprep.errors import first_line
 from wdsprep.user_modules import user_module_names
+
+_MOST_PATHS = 1000  # More are a list of data, and no settings.
+_CACHED_FUNCTION: Any = type(functools.cache(id))
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,35 +41,54 @@ class PickledFunction:
     """A callable, with all that it refers to, as it was when the recipe was loaded."""
 
     name: str
-    pickled: bytes = field(repr=False)
+    pickled: bytes = field(repr=False)  # The callable, and then the classes that it brings along.
     literals: frozenset[str] = field(repr=False)  # The strings that stand in its code.
+    paths: tuple[str, ...] = field(repr=False)  # The files and folders that its code and its values name.
 
     def __str__(self) -> str:
         return self.name
 
 
-class _LiteralNotingPickler(cloudpickle.Pickler):
+class _NotingPickler(cloudpickle.Pickler):
     def __init__(self, file: io.BytesIO) -> None:
         super().__init__(file)
         self.literals: set[str] = set()
+        self.paths: set[str] = set()
+        self.classes: dict[tuple[str, str], type] = {}  # By their modules and names.
+        self._modules_by_value = {"__main__", *cloudpickle.list_registry_pickle_by_value()}
+
+    def persistent_id(self, value: Any) -> None:
+        """Only this hook sees strings. Code counts by its hash, and not by its file."""
+        if isinstance(value, str | PurePath) and len(self.paths) < _MOST_PATHS:
+            path = str(value)
+            self.paths.update([path] if not path.endswith((".py", ".pyc")) and os.path.exists(path) else [])
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, types.CodeType):
             self.literals.update(each for each in value.co_consts if isinstance(each, str))
+        elif isinstance(value, type) and value.__module__ in self._modules_by_value:
+            self.classes[value.__module__, value.__qualname__] = value
+        elif isinstance(value, _CACHED_FUNCTION) and value.__module__ in self._modules_by_value:
+            return _cached, (value.__wrapped__, value.cache_parameters())  # It would go by its name.
         return super().reducer_override(value)
 
 
+def _cached(function: Callable[..., Any], parameters: dict[str, Any]) -> Callable[..., Any]:
+    return functools.lru_cache(**parameters)(function)
+
+
 def _pickled(function: Callable[..., Any]) -> PickledFunction:
-    pickler = _LiteralNotingPickler(file := io.BytesIO())
     try:
         with _user_modules_by_value():
+            pickler = _NotingPickler(file := io.BytesIO())
             pickler.dump(function)
+            pickler.dump(dict(pickler.classes))
     except Exception as error:
         raise ValueError(
             f"it cannot be sent to a worker ({first_line(error)}). Open locks, connections and the like inside the "
             'function; or save it in a file that opens them, and name it as "file.py:function"'
         ) from error
-    return PickledFunction(_name_of(function), file.getvalue(), frozenset(pickler.literals))
+    return PickledFunction(_name_of(function), file.getvalue(), frozenset(pickler.literals), tuple(pickler.paths))
 
 
 @contextlib.contextmanager

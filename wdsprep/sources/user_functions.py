@@ -3,14 +3,16 @@
 import functools
 import importlib
 import inspect
+import io
 import os
 import pickle
 import sys
 import traceback
 import types
+import warnings
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import xxhash
 
@@ -31,7 +33,7 @@ def load_function(
 
     `setting` is for messages.
     """
-    function, path = _named(spec, setting) if isinstance(spec, str) else (_unpickled(spec, setting), None)
+    function, path = _named(spec, setting) if isinstance(spec, str) else (_unpickled(spec, setting).function, None)
     try:
         inspect.signature(function).bind(None, **args)
     except TypeError as error:
@@ -39,7 +41,7 @@ def load_function(
         raise RecipeError(f"{setting}: {problem}") from None
     except ValueError:  # Some built-in functions have no signature.
         pass
-    side_files.note_named([*args.values(), *(() if isinstance(spec, str) else spec.literals)])
+    side_files.note_named([*args.values(), *(() if isinstance(spec, str) else spec.paths)])
     return function, path
 
 
@@ -60,17 +62,29 @@ def _hash_of(spec: PickledFunction, setting: str) -> str:
     """
     from datasets.fingerprint import Hasher
 
-    function = _unpickled(spec, setting)
+    function = _unpickled(spec, setting).function
     try:
-        return Hasher.hash(function)
+        with warnings.catch_warnings(action="ignore"):  # dill warns of what it could not load again.
+            return Hasher.hash(function)
     except Exception:  # Then a rerun in another process takes it for another function.
         return Hasher.hash_bytes(spec.pickled)
 
 
+def classes_of(spec: str | PickledFunction, setting: str) -> Mapping[tuple[str, str], type]:
+    """A callable's own copies of the user's classes, by their modules and names."""
+    return {} if isinstance(spec, str) else _unpickled(spec, setting).classes
+
+
+class _Unpickled(NamedTuple):
+    function: Callable[..., Any]
+    classes: Mapping[tuple[str, str], type]
+
+
 @functools.lru_cache(maxsize=16)
-def _unpickled(spec: PickledFunction, setting: str) -> Callable[..., Any]:
+def _unpickled(spec: PickledFunction, setting: str) -> _Unpickled:
+    unpickler = pickle.Unpickler(io.BytesIO(spec.pickled))
     try:
-        return pickle.loads(spec.pickled)
+        return _Unpickled(unpickler.load(), unpickler.load())
     except Exception as error:
         raise RecipeError(f"{setting}: a worker cannot load {spec}: {describe_error(error)}. {_NAME_A_FILE}") from error
 

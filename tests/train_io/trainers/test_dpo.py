@@ -1,5 +1,6 @@
 """DPOTrainer with LoaderMixin, against the stock DPOTrainer on the raw pairs."""
 
+import ast
 import json
 import math
 
@@ -10,6 +11,7 @@ import trl
 from transformers import AutoTokenizer
 
 import wdsprep
+from tests.support.images import photo
 from tests.support.shards import write_counting
 from tests.train_io.chats import chat, write_chats
 from tests.train_io.helpers import torchrun
@@ -36,17 +38,20 @@ TEXTS = [
     {"prompt": "The sky is", "chosen": " blue.", "rejected": " a very large fish."},
     {"prompt": "A token spans the jo", "chosen": "in on one side", "rejected": " only"},
 ]
+WHOLE_TEXTS = [{side: pair["prompt"] + pair[side] for side in ("chosen", "rejected")} for pair in TEXTS]
 LAYOUTS = {
     "chats": (SMOL, CHATS, lambda side: {"messages": ["prompt", side]}),
     "whole chats": (SMOL, WHOLE_CHATS, lambda side: {"messages": side}),
     "texts": (GPT2, TEXTS, lambda side: {"prompt": "{prompt}", "target": f"{{{side}}}"}),
+    "whole texts": (GPT2, WHOLE_TEXTS, lambda side: {"text": f"{{{side}}}"}),
 }
 
 
-def write_pairs(url, tokenizer, pairs, keys_of, mode="ragged", held_out=None):
+def write_pairs(url, tokenizer, pairs, keys_of, mode="ragged", held_out=None, **kept):
     sources = {"train": {"rows": pairs, **keys_of("chosen")}}
     sources |= {"test": {"rows": held_out, "into": "test", **keys_of("chosen")}} if held_out else {}
-    keep, sequence = {"rejected": {"tokens": keys_of("rejected")}}, {"mode": mode, "length": 80}
+    keep = {"rejected": {"tokens": keys_of("rejected").get("text", keys_of("rejected"))}, **kept}
+    sequence = {"mode": mode, "length": 80} | ({"eos": True} if tokenizer.chat_template is None else {})
     wdsprep.write(
         {"tokenizer": tokenizer, "sources": sources, "keep": keep, "sequence": sequence, "shuffle": False}, url
     )
@@ -60,6 +65,7 @@ def write_pairs(url, tokenizer, pairs, keys_of, mode="ragged", held_out=None):
         ("whole chats", "pad", "left", "ipo"),
         ("texts", "pad", "right", "ipo"),
         ("texts", "ragged", "left", "sigmoid"),
+        ("whole texts", "ragged", "right", "ipo"),
     ],
 )
 def test_the_first_loss_and_gradient_equal_those_from_the_raw_pairs(tmp_path, layout, mode, side, loss_type):
@@ -87,6 +93,21 @@ def test_rows_that_are_no_pairs_and_precomputing_are_refused(tmp_path):
         new_trainer(Trainer, tmp_path, tokenizer, loader).train()
     with pytest.raises(ValueError, match="precompute_ref_log_probs=True cannot act on a Loader"):
         new_trainer(Trainer, tmp_path, tokenizer, loader, precompute_ref_log_probs=True)
+
+
+def test_a_side_without_the_prompt_and_an_input_that_would_be_lost_are_refused(tmp_path):
+    tokenizer, keys_of = AutoTokenizer.from_pretrained(GPT2), LAYOUTS["texts"][2]
+    url = write_pairs(tmp_path / "a", tokenizer, TEXTS, keys_of, rejected={"tokens": "{rejected}"})
+    with pytest.raises(ValueError, match="rejected side has no prompt"):
+        new_trainer(Trainer, tmp_path, tokenizer, Loader(url, 2)).train()
+    pairs = [pair | {"score": 1, "photo": photo(0)} for pair in TEXTS]
+    kept = {"note": "{prompt}", "score": {"number": "{score}"}, "photos": {"images": "{photo}"}}
+    url = write_pairs(tmp_path / "b", tokenizer, pairs, keys_of, **kept)
+    with pytest.raises(ValueError, match=r"also gives photos\. To train without it, give the Loader fields=") as error:
+        new_trainer(Trainer, tmp_path, tokenizer, Loader(url, 2)).train()
+    fields = ast.literal_eval(str(error.value).partition("fields=")[2].rstrip("."))
+    loader = Loader(url, 2, fields=[*fields, "note", "score"])
+    assert new_trainer(Trainer, tmp_path, tokenizer, loader, max_steps=1, save_strategy="no").train().global_step == 1
 
 
 def numbered_pairs(numbers):

@@ -7,7 +7,7 @@ import pytest
 
 import wdsprep
 from tests.support.shards import write_dataset
-from tests.wdsprep.exports.support import LAYOUTS, TEXTS, write
+from tests.wdsprep.exports.support import LAYOUTS, PROMPTED, TEXTS, exported, write
 from tests.wdsprep.layers.support import write_base, write_layer
 from tests.wdsprep.support import GPT2, XLMR, auto, column, flat, ids_of
 from train_io.format.manifest import Sequence
@@ -56,6 +56,9 @@ def test_a_gap_in_a_subset_of_packed_rows_ends_a_document(tmp_path):
     base = write(tmp_path / "data", "pack", 8, sequence={"targets": True}, rows=["word " * 100])
     rows, subset = column(base), write_layer(base, tmp_path / "subset", {"__index__": [1, 2, 5]})
     assert megatron_documents(subset, tmp_path / "out")[0] == [rows[1] + rows[2][1:], rows[5]]
+    wdsprep.export(subset, tmp_path / "tars", "tars")
+    with pytest.raises(WdsprepError, match="does not record where rows were left out"):
+        wdsprep.export(tmp_path / "tars", tmp_path / "again", "megatron")
 
 
 def test_flat_has_each_splits_ids_end_to_end_without_padding(tmp_path):
@@ -72,7 +75,7 @@ def test_flat_has_each_splits_ids_end_to_end_without_padding(tmp_path):
     [
         ("fitted prompts", "also have loss_mask, so prompts would be learnt.* add --drop loss_mask"),
         ("slots", "prompt_token_len, target_token_len"),
-        ("kept labels", "also have labels, labels_attention_mask"),
+        ("kept labels", r"also have labels\. .* add --drop labels\."),
         ("pair", "also have token_type_ids, labels"),
     ],
 )
@@ -84,8 +87,10 @@ def test_a_format_that_cannot_hold_what_the_rows_mean_stops(tmp_path, format, la
 
 
 def test_a_field_can_be_dropped_on_purpose(tmp_path):
-    url = write(tmp_path / "data", "ragged", keep={"score": {"number": "{n}"}})
-    assert megatron_documents(url, tmp_path / "out", drop=["score"])[0] == list(map(ids_of, TEXTS))
+    url = write(tmp_path / "data", "ragged", keep={"score": {"number": "{n}"}, "answer": {"tokens": PROMPTED}})
+    assert megatron_documents(url, tmp_path / "out", drop=["score", "answer"])[0] == list(map(ids_of, TEXTS))
+    columns = exported(url, tmp_path / "parquet", drop="answer")["train"].column_names
+    assert columns == ["input_ids", "attention_mask", "labels", "score"]
 
 
 def test_rows_without_tokens_and_ids_beyond_int32_stop(tmp_path):

@@ -108,12 +108,13 @@ def test_a_layers_columns_and_its_choice_of_rows_are_exported_with_the_classes_n
 
 
 @pytest.mark.usefixtures("devices_in_threads")
-def test_a_value_for_each_slot_beside_left_padding_stops_the_export(tmp_path):
-    base = write(tmp_path / "data", "pad", tokenizer=AutoTokenizer.from_pretrained(GPT2, padding_side="left"))
-    url = write_layer(
-        base, tmp_path / "layer", embed={"twice": evaluated("2 * input_ids", "input_ids", "attention_mask")}
-    )
-    with pytest.raises(WdsprepError, match=r"twice has a value for each of a row's 128 slots.* --drop twice"):
+@pytest.mark.parametrize(("ids", "slots"), [("input_ids", 128), ("input_ids[:, 1:]", 127), ("other", 100)])
+def test_a_value_for_each_slot_beside_left_padding_stops_the_export(tmp_path, ids, slots):
+    tokenizer, keep = AutoTokenizer.from_pretrained(GPT2, padding_side="left"), {"tokens": "{other}", "length": 100}
+    base = write(tmp_path / "data", "pad", tokenizer=tokenizer, keep={"other": keep})
+    inputs = ["input_ids", "attention_mask", "other", "other_attention_mask"]
+    url = write_layer(base, tmp_path / "layer", embed={"twice": evaluated(f"2 * {ids}", *inputs)})
+    with pytest.raises(WdsprepError, match=rf"twice has a value for each of a row's {slots} slots.* --drop twice"):
         wdsprep.export(url, tmp_path / "out")
     assert len(exported(url, tmp_path / "out", drop="twice")["train"]) == len(ROWS)
 

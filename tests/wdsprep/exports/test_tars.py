@@ -100,7 +100,7 @@ def test_stored_datasets_of_every_version_are_exported(tmp_path, name):
 def test_it_replaces_no_dataset_unasked_and_never_its_own_base(tmp_path, capsys):
     base = write_base(tmp_path)
     cats, dogs = (write_layer(base, tmp_path / name, {"animal": name}) for name in ("cat", "dog"))
-    with pytest.raises(RecipeError, match="holds the base"):
+    with pytest.raises(RecipeError, match="or a part of it"):
         wdsprep.export(cats, base, "tars", overwrite=True)
     for _ in range(2):
         wdsprep.export(cats, tmp_path / "out", "tars")

@@ -163,3 +163,8 @@ def test_a_preview_tells_a_pairs_token_types(tmp_path):
 def test_set_adds_a_kept_field_with_its_keys():
     assert parse_setting('keep.y={number: "{s}", dtype: int8}') == ("keep.y", {"number": "{s}", "dtype": "int8"})
     assert parse_setting("keep.y={number}: {s}") == ("keep.y", "{number}: {s}")
+
+
+def test_a_class_that_is_stored_as_a_float_is_shown_by_its_name(tmp_path):
+    stored(tmp_path, ["sport"], classes=["world", "sport"], dtype="float32")
+    assert "sport (1)" in str(wdsprep.show(tmp_path / "out")[0])

@@ -161,7 +161,7 @@ def test_choices_that_contradict_the_manifest_are_refused(copied, changes):
 
 
 def test_no_output_may_be_a_part_of_the_base(copied):
-    with pytest.raises(RecipeError, match="holds the base, or a part of it"):
+    with pytest.raises(RecipeError, match=r"the output .*base holds .*, or a part of it"):
         write_layer(copied, copied.parent / "base", overwrite=True)
 
 

@@ -1,12 +1,16 @@
 """Callables as `map`, `fn` and `sample_transform`."""
 
+import collections
 import functools
 import importlib
 import os
+import pathlib
 import subprocess
 import sys
 import threading
 
+import pyarrow as pa
+import pyarrow.parquet as pq
 import pytest
 
 import wdsprep
@@ -77,10 +81,22 @@ def interrupted(folder, function, monkeypatch):
         mapped(folder, function)
 
 
+HELPERS = """
+import enum, functools
+SUFFIX = "s"
+Kind = enum.Enum("Kind", ["PET", "BIRD"])
+@functools.cache
+def cached_suffix():
+    return SUFFIX
+def clean(row):
+    return {"text": row["text"] + cached_suffix()}
+"""
+
+
 @pytest.fixture
 def helpers(tmp_path, monkeypatch):
     """A module beside the notebook."""
-    (tmp_path / "helpers.py").write_text("SUFFIX = 's'\ndef clean(row):\n    return {'text': row['text'] + SUFFIX}\n")
+    (tmp_path / "helpers.py").write_text(HELPERS)
     monkeypatch.syspath_prepend(tmp_path)
     yield importlib.import_module("helpers")
     del sys.modules["helpers"]
@@ -94,6 +110,26 @@ def test_what_a_notebook_sets_in_its_module_counts_also_for_unfinished_work(
     interrupted(tmp_path / "out", function, monkeypatch)
     helpers.SUFFIX = "!"
     assert mapped(tmp_path / "out", function) == ["cat!", "dog!", "owl!"]
+
+
+@pytest.mark.parametrize("is_forked", [True, False])
+def test_the_rows_and_the_map_share_the_users_classes(tmp_path, helpers, monkeypatch, is_forked):
+    monkeypatch.setattr(processes, "has_gpu_driver", lambda: not is_forked)
+    rows = [{"text": "cat", "kind": helpers.Kind.PET}, {"text": "owl", "kind": helpers.Kind.BIRD}]
+    pets = recipe(lambda row: row if row["kind"] is helpers.Kind.PET else None)
+    wdsprep.write(pets, tmp_path / "out", workers=1, overrides={"sources.a.rows": rows})
+    assert [sample["text"] for sample in samples_of(tmp_path / "out")] == ["cat"]
+
+
+@pytest.mark.parametrize("as_override", [False, True])
+def test_a_callables_args_arrive_as_they_are(tmp_path, as_override):
+    def describe(row, value=None):
+        return {"text": repr(value)}
+
+    value = [("a", 1), collections.Counter("a"), pathlib.Path("a")]
+    function = describe if as_override else {"fn": describe, "args": {"value": value}}
+    overrides = {"sources.a.map.args.value": value} if as_override else None
+    assert mapped(tmp_path, function, overrides=overrides) == [repr(value)] * 3
 
 
 def test_unfinished_work_is_resumed_with_the_same_closure_and_not_with_another(tmp_path, monkeypatch, capsys):
@@ -168,6 +204,21 @@ def test_a_layer_takes_closures_and_knows_them_beyond_the_rows_that_it_tries(tmp
     with pytest.raises(WdsprepError, match="--overwrite"):
         write_layer(base, url, embed=embed(3, last=80))
     assert wdsprep.preview({"base": base, "embed": {"new": lambda device: lambda batch: batch["number"]}}).rows == ROWS
+
+
+@pytest.mark.usefixtures("devices_in_threads")
+def test_a_layer_is_not_finished_after_a_change_to_a_file_that_only_a_compiled_library_opens(tmp_path):
+    def look_up(device, settings):
+        values = pq.read_table(settings["path"])["value"].to_numpy()
+        return lambda batch: values[batch["number"].numpy().astype(int)]
+
+    base, path = write_base(tmp_path), tmp_path / "values.parquet"
+    embed = {"new": {"fn": look_up, "args": {"settings": {"path": path}}, "inputs": ["number"]}}
+    pq.write_table(pa.table({"value": [1] * ROWS}), path)
+    url = write_layer(base, tmp_path / "layer", embed=embed)
+    pq.write_table(pa.table({"value": [1] * (ROWS - 1) + [2]}), path)
+    with pytest.raises(WdsprepError, match="--overwrite"):
+        write_layer(base, url, embed=embed)
 
 
 SCRIPT = """

@@ -4,6 +4,7 @@ import io
 import itertools
 import threading
 import weakref
+import zipfile
 
 import datasets
 import numpy as np
@@ -45,6 +46,8 @@ KINDS = {
     "list": lambda: ROWS,
     "generator": lambda: (row for row in ROWS),
     "generator function": lambda: lambda: (row for row in ROWS),
+    "function of a DataFrame": lambda: lambda: pd.DataFrame(ROWS),
+    "DataFrame with types that Arrow lacks": lambda: pd.DataFrame(ROWS).astype({"n": "Sparse[int]"}).assign(z=1j),
     "torch Dataset": Numbered,
 }
 
@@ -140,6 +143,13 @@ def test_an_iterator_that_a_preview_has_begun_is_refused(tmp_path, make):
         wdsprep.write(used, tmp_path)
 
 
+def test_so_is_one_that_a_function_returns_again(tmp_path):
+    begun = iter(ROWS)
+    wdsprep.preview(used := recipe(lambda: begun))
+    with pytest.raises(RecipeError, match="an earlier preview, write or source has read from"):
+        wdsprep.write(used, tmp_path)
+
+
 def test_a_wrong_recipe_leaves_an_iterator_unread(tmp_path):
     with pytest.raises(WdsprepError, match="tokenizer"):
         write(tmp_path, rows := iter(ROWS), tokenizer=str(tmp_path / "none"))
@@ -181,6 +191,39 @@ def test_a_frames_missing_values_are_blank_and_its_numbers_keep_their_digits(tmp
     assert [sample["v"] for sample in samples] == [f"{2**60 + 1}|0.1|a|2024-01-02 00:00:00|1", "||||2"]
 
 
+@pytest.mark.parametrize(
+    "rows",
+    [pd.Series(["a", None]), pd.Series(["a", None], dtype="string"), [{"text": "a"}, {"text": pd.NA}]],
+    ids=["NaN", "NA", "NA in a dict"],
+)
+def test_pandas_missing_values_are_blank_outside_a_frame_too(tmp_path, rows):
+    assert write(tmp_path, rows, allow=["blank"]).sources["a"].dropped == {"blank": 1}
+
+
+def test_a_period_is_never_taken_for_its_number(tmp_path):
+    frame = pd.DataFrame({"month": pd.period_range("2020-01", periods=1, freq="M")})
+    assert kept(tmp_path, frame, {"month": "{month}"})[0]["month"] == "2020-01"
+
+
+def test_a_streamed_dataset_comes_in_its_epochs_order(tmp_path):
+    rows = datasets.Dataset.from_list(ROWS).to_iterable_dataset(3).shuffle(seed=0, buffer_size=10)
+    rows.set_epoch(3)
+    write(tmp_path, rows)
+    assert column(tmp_path) == [ids_of(row["text"]) for row in rows]
+
+
+def test_a_datasets_image_in_an_archive_names_the_map_that_opens_it(tmp_path):
+    with zipfile.ZipFile(tmp_path / "photos.zip", "w") as archive:
+        archive.writestr("a.jpg", photo(0))
+    features, keep = datasets.Features(image=datasets.Image()), {"png": {"image": "{image}"}}
+    rows = datasets.Dataset.from_dict({"image": [f"zip://a.jpg::{tmp_path}/photos.zip"]}, features)
+    with pytest.raises(WdsprepError, match=r"have a map open it, as datasets.Image\(\).decode_example does"):
+        kept(tmp_path / "out", rows, keep)
+    opening = {"map": lambda row: {"image": datasets.Image().decode_example(row["image"])}}
+    (sample,) = kept(tmp_path / "out", rows, keep, opening)
+    assert np.array_equal(Image.open(io.BytesIO(sample["png"])), Image.open(io.BytesIO(photo(0))))
+
+
 def test_keys_may_be_missing_from_all_later_rows_and_those_are_counted(tmp_path):
     manifest = write(tmp_path, ROWS[:20] + [{"other": "x" * 100}] * 300, allow=["blank"])
     assert (manifest.sources["a"].documents, manifest.sources["a"].dropped) == (20, {"blank": 300})
@@ -198,7 +241,9 @@ def frame_from_parquet(rows):
 
 
 def dataset_of_json(rows):
-    return datasets.Dataset.from_list(rows, datasets.Features(messages=datasets.List(datasets.Json())))
+    return datasets.Dataset.from_list(rows, datasets.Features(messages=datasets.List(datasets.Json()))).with_format(
+        "numpy", columns=[]
+    )
 
 
 @pytest.mark.parametrize("make", [list, pd.DataFrame, frame_from_parquet, datasets.Dataset.from_list, dataset_of_json])
@@ -255,6 +300,7 @@ def test_a_bad_row_is_named_by_its_index(tmp_path, make):
         (datasets.DatasetDict(train=None), {}, r"is a DatasetDict with the keys \['train'\]. Give one split"),
         ({"text": ["a"]}, {}, r"pyarrow.table\(columns\)"),
         ("data.jsonl", {}, "For a file write files"),
+        (lambda: "data.jsonl", {}, "For a file write files"),
         (7, {}, "Give a Dataset, a table, or any iterable"),
         ([{"text": "a"}, ("b",)], {}, "rows:index 1 is a tuple, and a row must be a dict"),
         ([{"text": "a", "lock": threading.Lock()}], {}, "rows:index 0 cannot be sent to a worker.* Give values that"),

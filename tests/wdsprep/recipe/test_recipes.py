@@ -98,7 +98,10 @@ BOMB = "a: &a [x, x]\n" + "".join(
         (RECIPE.replace("pad", "pack") + "keep: {word: x}\n", "need one document a row"),
         (with_source_line("text: {word}: {definition}"), r":5: .*quote values with braces"),
         (with_source_line("text: {word} means"), r":\d: .*quote values with braces"),
-        (with_source_line("hf: a/b"), r":3: sources\.web: give one of files, hf, shards and tokens, not files and hf"),
+        (
+            with_source_line("hf: a/b"),
+            r":3: sources\.web: give one of files, hf, .*, not files and hf",
+        ),
         (with_source_line("into: a.b"), r":5: sources\.web\.into is 'a\.b'"),
         (with_source_line("into: !!python/object/apply:os.getcwd []"), ":5: the tag .* is not supported"),
         (RECIPE.replace("    files", "\tfiles"), ":4: .*not tabs"),

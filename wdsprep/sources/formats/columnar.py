@@ -128,7 +128,7 @@ def read_arrow(sniffed: SniffedFile, part: Part, paths: Sequence[str] | None) ->
             for column in batch.columns:  # Arrow's reader trusts the offsets.
                 column.validate(full=True)
             slices = _rows(sniffed, batch, columns, len(reader.schema), first_row, count_earlier)
-            yield from map(unpickled, slices) if holds_pickles else slices
+            yield from (unpickled(rows, sniffed.source, sniffed.name) for rows in slices) if holds_pickles else slices
 
 
 def _listed_batches(sniffed: SniffedFile, reader: Any, part: Part) -> Iterator[_Numbered]:

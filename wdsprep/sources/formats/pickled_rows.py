@@ -7,13 +7,16 @@ import io
 import pickle
 import sys
 from dataclasses import replace
+from types import NoneType
 from typing import Any
 
 import numpy as np
 import pyarrow as pa
 
 from wdsprep.errors import RecipeError, first_line
+from wdsprep.recipe.source import Source
 from wdsprep.sources.rows import RowBatch
+from wdsprep.sources.user_functions import classes_of
 
 _COLUMN = "pickled row"
 
@@ -37,6 +40,8 @@ class RowPickler(pickle.Pickler):
             # Its own pickle has its address, and all of the tensor that it is a view of.
             array = (value.float() if value.dtype == torch.bfloat16 else value).numpy(force=True)
             return _tensor, (array, value.dtype)
+        if (pandas := sys.modules.get("pandas")) and (value is pandas.NA or value is pandas.NaT):
+            return NoneType, ()
         return NotImplemented
 
 
@@ -58,12 +63,19 @@ def holds_pickles(schema: pa.Schema) -> bool:
     return schema.equals(pickled_schema(None))
 
 
-def unpickled(rows: RowBatch) -> RowBatch:
+def unpickled(rows: RowBatch, source: Source, setting: str) -> RowBatch:
     assert isinstance(rows.data, dict)
+    classes_of_map = classes_of(source.map.fn, f"the map of {setting}") if source.map else {}
+
+    class RowUnpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            """Imported anew, a class would not be the one that the map compares with."""
+            return classes_of_map.get((module, name)) or super().find_class(module, name)
+
     dicts = []
     for row, data in enumerate(rows.data[_COLUMN].to_pylist()):
         try:
-            dicts.append(pickle.loads(data))
+            dicts.append(RowUnpickler(io.BytesIO(data)).load())
         except Exception as error:
             raise RecipeError(
                 f"{rows.locate(row)}: a worker cannot load this row ({first_line(error)}). Give plain values, such as "

@@ -1,6 +1,7 @@
 """From the object under `rows` to Arrow batches, which follow from its content and not from how it is chunked."""
 
 import itertools
+import math
 import sys
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sized
@@ -17,6 +18,7 @@ from wdsprep.sources.rows import excerpt
 from wdsprep.sources.user_functions import describe_error
 
 BATCH_BYTES = 128 << 10  # A task takes whole batches, and with a map only a few.
+_TYPES_THAT_ARROW_LACKS = ("object", "complex", "Sparse", "period", "interval")  # A period would be a number.
 _FRAME_ROWS = 1024  # That become dicts at once.
 _WITHOUT_VIEWS = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
 # Iterators that have been read from, by their ids. Each is forgotten with its last reference, if it allows that.
@@ -31,6 +33,8 @@ class Batches(NamedTuple):
 
 def batches_of(rows: Any, setting: str) -> Batches:
     """`setting` is for messages. Nothing is read before the batches are."""
+    if callable(rows) and not isinstance(rows, Iterable):
+        rows = _returned_by(rows, setting)
     if isinstance(rows, pa.RecordBatch):
         rows = pa.Table.from_batches([rows])
     _refuse_what_has_no_rows(rows, setting)
@@ -48,6 +52,13 @@ def batches_of(rows: Any, setting: str) -> Batches:
     return Batches(batches, len(rows) if has_length else None)
 
 
+def _returned_by(function: Callable[[], Any], setting: str) -> Any:
+    try:
+        return function()
+    except Exception as error:
+        raise WdsprepError(f"{setting} raised {describe_error(error)}, so nothing was written.") from error
+
+
 def _is_a(value: Any, module: str, name: str) -> bool:
     """Without importing the module: whoever made the value has done that."""
     return module in sys.modules and isinstance(value, getattr(sys.modules[module], name))
@@ -61,7 +72,7 @@ def _refuse_what_has_no_rows(rows: Any, setting: str) -> None:
             f"{setting} is a {type(rows).__name__} with the keys {excerpt(list(rows))}. Give one split, as in "
             'dataset["train"]; or for columns, pyarrow.table(columns).'
         )
-    if not (isinstance(rows, Iterable) or hasattr(rows, "__getitem__") or callable(rows)):
+    if not (isinstance(rows, Iterable) or hasattr(rows, "__getitem__")):
         raise RecipeError(f"{setting} is {excerpt(rows)}. Give a Dataset, a table, or any iterable of dicts.")
 
 
@@ -98,7 +109,7 @@ def _frame_batches(frame: Any, setting: str) -> Iterator[pa.RecordBatch]:
         return shortest_floats(pa.array(column)).to_pylist()
 
     def holds_objects(column: Any) -> bool:
-        return getattr(column.dtype, "categories", column).dtype == object
+        return getattr(column.dtype, "categories", column).dtype.name.startswith(_TYPES_THAT_ARROW_LACKS)
 
     def dicts() -> Iterator[dict[str, Any]]:
         for start in range(0, len(frame), _FRAME_ROWS):
@@ -116,11 +127,12 @@ def _dataset_batches(dataset: Any, setting: str) -> Iterator[pa.RecordBatch]:
         plain, features = dataset.with_format(None), dataset.features
         if features and (undecoded := _with_files_undecoded(features)) != features:
             plain = plain.cast(undecoded)
+        plain.set_epoch(dataset.epoch)
         return _pickled_batches(plain, setting, features.arrow_schema.metadata if features else None)
     if dataset.format["type"] == "custom":  # Only its transform knows the rows.
         return _pickled_batches(dataset, setting)
     if "extension<arrow.json>" in str(dataset.features.type):  # Values of mixed types, which it holds as JSON text.
-        return _dataset_batches(dataset.to_iterable_dataset(), setting)
+        return _dataset_batches(dataset.with_format(None).to_iterable_dataset(), setting)
     tables, metadata = dataset.with_format("arrow"), dataset.features.arrow_schema.metadata
     return _table_batches(lambda start, stop: tables[start:stop].replace_schema_metadata(metadata), len(dataset))
 
@@ -159,11 +171,13 @@ def _pickled_batches(rows: Any, setting: str, metadata: Any = None) -> Iterator[
 def _as_dict(row: Any, setting: str, index: int) -> dict[Any, Any]:
     if isinstance(row, Mapping):
         return row if type(row) is dict else dict(row)
-    if row is None or isinstance(row, str):
-        return {"text": row and str(row)}
+    if isinstance(row, str):
+        return {"text": str(row)}
+    if row is None or (isinstance(row, float) and math.isnan(row)) or type(row).__name__ == "NAType":  # A Series' gap.
+        return {"text": None}
     raise RecipeError(
         f"{setting}:index {index} is a {type(row).__name__}, and a row must be a dict or a text. "
-        "Give a Dataset, a pandas or Arrow table, or an iterable of dicts."
+        "Give one whole Dataset or table, or an iterable of dicts."
     )
 
 
@@ -172,8 +186,7 @@ def _each_row(rows: Any, setting: str) -> Iterator[Any]:
         _note_use(rows, setting)
     indices = itertools.count()
     try:
-        is_function = not isinstance(rows, Iterable) and callable(rows)
-        yield from (row for row, _ in zip(rows() if is_function else rows, indices, strict=False))
+        yield from (row for row, _ in zip(rows, indices, strict=False))
     except Exception as error:
         raise WdsprepError(
             f"{setting} raised {describe_error(error)} after {next(indices):,} rows, so nothing was written."

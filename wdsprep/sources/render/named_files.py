@@ -88,7 +88,9 @@ class NamedFiles:
         if "\\" in path and (store or not os.path.lexists(posixpath.join(folder, path))):  # It was written on Windows.
             path = path.replace("\\", "/")
         if "://" in path and not (store and path.startswith(f"{store}/")):
-            raise BadBlobError(f"is the URL {excerpt(redact(path))}. Download such files first, as img2dataset does")
+            fix = "Download such files first, as img2dataset does"
+            fix += ", or have a map open it, as datasets.Image().decode_example does" if self._file.copied else ""
+            raise BadBlobError(f"is the URL {excerpt(redact(path))}. {fix}")
         if "\0" in path or (store and "::" in path):
             raise BadBlobError(f"is {excerpt(path)}, which is no path")
         inside = posixpath.join(folder.removeprefix(store) or "/", path.removeprefix(store))
