@@ -16,6 +16,7 @@ from PIL import Image
 
 import wdsprep
 from tests.support.images import photo
+from tests.support.processes import run_cli
 from tests.wdsprep.support import GPT2, SMOL, auto, column, files_of, ids_of, samples_of, sentences
 from wdsprep import RecipeError, WdsprepError
 from wdsprep.sources.objects import batches, copies
@@ -200,9 +201,26 @@ def test_pandas_missing_values_are_blank_outside_a_frame_too(tmp_path, rows):
     assert write(tmp_path, rows, allow=["blank"]).sources["a"].dropped == {"blank": 1}
 
 
-def test_a_period_is_never_taken_for_its_number(tmp_path):
-    frame = pd.DataFrame({"month": pd.period_range("2020-01", periods=1, freq="M")})
-    assert kept(tmp_path, frame, {"month": "{month}"})[0]["month"] == "2020-01"
+MONTHS = pd.DataFrame({"month": pd.PeriodIndex(["2020-01", None], freq="M"), "n": [0, 1]})
+each_frame_of_months = pytest.mark.parametrize(
+    "frame",
+    [MONTHS, MONTHS.set_index("month"), MONTHS.astype({"month": "category"})],
+    ids=["column", "index", "category"],
+)
+
+
+@pytest.mark.parametrize("make", [pd.DataFrame.reset_index, pa.Table.from_pandas])
+@each_frame_of_months
+def test_a_period_is_its_text_and_not_its_count_from_1970(tmp_path, frame, make):
+    assert [sample["v"] for sample in kept(tmp_path, make(frame), {"v": "{n}:{month}"})] == ["0:2020-01", "1:"]
+
+
+@each_frame_of_months
+def test_so_it_is_in_a_file_that_is_read_without_pandas(tmp_path, frame):
+    frame.to_feather(tmp_path / "months.arrow")
+    (tmp_path / "recipe.yaml").write_text("sources: {a: {files: months.arrow}}\nkeep: {v: '{n}:{month}'}")
+    assert run_cli("write", tmp_path / "recipe.yaml", "-o", tmp_path / "out").returncode == 0
+    assert sorted(sample["v"] for sample in samples_of(tmp_path / "out")) == ["0:2020-01", "1:"]
 
 
 def test_a_streamed_dataset_comes_in_its_epochs_order(tmp_path):

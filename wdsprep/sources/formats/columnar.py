@@ -16,6 +16,7 @@ from wdsprep.sources.column_paths import match_column
 from wdsprep.sources.find.access import open_stored
 from wdsprep.sources.formats.pickled_rows import unpickled
 from wdsprep.sources.formats.sniffed import SniffedFile
+from wdsprep.sources.periods import with_periods_as_text
 from wdsprep.sources.rows import BadRow, Locator, RowBatch
 from wdsprep.sources.types import Part
 
@@ -172,6 +173,7 @@ def _rows(
     count_earlier: Callable[[], int],
 ) -> Iterator[RowBatch]:
     """The batch in slices of a bounded size. The file has `first_row + count_earlier()` rows before it."""
+    batch = with_periods_as_text(batch)
     data = {name: batch.column(batch.schema.names.index(name)) for name in columns}
     size = sum(map(_decoded_size, data.values()))
     copied = sniffed.file.copied

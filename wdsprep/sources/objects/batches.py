@@ -13,6 +13,7 @@ import pyarrow as pa
 from wdsprep.errors import RecipeError, WdsprepError, first_line
 from wdsprep.sources.column_paths import unwrapped
 from wdsprep.sources.formats.pickled_rows import RowPickler, pickled_batch, pickled_schema
+from wdsprep.sources.periods import with_periods_as_text
 from wdsprep.sources.render.values import shortest_floats
 from wdsprep.sources.rows import excerpt
 from wdsprep.sources.user_functions import describe_error
@@ -84,7 +85,7 @@ def _require_distinct(names: list[str], setting: str) -> None:
 def _table_batches(rows_between: Callable[[int, int], pa.Table], rows: int) -> Iterator[pa.RecordBatch]:
     start, count = 0, 1
     while start < max(rows, 1):
-        table = rows_between(start, min(start + count, rows))
+        table = with_periods_as_text(rows_between(start, min(start + count, rows)))
         batch = pa.record_batch(list(map(_own_copy, table.columns)), table.column_names, metadata=table.schema.metadata)
         yield batch
         start += count

@@ -136,6 +136,8 @@ def _simplify(value: Any) -> Any:
             raise BadRow(f"holds bytes that are not UTF-8 text: {excerpt(value, 20)}") from None
     if isinstance(value, datetime.date | datetime.time | datetime.timedelta | Decimal | UUID):
         return str(value)
+    if type(value).__name__ == "Period":  # Of pandas, which takes long to import.
+        return str(value)
     if isinstance(value, np.ndarray | np.integer | np.bool_):
         return value.tolist()
     if isinstance(value, np.floating):
