@@ -19,6 +19,7 @@ from train_io.store.files import Store
 FORMAT_VERSION = 4
 MANIFEST_NAME = "manifest.json"
 PRIVATE_FOLDER = ".wdsprep"
+COMPANIONS_OF_TOKENS = ("attention_mask", "loss_mask", "labels")  # A kept sequence has its own of each.
 MAX_MANIFEST_BYTES = 512 << 20
 MAX_AXES = 8  # Of an array, so that its shape fits a .npy header of 128 bytes.
 
@@ -62,6 +63,10 @@ class Field(Struct, frozen=True):
     def is_fixed(self) -> bool:
         """Whether all its members have one size."""
         return self.has_one_shape and not self.is_decimal
+
+    @property
+    def can_be_grouped(self) -> bool:
+        return self.is_fixed or self.dtype == "text"
 
     @property
     def row_bytes(self) -> int:
@@ -280,7 +285,7 @@ def _fault_in_fields(manifest: Manifest) -> str | None:
             return f"the field {field.name!r} cannot have the shape {field.shape}"
         if expected is not None and (field.shape != expected or not field.dtype.startswith("uint")):
             return f"the field {field.name!r} must hold unsigned integers of shape {expected}"
-        if manifest.group > 1 and not (field.is_fixed or field.dtype == "text"):
+        if manifest.group > 1 and not field.can_be_grouped:
             return f"the field {field.name!r} cannot be in groups"
     needed = [*(["input_ids"] if manifest.sequence else []), *manifest.kept_sequences]
     if missing := [name for name in needed if name not in fields]:

@@ -30,9 +30,7 @@ def verify(url: str | os.PathLike[str], *, storage_options: Mapping[str, Any] | 
     for store, manifest in chain:
         if manifest.all_shards:
             _verify_shards(store, manifest)
-        _verify_choices(store, manifest)
-        _verify_hashes(store, manifest)
-        _verify_tokenizer(store, manifest)
+        _verify_private_files(store, manifest)
     return whole_manifest(chain)
 
 
@@ -69,15 +67,10 @@ def _verify_shards(store: Store, manifest: Manifest) -> None:
         raise WdsprepError("\n  ".join([heading, *problems[:_PROBLEMS_SHOWN]]))
 
 
-def _verify_choices(store: Store, manifest: Manifest) -> None:
+def _verify_private_files(store: Store, manifest: Manifest) -> None:
     try:
         concurrently(lambda choice, cancelled: len(read_choice(store, choice, cancelled)), manifest.choices, 8)
-    except DatasetError as error:
-        raise WdsprepError(str(error)) from error
-
-
-def _verify_tokenizer(store: Store, manifest: Manifest) -> None:
-    try:
+        _verify_hashes(store, manifest)
         read_tokenizer(store, manifest)
     except DatasetError as error:
         raise WdsprepError(str(error)) from error

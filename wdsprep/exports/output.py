@@ -81,8 +81,9 @@ class ExportFolder:
 
     def _require_free(self, names: list[str]) -> None:
         """Any other file in the tokenizer's folder would become a part of it."""
-        subfolders = {name.rpartition("/")[0] for name in names} - {""}
-        beside = {f"{subfolder}/{name}" for subfolder in subfolders for name in self._folder.listing(subfolder)}
+        beside = {
+            f"{subfolder}/{name}" for subfolder in _subfolders_of(names) for name in self._folder.listing(subfolder)
+        }
         refuse_to_replace(self._folder, (_sizes_in(self._folder, names).keys() | beside) - self._record.sizes.keys())
 
     def _put_in_place(self, staging: Folder, names: list[str], record: _Record) -> None:
@@ -105,10 +106,14 @@ class ExportFolder:
         """The first goes last."""
         self._folder.remove(names[1:])
         self._folder.remove(names[:1])
-        self._folder.remove_if_empty(*sorted({name.rpartition("/")[0] for name in names} - {""}, reverse=True))
+        self._folder.remove_if_empty(*sorted(_subfolders_of(names), reverse=True))
 
     def _write_record(self, record: _Record) -> None:
         self._folder.publish(_RECORD_NAME, [msgspec.json.encode(record)])
+
+
+def _subfolders_of(names: Collection[str]) -> set[str]:
+    return {name.rpartition("/")[0] for name in names} - {""}
 
 
 def _sizes_in(folder: Folder, names: Collection[str]) -> dict[str, int]:

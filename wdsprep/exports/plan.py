@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from train_io.arithmetic import ceil_div
 from train_io.dataset import Dataset
-from train_io.format.manifest import kept_member
+from train_io.format.manifest import COMPANIONS_OF_TOKENS, kept_member
 from train_io.reading.columns import Columns
 from train_io.store.client import concurrently
 from wdsprep.console import progress
@@ -20,7 +20,6 @@ from wdsprep.storage.folder import Folder
 
 CHUNK_BYTES = 4 << 20  # Of stored rows that are converted at once.
 FILE_BYTES = 256 * 10**6  # The most stored bytes that go into one file of several, if its rows are average.
-_PARTS_OF_A_SEQUENCE = ("attention_mask", "loss_mask", "labels")
 _MOST_THREADS = 8
 _SECONDS_TO_CLEAN_UP = 10
 
@@ -48,14 +47,14 @@ class Export:
     def without_dropped(self, names: Collection[str]) -> list[str]:
         for name in self.dropped:
             if name not in names:
-                guess = f" Did you mean {guess}?" if (guess := closest(name, names) or "") else ""
+                guess = f" Did you mean {guess}?" if (guess := closest(name, names)) else ""
                 raise RecipeError(f"cannot drop {name}. What can be dropped: {', '.join(names) or 'nothing'}.{guess}")
         return [name for name in names if name not in self.dropped and self.owner_of(name) not in self.dropped]
 
     def owner_of(self, name: str) -> str:
         """The kept sequence whose mask or labels it is, or else the name itself."""
         sequences = self.base.manifest.kept_sequences
-        owners = {kept_member(sequence, part): sequence for sequence in sequences for part in _PARTS_OF_A_SEQUENCE}
+        owners = {kept_member(sequence, part): sequence for sequence in sequences for part in COMPANIONS_OF_TOKENS}
         return owners.get(name, name)
 
     def for_each(

@@ -58,7 +58,7 @@ def write_tars(export: Export, job: HoldsOutput, fingerprint: str) -> None:
 
 def _group(whole: Manifest) -> int:
     """The base's, unless a layer adds rows of different shapes, which no group can hold."""
-    return whole.group if all(field.is_fixed or field.dtype == "text" for field in whole.fields) else 1
+    return whole.group if all(field.can_be_grouped for field in whole.fields) else 1
 
 
 def _stretches(dataset: Dataset) -> list[Stretch]:

@@ -6,7 +6,7 @@ from msgspec.structs import replace
 
 from train_io.format.checksums import json_checksum
 from train_io.format.layout import member_suffix, row_key, with_stock_name
-from train_io.format.manifest import Field, Sequence, kept_member
+from train_io.format.manifest import COMPANIONS_OF_TOKENS, Field, Sequence, kept_member
 from wdsprep.console import warn
 from wdsprep.errors import RecipeError
 from wdsprep.fields import kept_kind
@@ -28,7 +28,6 @@ from wdsprep.tokenizing.pipeline_json import outline
 from wdsprep.tokenizing.resolve import ResolvedTokenizer, resolve_tokenizer, with_chat_template
 from wdsprep.tokenizing.saved_files import with_settings
 
-_COMPANIONS_OF_TOKENS = ("attention_mask", "loss_mask", "labels")
 _TAR_NAME_CHARS = 100
 
 
@@ -111,7 +110,7 @@ class RowSpec:
 
     def _check_names(self) -> None:
         """A sequence brings other fields with it, whose names follow from its own."""
-        taken = {kept_member(name, each) for name in self.kept_sequences for each in _COMPANIONS_OF_TOKENS}
+        taken = {kept_member(name, each) for name in self.kept_sequences for each in COMPANIONS_OF_TOKENS}
         taken.add("token_type_ids")
         for field in (*self.embeddings, *self.kept):
             if field.name in taken:
