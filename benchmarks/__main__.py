@@ -42,6 +42,7 @@ def prepare(bench: Bench, repeats: int, results: Results) -> None:
     embed_images.model_folder(bench)
     write_images.inputs(bench)
     tokenizing.trained_families(bench)
+    tokenizing.word_tokenizers(bench)
     for sequence in (PACKED, PADDED):
         reading.converted(bench, reading.shards(bench, sequence), sequence)
 
@@ -69,6 +70,9 @@ PARTS: dict[str, Callable[[Bench, int, Results], None]] = {
     "write-fast": writing.fastest_peers,
     "write-usual": writing.usual_peers,
     "write-families": tokenizing.families,
+    "write-captions": tokenizing.captions,
+    "write-words": tokenizing.words,
+    "write-words-large": tokenizing.words_large,
     "guard": tokenizing.guard_share,
     "write-padded": writing.padded,
     "write-chats": chats.write_chats,

@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import pydoc_data.topics
 import random
 import re
 import shutil
@@ -104,6 +105,21 @@ def random_text(folder: Path, corpus: Path, times: int) -> None:
         lines = letters[generator.integers(len(letters), size=(path.stat().st_size // 1000 + 1, 1000), dtype=np.uint8)]
         lines[:, : len(start)], lines[:, -len(end) :] = list(start), list(end)
         lines.tofile(folder / f"{number:03}.jsonl")
+
+
+def captions(count: int) -> list[str]:
+    """Random words, so that hardly two are alike. They have 15 CLIP tokens on average, and a tail of long ones."""
+    words = np.array(re.findall(r"\b[a-z]+\b", " ".join(pydoc_data.topics.topics.values())), object)
+    generator = np.random.default_rng(0)
+    lengths = generator.lognormal(2.43, 0.45, count).astype(int).clip(3, 60)
+    return [" ".join(drawn) for drawn in np.split(generator.choice(words, lengths.sum()), np.cumsum(lengths)[:-1])]
+
+
+def saved_captions(work: Path, count: int) -> Path:
+    def save(folder: Path) -> None:
+        (folder / "captions.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in captions(count)))
+
+    return built(work / f"captions-{count}", save)
 
 
 def one_gzip(folder: Path, corpus: Path) -> None:

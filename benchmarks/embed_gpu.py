@@ -1,8 +1,7 @@
-"""Embedding many captions: on a GPU against a plain loop, and with a nearly free model, which shows all the rest."""
+"""Embedding many captions: on a GPU against the model alone, and with a nearly free model, which shows all the rest."""
 
+import functools
 import json
-import pydoc_data.topics
-import re
 import statistics
 import time
 from collections.abc import Callable
@@ -10,8 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from types import SimpleNamespace
 from unittest import mock
-
-import numpy as np
 
 from benchmarks import corpus
 from benchmarks.bench import WDSPREP, Bench
@@ -21,25 +18,14 @@ from benchmarks.results import Results
 
 CAPTIONS, HOST_CAPTIONS = 1_000_000, 400_000
 START_UP_CAPTIONS = 16
-LOOP_BATCH, LOOP_BATCHES = 1024, 100  # The loop's cost a row does not depend on the text, so it gets fewer.
+LOOP_BATCH, LOOP_BATCHES = 4096, 50  # The model alone has no start-up to make up for, so it gets fewer rows.
 NEARLY_FREE = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
 
 
-def captions(count: int) -> list[str]:
-    """Random words, so that hardly two are alike. They have 15 CLIP tokens on average, and a tail of long ones."""
-    words = np.array(re.findall(r"\b[a-z]+\b", " ".join(pydoc_data.topics.topics.values())), object)
-    random = np.random.default_rng(0)
-    lengths = random.lognormal(2.43, 0.45, count).astype(int).clip(3, 60)
-    return [" ".join(drawn) for drawn in np.split(random.choice(words, lengths.sum()), np.cumsum(lengths)[:-1])]
-
-
 def recipe(bench: Bench, model: Path, count: int, precision: str) -> dict:
-    def save(folder: Path) -> None:
-        (folder / "captions.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in captions(count)))
-
     return {
         "tokenizer": str(bench.tokenizer),
-        "sources": {"captions": {"files": str(corpus.built(bench.work / f"captions-{count}", save))}},
+        "sources": {"captions": {"files": str(corpus.saved_captions(bench.work, count))}},
         "sequence": {"mode": "pad", "length": 32},
         "embed": {"clip": {"model": str(model), "precision": precision}},
     }
@@ -72,42 +58,47 @@ def note_rates(results: Results, name: str, rates: list[float]) -> None:
 
 
 def on_gpu(bench: Bench, repeats: int, results: Results) -> None:
-    """A million CLIP text embeddings in half precision on one GPU, against a float16 loop that pads to 77."""
+    """A million CLIP text embeddings in half precision on one GPU, against the model alone."""
     import torch
 
     if torch.cuda.is_available():
-        against_loop(bench, repeats, results, "cuda:0", CAPTIONS, (LOOP_BATCHES, LOOP_BATCH))
+        against_model(bench, repeats, results, "cuda:0", CAPTIONS, (LOOP_BATCHES, LOOP_BATCH))
     else:
         results.say("skipped: this part needs a CUDA GPU, and torch finds none.")
 
 
-def against_loop(
+def against_model(
     bench: Bench, repeats: int, results: Results, device: str, count: int, loop_shape: tuple[int, int]
 ) -> None:
-    """`loop_shape` is the loop's batches and the rows of each. Its ids wait on the device, and it stores nothing."""
+    """`loop_shape` is a plain loop's batches and the rows of each. Its ids wait on the device, and it stores nothing."""
     import torch
     from transformers import AutoTokenizer, CLIPModel
 
-    folder, (batches, rows) = model_folder(bench), loop_shape
+    folder, (batch_count, rows) = model_folder(bench), loop_shape
     model = CLIPModel.from_pretrained(folder, dtype=torch.float16).to(device).eval()
     tokenizer = AutoTokenizer.from_pretrained(folder)
-    ids = tokenizer(captions(batches * rows), truncation=True, padding="max_length", return_tensors="pt")["input_ids"]
-    ids = ids.to(device)
+    ids = sorted(tokenizer(corpus.captions(batch_count * rows), truncation=True)["input_ids"], key=len)
 
     @torch.inference_mode()
-    def loop_rate(ids: torch.Tensor) -> float:
+    def loop_rate(batches: list[torch.Tensor]) -> float:
         start = time.perf_counter()
-        vectors = [model.get_text_features(input_ids=batch).pooler_output for batch in ids.split(rows)]
+        vectors = [model.get_text_features(input_ids=batch).pooler_output for batch in batches]
         vectors[-1].cpu()  # It waits for the device.
         return len(ids) / (time.perf_counter() - start)
 
-    our_rate = rate_beyond_start_up(bench, folder, count, "half", device)
-    loop_rate(ids[:rows])
-    ours, loop = map(list, zip(*[(our_rate(), loop_rate(ids)) for _ in range(repeats)], strict=True))
+    def loop(padding: str) -> Callable[[], float]:
+        groups = ({"input_ids": ids[start : start + rows]} for start in range(0, len(ids), rows))
+        batches = [tokenizer.pad(each, padding, return_tensors="pt")["input_ids"].to(device) for each in groups]
+        loop_rate(batches)  # Each new shape has a cost, once.
+        return functools.partial(loop_rate, batches)
+
+    contenders = [rate_beyond_start_up(bench, folder, count, "half", device), loop("longest"), loop("max_length")]
+    ours, trimmed, padded = map(list, zip(*[[rate() for rate in contenders] for _ in range(repeats)], strict=True))
     results.say(f"\nEmbed {count:,} captions on {device}, with half ({CORES} cores; median of {repeats})\n")
     note_rates(results, "wdsprep write, beyond its start-up", ours)
-    note_rates(results, f"a float16 loop that pads to 77, in batches of {rows:,}", loop)
-    results.at_least("against the loop", statistics.median(ours) / statistics.median(loop), 2)
+    note_rates(results, f"the model alone, on sorted and trimmed batches of {rows:,}", trimmed)
+    note_rates(results, "the model alone, on batches that are padded to 77", padded)
+    results.at_least("against the model, sorted and trimmed", statistics.median(ours) / statistics.median(trimmed), 0.8)
 
 
 def on_host(bench: Bench, repeats: int, results: Results) -> None:
@@ -150,7 +141,7 @@ def _device_task_rate(bench: Bench, model: Path) -> Callable[[], float]:
     field, rows = TextEmbeddingField("clip", Embed(model=str(model))), EMBEDDED_ROWS_A_SEGMENT
     scratch = Folder(bench.emptied("embed-scratch"))
     job = SimpleNamespace(spec=SimpleNamespace(embeddings=[field]), scratch=scratch)
-    ids = field.model_inputs({field.key: Ragged.from_texts(captions(17 * rows))}).values
+    ids = field.model_inputs({field.key: Ragged.from_texts(corpus.captions(17 * rows))}).values
     tasks = []
     for start in range(0, len(ids), rows):
         stored = write_columns(scratch, f"inputs-{start}", {field.key: ids[start : start + rows]})

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 TORCH = "torch==2.13.0"
-LITDATA = "litdata==0.2.76"
+LITDATA = "litdata==0.2.78"
 REQUIREMENTS = {
     "litdata": [TORCH, LITDATA, "tokenizers==0.23.3", "gigatoken==0.10.0", "orjson"],
     "litdata-tokenizers-1": [TORCH, LITDATA, "tokenizers==1.0.0", "huggingface_hub", "orjson"],

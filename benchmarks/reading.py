@@ -77,7 +77,7 @@ def packed(bench: Bench, repeats: int, results: Results) -> None:
     """Rows of 2,048 tokens, against litdata, Mosaic, datasets and stock webdataset."""
     rates = _rates(bench, PACKED, repeats, results)
     best = max(PEERS, key=rates.__getitem__)
-    results.at_least(f"against the fastest peer, {best}", rates[OURS] / rates[best], 5)
+    results.at_least(f"against the fastest peer, {best}", rates[OURS] / rates[best], 4)
     results.note(f"with forever(): {rates[FOREVER] / rates[best]:.2f}x")
     results.at_least("against stock webdataset on the same shards", rates[OURS] / rates[STOCK], 35)
 

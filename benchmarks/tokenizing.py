@@ -8,14 +8,18 @@ from pathlib import Path
 
 from benchmarks import corpus
 from benchmarks.bench import PACKED, Bench, size_of
+from benchmarks.embed_gpu import CAPTIONS
 from benchmarks.measure import Run
 from benchmarks.results import Results
 from benchmarks.writing import OURS, _compare
+from tests.support.encoders import ALL_MERGES, clip_tokenizer
 from tests.support.families import FAMILIES, installed_texts, save_trained
+from tests.wdsprep.support import BERT, T5, auto
 
 TIMED_WDSPREP = [sys.executable, "-m", "benchmarks.timed_guard"]
 BYTE_LEVEL_FAMILIES = ["Qwen 3.5", "gpt-oss", "Tekken", "DeepSeek V3", "Phi-4", "OLMo 2"]
-PEER = "litdata, tokenizers 0.23"
+WORD_TOKENIZERS = {"BERT": BERT, "T5": T5}
+PEER, ALONE = "litdata, tokenizers 0.23", "tokenizers' calls alone"
 
 
 def trained_families(bench: Bench) -> dict[str, Path]:
@@ -42,6 +46,47 @@ def families(bench: Bench, repeats: int, results: Results) -> None:
         }
         seconds = results.table(f"Write {size_of(bench.text)}, packed 2,048: {name}", _compare(contenders, repeats))
         results.at_least(f"{name}, against {PEER}", seconds[PEER] / seconds[OURS], 8)
+
+
+def word_tokenizers(bench: Bench) -> dict[str, Path]:
+    """As AutoTokenizer builds them, so that `tokenizers` alone runs the same pipeline."""
+
+    def save(name: str, folder: Path) -> None:
+        (clip_tokenizer(ALL_MERGES) if name == "CLIP" else auto(WORD_TOKENIZERS[name])).save_pretrained(folder)
+
+    folders = {name: bench.work / "words" / name for name in ("CLIP", *WORD_TOKENIZERS)}
+    return {name: corpus.built(folder, functools.partial(save, name)) for name, folder in folders.items()}
+
+
+def _against_tokenizers(bench: Bench, repeats: int, results: Results, text: Path, target: float | None) -> None:
+    bench.warm_up()
+    for name, folder in word_tokenizers(bench).items():
+        write = functools.partial(bench.write, sequence=PACKED, tokenizer=folder, keys={"allow": ["unknown_tokens"]})
+        write(bench.input("sample", corpus.sliced, bench.text, 0.1))  # It fills our tokenizer cache.
+        contenders = {
+            OURS: functools.partial(write, text),
+            ALONE: functools.partial(bench.peer_write, "litdata", "tokenizers-alone", text, folder),
+        }
+        seconds = results.table(f"Write {size_of(text)}, packed 2,048: {name}", _compare(contenders, repeats))
+        if target:
+            results.at_least(f"{name}, against {ALONE}", seconds[ALONE] / seconds[OURS], target)
+        else:
+            results.note(f"{name}, against {ALONE}: {seconds[ALONE] / seconds[OURS]:.2f}x")
+
+
+def captions(bench: Bench, repeats: int, results: Results) -> None:
+    """A million captions with CLIP's, BERT's and T5's tokenizers, against `tokenizers` alone on all cores."""
+    _against_tokenizers(bench, repeats, results, corpus.saved_captions(bench.work, CAPTIONS), 5)
+
+
+def words(bench: Bench, repeats: int, results: Results) -> None:
+    """The same for the corpus, in which one word in ten is new."""
+    _against_tokenizers(bench, repeats, results, bench.text, None)
+
+
+def words_large(bench: Bench, repeats: int, results: Results) -> None:
+    """The same for the corpus ten times over."""
+    _against_tokenizers(bench, repeats, results, bench.large_text, 5)
 
 
 def guard_share(bench: Bench, repeats: int, results: Results) -> None:

@@ -100,6 +100,11 @@ def join_rows(*parts: Ragged | Sequence[int]) -> Ragged:
     return from_arrow(pc.binary_join_element_wise(*map(operand, filled), separator), first.values.dtype)
 
 
+def rows_holding(rows: Ragged, wanted: Sequence[int]) -> np.ndarray:
+    """For each row, whether it has any of those values."""
+    return rows.sums(np.isin(rows.values, wanted)) > 0 if wanted else np.zeros(len(rows), bool)
+
+
 def group_starts(labels: np.ndarray) -> list[int]:
     """Where each group of equal neighbours starts, and the last one ends: [7, 7, 9] gives [0, 2, 3]."""
     return [0, *(np.flatnonzero(labels[1:] != labels[:-1]) + 1).tolist(), len(labels)]

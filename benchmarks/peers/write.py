@@ -1,6 +1,6 @@
 """One peer turns JSONL files into tokens: `write.py DRIVER FOLDER OUTPUT TOKENIZER CORES`.
 
-Only litdata with tokenizers 0.23 takes another tokenizer than GPT-2's.
+Only the drivers with tokenizers 0.23 take another tokenizer than GPT-2's.
 Every driver returns how many tokens it stored, which shows that all did the same work.
 """
 
@@ -137,12 +137,26 @@ def gigatoken_alone(job: Job) -> dict[str, Any]:
     return {"tokens": tokens, "seconds": time.perf_counter() - start}
 
 
+def tokenizers_alone(job: Job) -> dict[str, Any]:
+    """Likewise. It uses all cores, and is not even asked for the ids."""
+    import tokenizers
+
+    encode = tokenizers.Tokenizer.from_file(str(job.tokenizer / "tokenizer.json")).encode_batch_fast
+    tokens, seconds = 0, 0.0
+    for batch in itertools.chain.from_iterable(map(_batches, job.files)):
+        start = time.perf_counter()
+        tokens += sum(map(len, encode(batch)))
+        seconds += time.perf_counter() - start
+    return {"tokens": tokens, "seconds": seconds}
+
+
 DRIVERS: dict[str, Callable[[Job], dict[str, Any]]] = {
     "litdata": litdata,
     "litdata-gigatoken": functools.partial(litdata, encoder=_gigatoken),
     "datatrove": datatrove,
     "shard-writer": shard_writer,
     "gigatoken-alone": gigatoken_alone,
+    "tokenizers-alone": tokenizers_alone,
 }
 
 if __name__ == "__main__":

@@ -6,6 +6,7 @@ import pytest
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import HfHubHTTPError
 
+ALBERT = "albert/albert-base-v2"
 SIGLIP = "google/siglip-base-patch16-224"
 SIGLIP_2 = "google/siglip2-base-patch16-224"
 SMOLVLM = "HuggingFaceTB/SmolVLM-256M-Instruct"

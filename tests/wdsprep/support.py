@@ -16,6 +16,7 @@ from tests.support.real_models import SIGLIP_2
 GPT2 = "openai-community/gpt2"
 BERT = "google-bert/bert-base-uncased"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+T5 = "google-t5/t5-small"
 XLMR = "FacebookAI/xlm-roberta-base"
 PYTHIA = "EleutherAI/pythia-70m"
 GEMMA = SIGLIP_2  # It has Gemma's tokenizer.

@@ -40,8 +40,8 @@ from wdsprep.storage.output import OutputFolder
 from wdsprep.storage.replacement import finish_replacement, waiting_replacement
 from wdsprep.storage.scratch import Scratch
 from wdsprep.storage.slices import DamagedScratchError
-from wdsprep.tokenizing.backend import Backend, BackendError, ShortcutError
-from wdsprep.tokenizing.guard import FAST_BACKENDS, choose_backend
+from wdsprep.tokenizing.backend import Backend, BackendError, Reference, ShortcutError
+from wdsprep.tokenizing.choice import BackendChoice
 
 ENGINES: dict[str, Callable[..., Engine]] = {"local": LocalEngine, "ray": RayEngine}
 SHORTCUTS = "the shortcuts for chats"  # As a failure of theirs is recorded.
@@ -131,31 +131,53 @@ def _write_inputs(spec: RowSpec, inputs: Mapping[str, Inputs], writing: _Writing
     recipe = spec.recipe
     identity = fingerprint(spec, inputs)
     space = writing.open_scratch(work_name(identity, recipe, inputs))
-    while True:
-        backend = _load_backend(spec, space)
-        name = backend.name if backend else "none"
-        spec.takes_chat_shortcuts = SHORTCUTS not in space.failed_backends()
-        work = space.folder(name if spec.takes_chat_shortcuts else f"{name}-careful")
+
+    def attempt(choice: BackendChoice) -> Manifest:
+        backend = _main_backend(spec, choice)
+        spec.takes_chat_shortcuts = SHORTCUTS not in choice.failed
         lease = Lease(writing.output)
-        job = Job(spec, identity, backend, lease.output(), work, lease)
-        try:
-            with _as_only_writer(job, space, writing.start_engine) as engine:
-                finished = finished_dataset(job, engine, inputs, writing.overwrite)
-                return with_examples(finished or _write_anew(job, engine, inputs, space))
-        except BackendError as error:
-            failed = SHORTCUTS if isinstance(error, ShortcutError) else name
-            warn(f"{error}. Starting again without {failed}.")
-            space.note_failure(failed)
+        job = Job(spec, identity, backend, lease.output(), _work_folder(space, choice), lease)
+        with _as_only_writer(job, space, writing.start_engine) as engine:
+            finished = finished_dataset(job, engine, inputs, writing.overwrite)
+            return with_examples(finished or _write_anew(job, engine, inputs, space))
+
+    return _until_right(attempt, spec, space)
 
 
 def _write_on_base(recipe: LayerRecipe, writing: _Writing, patience: float, limit: int | None) -> Manifest:
     spec = LayerSpec(recipe, writing.output, patience, limit)
     pointer, identity = pointer_to_base(spec.base, writing.output), spec.fingerprint()
-    space, lease = writing.open_scratch(identity), Lease(writing.output)
-    job = LayerJob(spec, identity, pointer, lease.output(), space.folder("layer"), lease)
-    with _as_only_writer(job, space, writing.start_engine) as engine:
-        own = with_examples(write_layer(job, engine, writing.overwrite))
-    return whole_manifest([Opened(writing.output, own), *spec.base.chain])
+    space = writing.open_scratch(identity)
+
+    def attempt(choice: BackendChoice) -> Manifest:
+        lease = Lease(writing.output)
+        job = LayerJob(spec, identity, pointer, lease.output(), _work_folder(space, choice), lease)
+        with _as_only_writer(job, space, writing.start_engine) as engine:
+            return with_examples(write_layer(job, engine, writing.overwrite))
+
+    return whole_manifest([Opened(writing.output, _until_right(attempt, spec, space)), *spec.base.chain])
+
+
+def _until_right(attempt: Callable[[BackendChoice], Manifest], spec: RowSpec | LayerSpec, space: Scratch) -> Manifest:
+    """Where a fast path finds itself wrong, the write starts again without it."""
+    while True:
+        choice = BackendChoice(space.failed_backends())
+        for embedding in spec.text_embeddings:
+            embedding.choose_backend(choice)
+        try:
+            return attempt(choice)
+        except BackendError as error:
+            failed = [SHORTCUTS] if isinstance(error, ShortcutError) else sorted(choice.fast_names)
+            if not failed:
+                raise
+            warn(f"{error}. Starting again without {' and '.join(failed)}.")
+            for name in failed:
+                space.note_failure(name)
+
+
+def _work_folder(space: Scratch, choice: BackendChoice) -> Folder:
+    """After each failure it is another, since nothing that was made before can be trusted."""
+    return space.folder(f"attempt-{len(choice.failed) + 1}")
 
 
 @contextlib.contextmanager
@@ -196,22 +218,20 @@ def _finish_without_inputs(
     return waiting
 
 
-def _load_backend(spec: RowSpec, space: Scratch) -> Backend | None:
-    """Tokenizers are loaded before the workers fork, so that they share them and errors come early."""
+def _main_backend(spec: RowSpec, choice: BackendChoice) -> Backend | None:
     recipe, tokenizer = spec.recipe, spec.tokenizer
     if tokenizer is None:
         return None
+    if all(source.tokens for source in recipe.sources.values()):
+        return Reference.load(tokenizer, recipe.parses_specials)
     if recipe.has_chats:
         from wdsprep.tokenizing.chats.encoder import chat_encoder_for
 
-        chat_encoder_for(tokenizer, recipe.parses_specials)
-    refused = dict.fromkeys(space.failed_backends(), "it failed in an earlier attempt at this job")
-    if all(source.tokens for source in recipe.sources.values()):
-        refused = {fast.name: "no source has plain text" for fast in FAST_BACKENDS}
+        chat_encoder_for(tokenizer, recipe.parses_specials)  # Before the workers fork, so that they share it.
     # A rendered chat spells out its template's control tokens.
     only_chats = all(source.messages or source.tokens for source in recipe.sources.values())
     only_chats &= all(isinstance(entry, KeptText) or bool(entry.message_columns) for entry in recipe.keep.values())
-    return choose_backend(tokenizer, recipe.parses_specials or only_chats, refused)
+    return choice.choose(tokenizer, recipe.parses_specials or only_chats)
 
 
 @contextlib.contextmanager

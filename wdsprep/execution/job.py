@@ -49,7 +49,7 @@ class Job:
     fingerprint: str
     backend: Backend | None  # None without a tokenizer.
     output: Folder
-    scratch: Folder  # Of this fingerprint and back end alone.
+    scratch: Folder  # Of this fingerprint and attempt alone.
     lease: Lease
     run_id: str = field(default_factory=lambda: uuid.uuid4().hex)
 

@@ -18,7 +18,8 @@ from wdsprep.fields.candidates import Candidates
 from wdsprep.fields.kind import FieldKind
 from wdsprep.recipe.schema import Embed, Recipe
 from wdsprep.records import Columns
-from wdsprep.tokenizing.backend import Reference
+from wdsprep.tokenizing.backend import Backend, Reference
+from wdsprep.tokenizing.choice import BackendChoice
 from wdsprep.tokenizing.resolve import resolve_tokenizer
 from wdsprep.tokenizing.seams import MAX_UNBROKEN_CHARS
 
@@ -79,6 +80,10 @@ class TextEmbeddingField(EmbeddingField):
         self.room = self.model.max_tokens - len(self.tokenizer.prefix) - len(self.tokenizer.suffix)
         # Drops must be known before rows are counted. The ids then stand in for the texts, to be made only once.
         self._tokenizes_while_reading = settings.overflow == "drop"
+        self._backend_type: type[Backend] = Reference  # Not the back end itself, which a device's process would build.
+
+    def choose_backend(self, choice: BackendChoice) -> None:
+        self._backend_type = type(choice.choose(self.tokenizer, False, self.key))
 
     @property
     def fingerprints(self) -> list[str]:
@@ -112,7 +117,7 @@ class TextEmbeddingField(EmbeddingField):
     def tokenize(self, texts: Ragged) -> Ragged:
         if self.model.prompt or self.model.lower_case:
             texts = Ragged.from_texts([self.model.text_to_tokenize(text) for text in to_texts(texts)])
-        return Reference.load(self.tokenizer, False).encode(texts)
+        return self._backend_type.load(self.tokenizer, False).encode(texts)
 
 
 class ImageEmbedding(Embedding):

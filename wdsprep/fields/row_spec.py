@@ -46,6 +46,7 @@ class RowSpec:
         self.kept = [kept_kind(entry.model_dump())(name, entry, self.tokens) for name, entry in recipe.keep.items()]
         self.numbers = [field for field in self.kept if isinstance(field, NumberField)]
         self.embeddings = [_embedding_field(recipe, name) for name in recipe.embed]
+        self.text_embeddings = [field for field in self.embeddings if isinstance(field, TextEmbeddingField)]
         has_embedded_filter = recipe.filter.similarity or any(
             embed.image is not None for embed in recipe.embed.values()
         )

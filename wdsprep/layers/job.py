@@ -36,6 +36,7 @@ class LayerSpec:
         if unknown := [split for split in recipe.limit if split not in base.datasets]:
             raise RecipeError(f"limit names the split {unknown[0]}, but the splits are {', '.join(base.datasets)}.")
         self.computations = [self._computation(name, entry) for name, entry in recipe.embed.items()]
+        self.text_embeddings = [each.embedding for each in self.computations if isinstance(each, TextVectors)]
         # Those on the base's fields alone come first, so that the rows which they rule out are not computed.
         self.early_conditions: list[Condition] = []
         self.late_conditions: list[Condition] = []

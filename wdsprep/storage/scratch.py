@@ -30,8 +30,8 @@ class Scratch:
             _make_private(self._parent.sub(self._name))
         self._work = f"{self._name}/{work_name}"
 
-    def folder(self, backend_name: str) -> Folder:
-        return self._parent.sub(f"{self._work}-{backend_name}")
+    def folder(self, name: str) -> Folder:
+        return self._parent.sub(f"{self._work}-{name}")
 
     def failed_backends(self) -> list[str]:
         return list(self.folder("failed").listing())

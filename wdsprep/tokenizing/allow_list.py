@@ -2,8 +2,7 @@
 
 from typing import Any
 
-Step = dict[str, Any]
-SPACE_MARK = "▁"  # How a vocabulary that is not byte-level spells a space.
+from wdsprep.tokenizing.pipeline_json import SPACE_MARK, Step
 
 _CONTRACTION = r"(?i:'s|'t|'re|'ve|'m|'ll|'d)"
 _LEAD = r"[^\r\n\p{L}\p{N}]?"

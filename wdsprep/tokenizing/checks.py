@@ -15,16 +15,17 @@ import pyarrow.compute as pc
 
 from train_io.ragged import Ragged
 from wdsprep.arrays import to_numbers
+from wdsprep.tokenizing.backend import BackendError
 from wdsprep.tokenizing.recent_unicode import tokens_with_recent_characters
 from wdsprep.tokenizing.seams import Encode
 from wdsprep.tokenizing.vocabulary import Vocabulary
 
-WINDOW_TOKENS = 64
+WINDOW_LENGTH = 64
 BYTES_A_WINDOW = 2 << 20
 # A process compares this many more in its first batches, so that a small write is checked closely too.
 EARLY_WINDOWS, EARLY_WINDOWS_A_BATCH = 80, 40
 _MARGIN_TOKENS, _MARGIN_GROWTH = 4, 8
-_DRAWN_FROM_TOKENS = 4096  # Of a longer row, only the first: a window is found by adding up the tokens before it.
+_DRAWN_FROM = 4096  # Of a longer row, only the first: a window is found by adding up the tokens before it.
 _SPREAD = np.uint32(0x9E3779B1)  # An odd factor loses nothing, and this one makes a small error a large one.
 
 
@@ -91,51 +92,57 @@ def checksums_for(vocabulary: Vocabulary) -> RowChecksums:
     return ByteLevelChecksums(vocabulary) if vocabulary.is_byte_level else ByteFallbackChecksums(vocabulary)
 
 
-class SpotCheck:
-    """`token_bytes` has the size of each id's text."""
+class Windows:
+    """Chooses the stretches of each batch that are compared with the reference. They are counted in tokens or words."""
 
-    def __init__(self, reference: Encode, token_bytes: np.ndarray) -> None:
-        self._reference, self._token_bytes = reference, token_bytes
+    def __init__(self) -> None:
         self._early_windows = EARLY_WINDOWS
         self._random = random.Random(0)
         # Slips of offset show at the ends of a batch. The kinds take turns from batch to batch.
         self._kinds = itertools.cycle(["drawn", "first", "last", "oddest"])
 
-    def wrong_row(self, texts: Ragged, ids: Ragged, rows: np.ndarray) -> int | None:
-        """One of `rows` whose ids are not the reference's, if the sample finds one. Their tokens spell their texts."""
-        for row, start in self._windows(texts, ids, rows):
-            if not self._agrees(texts.row(row), ids.row(row), start):
-                return row
-        return None
-
-    def _windows(self, texts: Ragged, ids: Ragged, rows: np.ndarray) -> Iterator[tuple[int, int]]:
-        """At least one, each as its row and its first token there."""
+    def draw(self, texts: Ragged, lengths: np.ndarray, rows: np.ndarray) -> Iterator[tuple[int, int]]:
+        """At least one from `rows`, each as its row and its start there. `lengths` are those of all rows."""
         if not rows.size:
             return
-        early = min(self._early_windows, EARLY_WINDOWS_A_BATCH, len(rows) + len(ids.values) // WINDOW_TOKENS)
+        early = min(self._early_windows, EARLY_WINDOWS_A_BATCH, len(rows) + int(lengths.sum()) // WINDOW_LENGTH)
         self._early_windows -= early
         regular = max(round(len(texts.values) / BYTES_A_WINDOW), 1)
         for kind in [*itertools.islice(self._kinds, regular), *["drawn"] * early]:
             if kind == "first":
                 yield rows[0], 0
             elif kind == "last":
-                yield rows[-1], max(len(ids.row(rows[-1])) - WINDOW_TOKENS, 0)
-            elif kind == "oddest":  # It has the most tokens a byte.
-                yield self._window_in(ids, rows[np.argmax((ids.lengths / (texts.lengths + 20))[rows])])
+                yield rows[-1], max(lengths[rows[-1]] - WINDOW_LENGTH, 0)
+            elif kind == "oddest":  # It has the most tokens or words a byte.
+                yield self._window_in(lengths, rows[np.argmax((lengths / (texts.lengths + 20))[rows])])
             else:
-                yield self._window_in(ids, rows[self._random.randrange(len(rows))])
+                yield self._window_in(lengths, rows[self._random.randrange(len(rows))])
 
-    def _window_in(self, ids: Ragged, row: int) -> tuple[int, int]:
-        return row, self._random.randrange(0, min(len(ids.row(row)), _DRAWN_FROM_TOKENS), WINDOW_TOKENS)
+    def _window_in(self, lengths: np.ndarray, row: int) -> tuple[int, int]:
+        return row, self._random.randrange(0, min(lengths[row], _DRAWN_FROM), WINDOW_LENGTH)
+
+
+class SpotCheck:
+    """`token_bytes` has the size of each id's text."""
+
+    def __init__(self, reference: Encode, token_bytes: np.ndarray) -> None:
+        self._reference, self._token_bytes, self._windows = reference, token_bytes, Windows()
+
+    def wrong_row(self, texts: Ragged, ids: Ragged, rows: np.ndarray) -> int | None:
+        """One of `rows` whose ids are not the reference's, if the sample finds one. Their tokens spell their texts."""
+        for row, start in self._windows.draw(texts, ids.lengths, rows):
+            if not self._agrees(texts.row(row), ids.row(row), start):
+                return row
+        return None
 
     def _agrees(self, text: np.ndarray, ids: np.ndarray, start: int) -> bool:
         """Cutting a text changes the tokens near the cut, so the window's text is tokenized with a margin.
 
         On a difference the margin grows, up to the whole row. So no right row is ever called wrong.
         """
-        window, margin = ids[start : start + WINDOW_TOKENS].tobytes(), _MARGIN_TOKENS
+        window, margin = ids[start : start + WINDOW_LENGTH].tobytes(), _MARGIN_TOKENS
         while True:
-            first, end = max(start - margin, 0), min(start + WINDOW_TOKENS + margin, len(ids))
+            first, end = max(start - margin, 0), min(start + WINDOW_LENGTH + margin, len(ids))
             excerpt = self._text_of(text, ids, first, end).tobytes().decode(errors="ignore")
             expected = np.array(self._reference(excerpt), ids.dtype).tobytes()
             if end - first == len(ids):
@@ -143,7 +150,7 @@ class SpotCheck:
             if start == 0:
                 agrees = expected.startswith(window)
             else:
-                agrees = expected.endswith(window) if start + WINDOW_TOKENS >= len(ids) else window in expected
+                agrees = expected.endswith(window) if start + WINDOW_LENGTH >= len(ids) else window in expected
             if agrees:
                 return True
             margin *= _MARGIN_GROWTH
@@ -155,3 +162,8 @@ class SpotCheck:
         if end == len(ids):
             return text[-size:]
         return text[self._token_bytes.take(ids[:first]).sum() :][:size]
+
+
+def difference(backend_name: str, text: np.ndarray) -> BackendError:
+    start = text[:60].tobytes().decode(errors="ignore")
+    return BackendError(f"{backend_name}'s ids differ from the reference's for the text that starts {start!r}")

@@ -1,4 +1,4 @@
-"""The fast tokenizer, checked against the reference on every call, and the choice between the two.
+"""gigatoken, checked against the reference on every call.
 
 1. Only the pipelines of allow_list.py take the fast path.
 2. Rows with the characters of recent_unicode.py go to the reference.
@@ -11,17 +11,15 @@
 
 import contextlib
 import importlib.util
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
 from train_io.ragged import Ragged
-from wdsprep.arrays import emptied, replaced, take
-from wdsprep.console import note
-from wdsprep.errors import first_line
+from wdsprep.arrays import emptied, replaced, rows_holding, take
 from wdsprep.tokenizing import allow_list
 from wdsprep.tokenizing.backend import Backend, BackendError, Reference
-from wdsprep.tokenizing.checks import SpotCheck, checksums_for
+from wdsprep.tokenizing.checks import SpotCheck, checksums_for, difference
 from wdsprep.tokenizing.gigatoken import Gigatoken
 from wdsprep.tokenizing.pipeline_json import outline
 from wdsprep.tokenizing.recent_unicode import rows_with_recent_characters
@@ -68,16 +66,16 @@ class GuardedGigatoken(Backend):
             unsure |= rows_with_recent_characters(texts) & could_be_recent
         elif could_be_recent.any():
             unsure[could_be_recent] |= rows_with_recent_characters(take(texts, could_be_recent))
-        if self._vocabulary.stripping_ids and misspelled.any():
-            unsure |= misspelled & _holds(ids, np.isin(ids.values, self._vocabulary.stripping_ids))
+        if misspelled.any():
+            unsure |= misspelled & rows_holding(ids, self._vocabulary.stripping_ids)
 
         # Normalising changes the checksum too, so another one is only a reason to compare.
         for row in np.flatnonzero(misspelled & ~unsure).tolist():
             if ids.row(row).tolist() != self._reference.encode_text(texts.row(row).tobytes().decode()):
-                raise _difference(texts.row(row))
+                raise difference(self.name, texts.row(row))
         wrong = self._sample.wrong_row(texts, ids, np.flatnonzero(~unsure & ~misspelled & (ids.lengths > 0)))
         if wrong is not None:
-            raise _difference(texts.row(wrong))
+            raise difference(self.name, texts.row(wrong))
         return replaced(ids, unsure, self._reference.encode(take(texts, unsure))) if unsure.any() else ids
 
     def _fast_ids(self, texts: Ragged) -> tuple[Ragged, np.ndarray]:
@@ -92,33 +90,8 @@ class GuardedGigatoken(Backend):
         if highest >= self._vocabulary.size:
             raise BackendError(f"gigatoken gave the id {highest}, which is not in the vocabulary")
         if highest > self.tokenizer.highest_id:
-            return ids, _holds(ids, ids.values > self.tokenizer.highest_id)
+            return ids, ids.sums(ids.values > self.tokenizer.highest_id) > 0
         return ids, np.zeros(len(ids), bool)
-
-
-FAST_BACKENDS: list[type[Backend]] = [GuardedGigatoken]  # The best first.
-
-
-def choose_backend(tokenizer: ResolvedTokenizer, parse_specials: bool, refused: Mapping[str, str]) -> Backend:
-    """The first fast back end that suits the tokenizer, or else the reference. `refused` has reasons, by name."""
-    passed_over = ""
-    for fast in FAST_BACKENDS:
-        reason = refused.get(fast.name) or fast.objection(tokenizer)
-        if reason is None:
-            try:
-                backend = fast.load(tokenizer, parse_specials)
-                break
-            except Exception as error:
-                reason = f"it cannot load this tokenizer ({first_line(error)})"
-        passed_over += f", and not {fast.name}: {reason}"
-    else:
-        backend = Reference.load(tokenizer, parse_specials)
-    note(f"Tokenizing with {backend.name}{passed_over}.")
-    return backend
-
-
-def _holds(ids: Ragged, marked: np.ndarray) -> np.ndarray:
-    return ids.sums(marked) > 0
 
 
 @contextlib.contextmanager
@@ -129,8 +102,3 @@ def _as_backend_error() -> Iterator[None]:
         raise
     except BaseException as error:  # A Rust panic is no Exception.
         raise BackendError(f"gigatoken failed ({error})") from None
-
-
-def _difference(text: np.ndarray) -> BackendError:
-    start = text[:60].tobytes().decode(errors="ignore")
-    return BackendError(f"gigatoken's ids differ from the reference tokenizer's for the text that starts {start!r}")

@@ -13,11 +13,12 @@ import msgspec
 
 from wdsprep.tokenizing.saved_files import PIPELINE_FILE
 
+Step = dict[str, Any]  # A normalizer or a pre-tokenizer.
 _sections = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _LONG_PARTS = ("vocab", "merges")
 _NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
 _MODEL_OPTIONS = ("byte_fallback", "ignore_merges")
-_WORD_START = "\u2581"  # As SentencePiece writes a space.
+SPACE_MARK = "▁"  # How a vocabulary that is not byte-level spells a space.
 
 
 @functools.lru_cache(maxsize=1)
@@ -34,13 +35,23 @@ def outline(text: str) -> dict[str, Any]:
     return {key: msgspec.json.decode(raw) for key, raw in content.items()} | {"model": model | options}
 
 
+def matched_tokens(pipeline: dict[str, Any], parse_specials: bool) -> list[dict[str, Any]]:
+    """The added tokens that a text can spell out."""
+    return [token for token in pipeline["added_tokens"] if parse_specials or not token["special"]]
+
+
+def stripping_ids(added_tokens: list[dict[str, Any]]) -> list[int]:
+    """Of those that take the white space beside them."""
+    return [token["id"] for token in added_tokens if token["lstrip"] or token["rstrip"]]
+
+
 def decoder_json(vocabulary: dict[str, int]) -> str:
     """A tokenizer.json that only decodes. SentencePiece's tokens are joined to text, and any others by spaces."""
     from tokenizers import Tokenizer, decoders, models
 
     tokenizer = Tokenizer(models.WordLevel(vocabulary))
-    if any(token.startswith(_WORD_START) for token in vocabulary):
-        steps = [decoders.Replace(_WORD_START, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
+    if any(token.startswith(SPACE_MARK) for token in vocabulary):
+        steps = [decoders.Replace(SPACE_MARK, " "), decoders.ByteFallback(), decoders.Fuse(), decoders.Strip(" ", 1)]
         tokenizer.decoder = decoders.Sequence(steps)
     return tokenizer.to_str()
 
@@ -108,13 +119,13 @@ def _steps(pipeline: dict[str, Any]) -> list[Any]:
     steps = {key: pipeline.get(key) for key in ("normalizer", "pre_tokenizer")}
     respelled = json.loads(Tokenizer.from_str(json.dumps(steps | {"model": _NO_MODEL})).to_str())
     options = [bool(pipeline["model"].get(key)) for key in _MODEL_OPTIONS]
-    return [options, *(_flattened(respelled[key]) for key in steps)]
+    return [options, *(flattened(respelled[key]) for key in steps)]
 
 
-def _flattened(step: dict[str, Any] | None) -> list[dict[str, Any]]:
+def flattened(step: Step | None) -> list[Step]:
     if step is None:
         return []
     if step["type"] == "Sequence":
         steps = step.get("normalizers", []) + step.get("pretokenizers", [])
-        return [inner for each in steps for inner in _flattened(each)]
+        return [inner for each in steps for inner in flattened(each)]
     return [step | {"trim_offsets": None}]  # That option changes no id.

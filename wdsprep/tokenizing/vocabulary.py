@@ -6,8 +6,7 @@ import msgspec
 import numpy as np
 
 from train_io.ragged import Ragged, offsets_of
-from wdsprep.tokenizing.allow_list import SPACE_MARK
-from wdsprep.tokenizing.pipeline_json import outline
+from wdsprep.tokenizing.pipeline_json import SPACE_MARK, matched_tokens, outline, stripping_ids
 from wdsprep.tokenizing.resolve import ResolvedTokenizer
 
 SEPARATOR = "\ufdd0"  # A noncharacter, which counts as recent, so the reference encodes the texts that hold it.
@@ -24,10 +23,9 @@ class Vocabulary:
         self.pipeline = outline(tokenizer.json or "")
         model = self.pipeline["model"]
         tokens: dict[str, int] = msgspec.json.decode(model["vocab"])
-        added = [token for token in self.pipeline["added_tokens"] if parse_specials or not token["special"]]
+        added = matched_tokens(self.pipeline, parse_specials)
         self.added_ids = [token["id"] for token in added]
-        # These take the white space beside them.
-        self.stripping_ids = [token["id"] for token in added if token["lstrip"] or token["rstrip"]]
+        self.stripping_ids = stripping_ids(added)
         self.is_byte_level = not model["byte_fallback"]
         self.size = tokenizer.highest_id + 1
         self.separator_id: int | None = None

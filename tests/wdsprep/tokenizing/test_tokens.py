@@ -12,6 +12,7 @@ from tests.wdsprep.support import (
     GPT2,
     PYTHIA,
     SMOL,
+    T5,
     XLMR,
     auto,
     column,
@@ -30,7 +31,6 @@ from wdsprep.tokenizing.gigatoken import Gigatoken
 from wdsprep.tokenizing.recent_unicode import _NEW_SIGNS
 from wdsprep.tokenizing.resolve import resolve_tokenizer
 
-T5 = "google-t5/t5-small"
 TRUNCATE = {"overflow": "truncate"}
 HARD = [
     "Crème brûlée, nai\u0308ve fac\u0327ade and Ångström",
@@ -52,9 +52,9 @@ HARD = [
         (GPT2, "gigatoken", "uint16"),
         (PYTHIA, "gigatoken", "uint16"),
         (SMOL, "gigatoken", "uint16"),
-        (XLMR, "tokenizers", "uint32"),
-        (BERT, "tokenizers", "uint16"),
-        (T5, "tokenizers", "uint16"),
+        (XLMR, "word-table", "uint32"),
+        (BERT, "word-table", "uint16"),
+        (T5, "word-table", "uint16"),
     ],
 )
 def test_ids_and_masks_equal_auto_tokenizers(tmp_path, name, backend, dtype):
