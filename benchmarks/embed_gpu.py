@@ -70,7 +70,7 @@ def on_gpu(bench: Bench, repeats: int, results: Results) -> None:
 def against_model(
     bench: Bench, repeats: int, results: Results, device: str, count: int, loop_shape: tuple[int, int]
 ) -> None:
-    """`loop_shape` is a plain loop's batches and the rows of each. Its ids wait on the device, and it stores nothing."""
+    """`loop_shape` is a loop's batches and the rows of each. Its ids wait on the device, and it stores nothing."""
     import torch
     from transformers import AutoTokenizer, CLIPModel
 

@@ -9,7 +9,7 @@ import numpy as np
 
 from benchmarks import corpus
 from benchmarks.bench import Bench
-from benchmarks.embed_gpu import captions
+from benchmarks.corpus import captions
 
 SMALL, LARGE = (256, 256), (5000, 4000)  # About 25 KB, and 4 MB.
 _DRAWN_PIXELS = 20 * 10**6  # Further photos repeat these pixels, and differ in a comment.
