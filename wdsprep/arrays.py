@@ -100,6 +100,15 @@ def join_rows(*parts: Ragged | Sequence[int]) -> Ragged:
     return from_arrow(pc.binary_join_element_wise(*map(operand, filled), separator), first.values.dtype)
 
 
+def sparse_places(mask: np.ndarray) -> np.ndarray:
+    """`np.flatnonzero`, for a mask that is seldom true. It passes over eight values at a time."""
+    whole = len(mask) // 8 * 8
+    eights = mask[:whole].view(np.uint64)
+    marked = np.flatnonzero(eights != 0)
+    within = np.flatnonzero(eights.take(marked).view(bool))
+    return np.append(marked.take(within >> 3) * 8 + (within & 7), whole + np.flatnonzero(mask[whole:]))
+
+
 def rows_holding(rows: Ragged, wanted: Sequence[int]) -> np.ndarray:
     """For each row, whether it has any of those values."""
     return rows.sums(np.isin(rows.values, wanted)) > 0 if wanted else np.zeros(len(rows), bool)

@@ -6,7 +6,7 @@ TOO_LARGE = f"makes its row larger than the limit of {ROW_BYTES // 10**6} MB"
 TOO_DEEP = "the row is nested deeper than the limit of about 900 levels"
 
 READ_BYTES = 1 << 19  # Read and parsed at once. More would not fit a core's cache.
-BATCH_BYTES, BATCH_ROWS = 2 << 20, 1 << 15  # Rendered and tokenized at once.
+BATCH_BYTES, BATCH_ROWS = 4 << 20, 1 << 15  # Rendered and tokenized at once. Each batch pays to refill the caches.
 SMALL_FILE_BYTES = 1 << 18  # Up to this size, a file is opened only once.
 MAP_BATCH_BYTES, BLOB_BATCH_ROWS = 1 << 18, 128
 FIRST_TRIAL_ROWS = 256

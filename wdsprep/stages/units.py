@@ -20,6 +20,7 @@ from wdsprep.stages.read_task import ReadTask
 MIN_UNIT_BYTES = 4 << 20
 MAX_UNIT_BYTES = 128 << 20
 MIN_SLOW_UNIT_BYTES = 256 << 10  # Where each row costs a call of a map function, or the reading of a file.
+_EFFICIENT_UNIT_BYTES = 16 << 20  # Each slice of a spill has a fixed cost, which is small beside a slice of this.
 MAX_UNCUT_BYTES = 1 << 30
 MAX_FILES_A_UNIT = 256
 _REMOTE_FILES_AT_ONCE = 16
@@ -31,8 +32,10 @@ def input_bytes(inputs: Mapping[str, Inputs]) -> int:
 
 def unit_bytes(source: Source, all_bytes: int) -> int:
     """Small enough to keep many cores busy, and for large inputs large enough to keep the tasks few."""
-    is_slow = source.map or (source.blob_templates and not source.shards)
-    least = min(MIN_UNIT_BYTES, MIN_SLOW_UNIT_BYTES) if is_slow else MIN_UNIT_BYTES
+    if source.map or (source.blob_templates and not source.shards):
+        least = min(MIN_UNIT_BYTES, MIN_SLOW_UNIT_BYTES)
+    else:
+        least = max(MIN_UNIT_BYTES, min(all_bytes // 64, _EFFICIENT_UNIT_BYTES))
     return min(max(all_bytes // 256, least), MAX_UNIT_BYTES)
 
 

@@ -9,7 +9,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from train_io.ragged import Ragged, offsets_of
-from wdsprep.arrays import take, to_binary
+from wdsprep.arrays import sparse_places, take, to_binary
 from wdsprep.tokenizing.vocabulary import SEPARATOR, Vocabulary
 
 _LONG_ROW_BYTES = 8000  # From here on, a call for each text costs less than joining the texts and splitting the ids.
@@ -60,7 +60,7 @@ class Gigatoken:
         listed = pa.Array.from_buffers(pa.large_list(pa.large_binary()), 1, [None, bounds], children=[to_binary(texts)])
         stream = self._encode(pc.binary_join(listed, to_binary(Ragged.from_texts([SEPARATOR]))[0])[0].as_py())
         # The stream is seen as rows that are a text's ids and a separator in turn.
-        separators = np.flatnonzero(stream == self._vocabulary.separator_id)
+        separators = sparse_places(stream == self._vocabulary.separator_id)
         offsets = np.concatenate([[0], np.column_stack([separators, separators + 1]).ravel(), [len(stream)]])
         return take(Ragged(stream, offsets), np.arange(0, len(offsets), 2))
 

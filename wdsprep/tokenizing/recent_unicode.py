@@ -10,8 +10,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from train_io.arithmetic import ceil_div
 from train_io.ragged import Ragged
+from wdsprep.arrays import sparse_places
 
 # These count too. Unicode 17 took this old letter's case away, and added these signs, which DeepSeek V3 splits by.
 _PHARYNGEAL = 0x295
@@ -74,13 +74,8 @@ def tokens_with_recent_characters(spellings: Ragged) -> np.ndarray:
 
 
 def _candidate_starts(text: np.ndarray) -> np.ndarray:
-    """Where each character from U+0280 on starts. Skipping eight bytes at a time is quicker where they are few."""
-    flags = np.zeros((ceil_div(len(text), 8), 8), bool)
-    np.greater_equal(text, _LEAST_LEAD_BYTE, out=flags.reshape(-1)[: len(text)])
-    words = flags.view(np.uint64).reshape(-1)
-    flagged = np.flatnonzero(words != 0)
-    within = np.flatnonzero(words.take(flagged).view(bool))
-    return flagged.take(within >> 3) * 8 + (within & 7)
+    """Where each character from U+0280 on starts."""
+    return sparse_places(text >= _LEAST_LEAD_BYTE)
 
 
 def _code_points(text: np.ndarray, starts: np.ndarray) -> np.ndarray:

@@ -11,6 +11,7 @@ import msgspec
 import numpy as np
 import pyarrow as pa
 
+from wdsprep.arrays import sparse_places
 from wdsprep.sources.rows import Locator, RowBatch
 
 _MOST_LEVELS, _MOST_KEYS = 8, 100  # Of the first row. Arrow fills a column for each key, in every row.
@@ -51,7 +52,7 @@ def _ends_of_object_lines(lines: bytes) -> np.ndarray:
     """Each line must start with { and end with }. No value can then run over a line's end, as } { is never in one."""
     _require(lines.startswith(b"{") and lines.endswith(b"}\n") and b"\0" not in lines)
     data = np.frombuffer(lines, np.uint8)
-    ends = np.flatnonzero(data == ord("\n"))
+    ends = sparse_places(data == ord("\n"))
     _require(bool((data[ends - 1] == ord("}")).all() and (data[ends[:-1] + 1] == ord("{")).all()))
     return ends
 
