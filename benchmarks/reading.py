@@ -1,6 +1,7 @@
 """Shuffled epochs from the page cache: our loader, checksums on, against each peer on the same rows."""
 
 import functools
+import os
 from pathlib import Path
 from typing import Any
 
@@ -22,11 +23,22 @@ class Reader:
     def __init__(self, python: str, driver: str, folder: Path, length: int, workers: tuple[int, ...]) -> None:
         self.command = [python, "-m", "benchmarks.peers.read", "time", driver, folder, length]
         self.workers = workers
+        _cache_anew(folder)
 
     def __call__(self) -> Run:
         run = measure([*self.command, *self.workers])
         self.workers = (run.said["workers"],)
         return run
+
+
+def _cache_anew(folder: Path) -> None:
+    """The kernel's pages are larger or smaller by how a file came into its cache, which changes a read by a sixth."""
+    for path in filter(Path.is_file, folder.rglob("*")):
+        with path.open("rb") as file:
+            os.fsync(file.fileno())
+            os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+            while file.read(1 << 20):
+                pass
 
 
 def shards(bench: Bench, sequence: dict[str, Any], group: int = 1) -> Path:

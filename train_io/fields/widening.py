@@ -13,7 +13,7 @@ import numpy as np
 from train_io.ragged import offsets_of
 
 IGNORED = -100
-WIDENED_AT_ONCE = 64 << 10  # Values. More would overflow the cache, and fewer would cost more calls.
+WIDENED_AT_ONCE = 256 << 10  # Values. More would overflow the cache. Each call hands the GIL to the thread that reads.
 NOWHERE = np.empty(0, np.int64)
 
 

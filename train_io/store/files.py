@@ -56,11 +56,10 @@ class Store:
 
 
 def _fill(path: str, start: int, buffer: memoryview) -> None:
-    with io.FileIO(path) as file:  # Windows has no os.preadv.
-        file.seek(start)
+    with io.FileIO(path) as file:
         filled = 0
         while filled < len(buffer):
-            count = file.readinto(buffer[filled:])
+            count = os.preadv(file.fileno(), [buffer[filled:]], start + filled)
             if not count:
                 _require_size(path, os.fstat(file.fileno()).st_size, start + len(buffer))
                 raise OSError("it changed while it was being read")
