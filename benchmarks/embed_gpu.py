@@ -19,7 +19,7 @@ from benchmarks.results import Results
 CAPTIONS, HOST_CAPTIONS = 1_000_000, 400_000
 START_UP_CAPTIONS = 16
 LOOP_BATCH, LOOP_BATCHES = 4096, 50  # The model alone has no start-up to make up for, so it gets fewer rows.
-NEARLY_FREE = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 1, "num_attention_heads": 1}
+NEARLY_FREE = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 0, "num_attention_heads": 1}
 
 
 def recipe(bench: Bench, model: Path, count: int, precision: str) -> dict:
@@ -108,7 +108,7 @@ def on_host(bench: Bench, repeats: int, results: Results) -> None:
     def build(folder: Path) -> None:
         save_clip(folder, width=512, text=NEARLY_FREE, merges=ALL_MERGES)
 
-    model = corpus.built(bench.work / "free-clip", build)
+    model = corpus.built(bench.work / "clip-without-layers", build)
     # With more threads, torch would spin between its tiny steps, on the cores that the workers need.
     whole_rate = rate_beyond_start_up(bench, model, HOST_CAPTIONS, "float32", "cpu", OMP_NUM_THREADS="1")
     task_rate = _device_task_rate(bench, model)

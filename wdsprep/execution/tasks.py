@@ -108,6 +108,10 @@ class AnyRunner:
             self.job.scratch.write(file_checksum(listed) + _RELEASED, listed)
             self.job.scratch.remove_in_batches(sorted(names))
 
+    def need_again(self, names: Iterable[str]) -> None:
+        """If an earlier run released these files, the tasks that wrote them must run again."""
+        self._released.difference_update(names)
+
     def all(
         self, function: Callable[..., R], tasks: list[T], stage: str, unit: str = "task", **options: Any
     ) -> list[R]:

@@ -4,7 +4,7 @@ Each runs a little ahead of the step after it, so preparing, embedding and writi
 """
 
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
@@ -15,7 +15,7 @@ from wdsprep.execution.job import Job
 from wdsprep.execution.models import embedder_for, vectors_of
 from wdsprep.execution.tasks import Result, Runner, Task
 from wdsprep.stages.segments import Segment, Selection
-from wdsprep.stages.shards import ShardTask
+from wdsprep.stages.shards import ShardResult, ShardTask, write_shard
 from wdsprep.storage.spill import Range, read_columns, write_columns
 
 _DELETED_AT_ONCE = 16  # Files of prepared inputs. A remote store deletes so many in the time of one.
@@ -59,10 +59,18 @@ def check_models(runner: Runner) -> None:
 
 
 def with_vectors(
-    runner: Runner, shards: Sequence[ShardTask], segments: Mapping[str, list[Segment]], manifest: Manifest
+    runner: Runner,
+    shards: Sequence[ShardTask],
+    is_stored: Callable[[ShardResult | None], bool],
+    segments: Mapping[str, list[Segment]],
+    manifest: Manifest,
 ) -> Iterator[ShardTask]:
     """Each shard's task, as soon as its segments have their vectors. The manifest gets the count of truncated texts."""
     in_order = [segment for listed in segments.values() for segment in listed]
+    # Vectors are released once their shard is stored, and a shard can be lost between two runs.
+    unwritten = (shard for shard in shards if not is_stored(runner.earlier_result(write_shard, shard)))
+    needed = {stored for shard in unwritten for stored in shard.segments}
+    runner.need_again(EmbedTask(segment).name for segment in in_order if segment.stored in needed)
     waiting, embedded = deque(shards), {}
     for segment, result in zip(in_order, embed_segments(runner, in_order), strict=True):
         embedded[segment.stored] = result.stored
@@ -70,7 +78,7 @@ def with_vectors(
             manifest.models[name]["truncated_texts"] += count
         while waiting and waiting[0].segments[-1] in embedded:
             shard = waiting.popleft()
-            yield msgspec.structs.replace(shard, segments=[embedded[stored] for stored in shard.segments])
+            yield msgspec.structs.replace(shard, embedded=[embedded[stored] for stored in shard.segments])
 
 
 def embed_segments(runner: Runner, segments: Sequence[Segment]) -> Iterator[EmbedResult]:

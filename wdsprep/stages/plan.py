@@ -190,6 +190,8 @@ def _record_bytes(spec: RowSpec, inputs: Mapping[str, Inputs]) -> float:
     texts = tokens * _TEXT_BYTES_A_TOKEN if spec.recipe.decontaminate else 0
     if not spec.embeddings:
         return texts + (2 * spilled if needs_merging else spilled)
+    if not spec.drops_after_embedding:  # Vectors then stay only until their shard is stored.
+        return texts + 3 * spilled
     vector_bytes = sum(stored.row_bytes for field in spec.embeddings for stored in field.stored_fields())
     least_rows = tokens / spec.mode.length  # Unless most documents are truncated.
     return texts + 3 * spilled + least_rows * vector_bytes

@@ -12,7 +12,7 @@ from wdsprep.recipe.values import TRAIN
 from wdsprep.stages.arrange import ArrangeResult
 from wdsprep.stages.compare.keep_hashes import keep_hashes
 from wdsprep.stages.embed import with_vectors
-from wdsprep.stages.shards import plan_shards, share_cores, write_shard
+from wdsprep.stages.shards import ShardResult, plan_shards, share_cores, write_shard
 from wdsprep.storage.examples import save_examples, without_examples
 from wdsprep.storage.output import OutputFolder
 from wdsprep.storage.replacement import REPLACEMENT_FOLDER, finish_replacement
@@ -31,13 +31,17 @@ def write_dataset(
     target = cleared_target(job, output, [task.file_name for task in tasks])
     if job.recipe.dedup:
         manifest.hashes = keep_hashes(runner, itertools.chain(*arranged.values()), subfolder, target)
+
+    def is_stored(result: ShardResult | None) -> bool:
+        return result is not None and target.holds(result.shard, result.stamp)
+
     needs_vectors = job.spec.embeddings and not job.spec.drops_after_embedding
-    ready = with_vectors(runner, tasks, segments, manifest) if needs_vectors else tasks
+    ready = with_vectors(runner, tasks, is_stored, segments, manifest) if needs_vectors else tasks
+    stamps = {}
     with progress("write", sum(task.work() for task in tasks), "B") as bar:
-        written = runner.each(
-            write_shard, ready, bar, need="upload", still_valid=lambda done: target.holds(done.shard, done.stamp)
-        )
-        stamps = {result.shard: result.stamp for _, result in written}
+        for task, result in runner.each(write_shard, ready, bar, need="upload", still_valid=is_stored):
+            stamps[result.shard] = result.stamp
+            runner.release([segment.name for segment in task.embedded[:-1]])  # The next shard may start in the last.
     publish(job, subfolder, target, manifest, stamps, job.spec.stored_tokenizer())
     return manifest
 

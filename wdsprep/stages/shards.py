@@ -46,9 +46,10 @@ class ShardTask(Task, frozen=True):
     positions: list[int]  # Of each segment, as they were counted.
     classes: dict[str, list[str]]  # By the name of a field with `classes: auto`. Only the driver has seen them all.
     threads: int = 1
+    embedded: list[Range] = []  # Where the segments lie with their vectors, if those are made on the way.
 
     def identity(self) -> Any:
-        return msgspec.structs.replace(self, threads=1)
+        return msgspec.structs.replace(self, threads=1, embedded=[])
 
     def work(self) -> int:
         return self.size
@@ -141,7 +142,7 @@ def _slabs(job: Job, task: ShardTask, index: IndexBuilder) -> Iterator[np.ndarra
 
     # An encoder reuses its memory, so there is one for each slab that is being built, and for the one being written.
     encoders = [TarEncoder(task.split, task.fields, job.recipe.output.group) for _ in range(task.threads + 1)]
-    segments = _in_threads(functools.partial(_load_remembered, job), task.segments, task.threads)
+    segments = _in_threads(functools.partial(_load_remembered, job), task.embedded or task.segments, task.threads)
     reader = _RowReader(job.spec.mode, zip(segments, task.positions, strict=True), task.first_row, task.skip)
     stretches = (reader.take(rows) for rows in _slab_row_counts(task, job.recipe.output.group))
     if job.recipe.output.group == 1 and any(entry.holds_blobs for entry in job.recipe.keep.values()):

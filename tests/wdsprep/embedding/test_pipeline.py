@@ -2,6 +2,7 @@
 
 import shutil
 import threading
+from unittest import mock
 
 import numpy as np
 import pytest
@@ -111,6 +112,29 @@ def test_an_overwrite_whose_model_fails_after_some_shards_leaves_the_old_dataset
     with pytest.raises(wdsprep.WdsprepError, match="the GPU is gone"):
         wdsprep.write(recipe(tmp_path, ROWS, embed={"v": siglip}, output={"shard_size": "20KB"}), out, overwrite=True)
     assert old.items() <= files_of(out).items()
+
+
+@pytest.mark.parametrize("loses_a_shard", [False, True])
+def test_vectors_leave_scratch_with_their_shard_and_are_made_again_only_if_it_is_lost(
+    tmp_path, siglip, monkeypatch, loses_a_shard
+):
+    out, texts = tmp_path / "out", [f"photo {number}" for number in range(80)]
+    settings = recipe(tmp_path, [{"text": text} for text in texts], embed={"v": siglip}, shuffle=False)
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("wdsprep.stages.publish.publish", mock.Mock(side_effect=KeyboardInterrupt))
+        wdsprep.write(settings, out, overrides={"output.shard_size": "100KB"})
+    assert len(list(out.glob("*.tar"))) == 3
+    assert len([path for path in out.glob(".wdsprep/scratch/*/embed-*") if not path.suffix]) == 1
+    if loses_a_shard:
+        (out / "train-000001.tar").unlink()
+
+    rows_run, embed = [], Embedder.embed
+    monkeypatch.setattr(
+        Embedder, "embed", lambda self, ids, *more: rows_run.append(len(ids)) or embed(self, ids, *more)
+    )
+    written = Written(settings, out, {"output.shard_size": "100KB"})
+    np.testing.assert_allclose([row["v"] for row in written.rows()], reference_vectors(siglip, texts), atol=2e-5)
+    assert rows_run.count(4) == (8 if loses_a_shard else 0)  # Rows 26 to 52 lie in eight segments.
 
 
 def test_only_half_changes_a_recipes_fingerprint(tmp_path, siglip):
