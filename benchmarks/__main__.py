@@ -100,6 +100,7 @@ PARTS: dict[str, Callable[[Bench, int, Results], None]] = {
     "near-scale": near.scale,
     "cores": writing.cores,
     "scale": writing.scale,
+    "words-scale": tokenizing.words_scale,
     "huge-files": writing.huge_files,
     "write-large-usual": writing.large_usual,
 }

@@ -117,5 +117,9 @@ class Bench:
             return time.perf_counter() - start
 
 
+def megabytes_of(folder: Path) -> float:
+    return sum(path.stat().st_size for path in corpus.files_in(folder)) / 1e6
+
+
 def size_of(folder: Path) -> str:
-    return f"{sum(path.stat().st_size for path in corpus.files_in(folder)) / 1e6:,.0f} MB of JSONL"
+    return f"{megabytes_of(folder):,.0f} MB of JSONL"

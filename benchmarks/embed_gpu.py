@@ -16,7 +16,7 @@ from benchmarks.embed import model_folder
 from benchmarks.measure import CORES, Run
 from benchmarks.results import Results
 
-CAPTIONS, HOST_CAPTIONS = 1_000_000, 400_000
+CAPTIONS = 1_000_000
 START_UP_CAPTIONS = 16
 LOOP_BATCH, LOOP_BATCHES = 4096, 50  # The model alone has no start-up to make up for, so it gets fewer rows.
 NEARLY_FREE = {"hidden_size": 4, "intermediate_size": 4, "num_hidden_layers": 0, "num_attention_heads": 1}
@@ -110,7 +110,7 @@ def on_host(bench: Bench, repeats: int, results: Results) -> None:
 
     model = corpus.built(bench.work / "clip-without-layers", build)
     # With more threads, torch would spin between its tiny steps, on the cores that the workers need.
-    whole_rate = rate_beyond_start_up(bench, model, HOST_CAPTIONS, "float32", "cpu", OMP_NUM_THREADS="1")
+    whole_rate = rate_beyond_start_up(bench, model, CAPTIONS, "float32", "cpu", OMP_NUM_THREADS="1")
     task_rate = _device_task_rate(bench, model)
     results.say(f"\nEmbed captions as 512 floats with a nearly free model ({CORES} cores; median of {repeats})\n")
     note_rates(results, "a device process, with a table for a model", [task_rate() for _ in range(repeats)])

@@ -1,17 +1,18 @@
-"""What the tokenizer guard costs, and writes with today's tokenizers."""
+"""Writes with other tokenizers than GPT-2's, and what the guard costs."""
 
 import functools
 import json
 import statistics
 import sys
+from collections.abc import Callable
 from pathlib import Path
 
 from benchmarks import corpus
-from benchmarks.bench import PACKED, Bench, size_of
+from benchmarks.bench import PACKED, Bench, megabytes_of, size_of
 from benchmarks.embed_gpu import CAPTIONS
 from benchmarks.measure import Run
 from benchmarks.results import Results
-from benchmarks.writing import OURS, _compare
+from benchmarks.writing import OURS, _compare, note_growth, random_texts
 from tests.support.encoders import ALL_MERGES, clip_tokenizer
 from tests.support.families import FAMILIES, installed_texts, save_trained
 from tests.wdsprep.support import BERT, T5, auto
@@ -36,12 +37,9 @@ def trained_families(bench: Bench) -> dict[str, Path]:
 
 def families(bench: Bench, repeats: int, results: Results) -> None:
     """Packed, with the byte-level tokenizers of today's models, against litdata with tokenizers 0.23."""
-    bench.warm_up()
     for name, folder in trained_families(bench).items():
-        # A first run fills our tokenizer cache.
-        bench.write(bench.input("sample", corpus.sliced, bench.text, 0.1), PACKED, tokenizer=folder)
         contenders = {
-            OURS: functools.partial(bench.write, bench.text, PACKED, tokenizer=folder),
+            OURS: functools.partial(_warm_write(bench, folder), bench.text),
             PEER: functools.partial(bench.peer_write, "litdata", "litdata", bench.text, folder),
         }
         seconds = results.table(f"Write {size_of(bench.text)}, packed 2,048: {name}", _compare(contenders, repeats))
@@ -58,13 +56,18 @@ def word_tokenizers(bench: Bench) -> dict[str, Path]:
     return {name: corpus.built(folder, functools.partial(save, name)) for name, folder in folders.items()}
 
 
-def _against_tokenizers(bench: Bench, repeats: int, results: Results, text: Path, target: float | None) -> None:
+def _warm_write(bench: Bench, tokenizer: Path) -> Callable[[Path], Run]:
+    """A packed write, whose tokenizer is in our cache."""
     bench.warm_up()
+    write = functools.partial(bench.write, sequence=PACKED, tokenizer=tokenizer)
+    write(bench.input("sample", corpus.sliced, bench.text, 0.1))
+    return write
+
+
+def _against_tokenizers(bench: Bench, repeats: int, results: Results, text: Path, target: float | None) -> None:
     for name, folder in word_tokenizers(bench).items():
-        write = functools.partial(bench.write, sequence=PACKED, tokenizer=folder, keys={"allow": ["unknown_tokens"]})
-        write(bench.input("sample", corpus.sliced, bench.text, 0.1))  # It fills our tokenizer cache.
         contenders = {
-            OURS: functools.partial(write, text),
+            OURS: functools.partial(_warm_write(bench, folder), text),
             ALONE: functools.partial(bench.peer_write, "litdata", "tokenizers-alone", text, folder),
         }
         seconds = results.table(f"Write {size_of(text)}, packed 2,048: {name}", _compare(contenders, repeats))
@@ -87,6 +90,16 @@ def words(bench: Bench, repeats: int, results: Results) -> None:
 def words_large(bench: Bench, repeats: int, results: Results) -> None:
     """The same for the corpus ten times over."""
     _against_tokenizers(bench, repeats, results, bench.large_text, 5)
+
+
+def words_scale(bench: Bench, repeats: int, results: Results) -> None:
+    """Time and memory on ten times the input with BERT's tokenizer. Random text is slow there, so it has a quarter."""
+    write = _warm_write(bench, word_tokenizers(bench)["BERT"])
+    note_growth(write, "real", [bench.text, bench.large_text], repeats, results)
+    quarters = [
+        bench.input(f"{text.name}-quarter", corpus.sliced, text, megabytes_of(text) / 4) for text in random_texts(bench)
+    ]
+    note_growth(write, "random", quarters, repeats, results)
 
 
 def guard_share(bench: Bench, repeats: int, results: Results) -> None:

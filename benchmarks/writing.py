@@ -127,16 +127,21 @@ def cores(bench: Bench, repeats: int, results: Results) -> None:
 def scale(bench: Bench, repeats: int, results: Results) -> None:
     """Time and memory on ten times the input, for real and for random text."""
     bench.warm_up()
-    for kind, texts in {"real": (bench.text, bench.large_text), "random": random_texts(bench)}.items():
-        small, big = (f"wdsprep, {size_of(text)}" for text in texts)
-        writes = [functools.partial(bench.write, text, PACKED) for text in texts]
-        runs = _compare(dict(zip((small, big), writes, strict=True)), repeats, (1, corpus.TIMES_LARGER))
-        seconds = results.table(f"Write {kind} text, packed 2,048: ten times the input", runs)
-        results.at_most("growth of the time", seconds[big] / seconds[small], 11)
-        results.note(
-            f"growth of peak memory: {median_of(runs[big], 'tree_bytes') / median_of(runs[small], 'tree_bytes'):.2f}x"
-        )
-        results.at_most("the largest process", max(run.process_bytes for run in runs[big]) / 1e9, 2, " GB")
+    write = functools.partial(bench.write, sequence=PACKED)
+    note_growth(write, "real", [bench.text, bench.large_text], repeats, results)
+    note_growth(write, "random", random_texts(bench), repeats, results)
+
+
+def note_growth(write: Callable[[Path], Run], kind: str, texts: list[Path], repeats: int, results: Results) -> None:
+    """The second of `texts` is ten times the first."""
+    writes = {f"wdsprep, {size_of(text)}": functools.partial(write, text) for text in texts}
+    runs, (small, big) = _compare(writes, repeats, (1, corpus.TIMES_LARGER)), writes
+    seconds = results.table(f"Write {kind} text, packed 2,048: ten times the input", runs)
+    results.at_most("growth of the time", seconds[big] / seconds[small], 11)
+    results.note(
+        f"growth of peak memory: {median_of(runs[big], 'tree_bytes') / median_of(runs[small], 'tree_bytes'):.2f}x"
+    )
+    results.at_most("the largest process", max(run.process_bytes for run in runs[big]) / 1e9, 2, " GB")
 
 
 def huge_files(bench: Bench, repeats: int, results: Results) -> None:

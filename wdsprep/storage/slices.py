@@ -8,7 +8,7 @@ import functools
 import struct
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import groupby, pairwise
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import msgspec
 import numpy as np
@@ -42,7 +42,7 @@ _decode_outline = msgspec.msgpack.Decoder(_Outline).decode
 
 
 class EncodedSlice(NamedTuple):
-    outline: bytes
+    outline: list[bytes]  # Its header and itself.
     values: list[memoryview]
 
 
@@ -63,7 +63,7 @@ def encode_slices(columns: Columns, bounds: np.ndarray) -> Iterator[EncodedSlice
     for rows, *values in zip(*divided, strict=True):
         sizes, checksums = list(map(len, values)), list(map(block_checksum, values))
         outline = msgspec.msgpack.encode(_Outline(column_types, rows, sizes, checksums))
-        yield EncodedSlice(_HEADER.pack(len(outline), block_checksum(outline)) + outline, values)
+        yield EncodedSlice([_HEADER.pack(len(outline), block_checksum(outline)), outline], values)
 
 
 def _type_of(name: str, column: np.ndarray | Ragged) -> _ColumnType:
@@ -106,7 +106,8 @@ def join_slices(slices: Iterable[DecodedSlice]) -> Columns:
 
 
 def _join_alike(column_types: bytes, slices: Sequence[DecodedSlice]) -> Columns:
-    table = _joined([each.outline.table for each in slices], _table_dtype(column_types))
+    tables = [each.outline.table for each in slices]
+    table = np.frombuffer(tables[0] if len(tables) == 1 else b"".join(tables), _table_dtype(column_types))
     parts_by_ragged = zip(*(each.values for each in slices), strict=True)
     columns: Columns = {}
     for name, dtype, row_shape in _decode_types(column_types):
@@ -114,12 +115,12 @@ def _join_alike(column_types: bytes, slices: Sequence[DecodedSlice]) -> Columns:
             columns[name] = table[name].copy()
             continue
         lengths, parts = table[name], next(parts_by_ragged, None)
-        columns[name] = lengths_only(lengths) if parts is None else Ragged(_joined(parts, dtype), offsets_of(lengths))
+        columns[name] = lengths_only(lengths) if parts is None else _ragged(parts, dtype, lengths)
     return columns
 
 
-def _joined(parts: Sequence[memoryview], dtype: Any) -> np.ndarray:
-    return np.frombuffer(b"".join(parts), dtype)
+def _ragged(parts: Sequence[memoryview], dtype: str, lengths: np.ndarray) -> Ragged:
+    return Ragged(np.frombuffer(b"".join(parts), dtype), offsets_of(lengths))
 
 
 def _decode_types(column_types: bytes) -> list[_ColumnType]:

@@ -71,11 +71,11 @@ def write_columns(scratch: Folder, name: str, columns: Columns) -> Range:
 def _write_slices(scratch: Folder, name: str, columns: Columns, bounds: np.ndarray) -> np.ndarray:
     """Returns an array of SLICE that has only their offsets in the file."""
     encoded = list(encode_slices(columns, bounds))
-    scratch.write(name, *(chunk for outline, values in encoded for chunk in (outline, *values)))
-    offsets = offsets_of([len(outline) + sum(map(len, values)) for outline, values in encoded])
+    scratch.write(name, *(chunk for outline, values in encoded for chunk in (*outline, *values)))
+    offsets = offsets_of([sum(map(len, (*outline, *values))) for outline, values in encoded])
     slices = np.zeros(len(encoded), SLICE)
     slices["start"], slices["end"] = offsets[:-1], offsets[1:]
-    slices["outline_end"] = offsets[:-1] + [len(outline) for outline, _ in encoded]
+    slices["outline_end"] = offsets[:-1] + [sum(map(len, outline)) for outline, _ in encoded]
     return slices
 
 
