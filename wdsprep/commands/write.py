@@ -159,7 +159,7 @@ def _write_on_base(recipe: LayerRecipe, writing: _Writing, patience: float, limi
 
 
 def _until_right(attempt: Callable[[BackendChoice], Manifest], spec: RowSpec | LayerSpec, space: Scratch) -> Manifest:
-    """Where a fast path finds itself wrong, the write starts again without it."""
+    """Where a fast path finds itself wrong, the write starts again without it. All fast back ends count as one."""
     while True:
         choice = BackendChoice(space.failed_backends())
         for embedding in spec.text_embeddings:

@@ -13,10 +13,11 @@ from train_io.ragged import Ragged
 from wdsprep.arrays import to_strings
 from wdsprep.counts import Finding, Tally
 from wdsprep.tokenizing.backend import Backend, Reference
+from wdsprep.tokenizing.guard import GuardedGigatoken
 from wdsprep.tokenizing.resolve import ResolvedTokenizer
 
-# Of each unit, so much is tokenized both ways. That is about a fiftieth of the time that a small unit takes.
-_SAMPLE_BYTES, _FAST_SAMPLE_BYTES = 32_000, 2000
+# Of each unit, so much is tokenized both ways. gigatoken is through a whole unit in a moment, so it gets less.
+_SAMPLE_BYTES, _GIGATOKEN_SAMPLE_BYTES = 32_000, 2000
 _SAMPLE_ROW_BYTES = 4000
 _START_CHARS = 4
 
@@ -26,7 +27,7 @@ class TextChecks:
 
     def __init__(self, backend: Backend, tally: Tally) -> None:
         self._backend, self._tally = backend, tally
-        self._sample_room = _SAMPLE_BYTES if isinstance(backend, Reference) else _FAST_SAMPLE_BYTES
+        self._sample_room = _GIGATOKEN_SAMPLE_BYTES if isinstance(backend, GuardedGigatoken) else _SAMPLE_BYTES
 
     def check_plain(self, texts: Ragged, among: str = "texts") -> None:
         """`among` is what they are counted as, since each sequence is judged by itself."""

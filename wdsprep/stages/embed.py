@@ -67,7 +67,7 @@ def with_vectors(
 ) -> Iterator[ShardTask]:
     """Each shard's task, as soon as its segments have their vectors. The manifest gets the count of truncated texts."""
     in_order = [segment for listed in segments.values() for segment in listed]
-    # Vectors are released once their shard is stored, and a shard can be lost between two runs.
+    # A stored shard's vectors are released, and the shard can be lost between two runs. Their file has its task's name.
     unwritten = (shard for shard in shards if not is_stored(runner.earlier_result(write_shard, shard)))
     needed = {stored for shard in unwritten for stored in shard.segments}
     runner.need_again(EmbedTask(segment).name for segment in in_order if segment.stored in needed)

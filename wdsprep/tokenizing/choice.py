@@ -27,7 +27,7 @@ class BackendChoice:
         passed_over, doing = "", f"Tokenizing {what}".rstrip()
         for fast in FAST_BACKENDS:
             has_failed = fast.name in self.failed
-            reason = "it failed in an earlier attempt at this job" if has_failed else fast.objection(tokenizer)
+            reason = "an earlier attempt with it had a mismatch" if has_failed else fast.objection(tokenizer)
             if reason is None:
                 try:
                     backend = fast.load(tokenizer, parse_specials)

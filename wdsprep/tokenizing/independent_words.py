@@ -9,12 +9,16 @@ Add one only if its steps show that, and after `python -m tests.compare_tokenize
 SigLIP's tokenizer is not one: SentencePiece scores a whole text, and its rounding breaks ties by what came before.
 """
 
+import re
 from typing import Any
 
-from wdsprep.tokenizing.pipeline_json import SPACE_MARK, Step, flattened
+from train_io.format.checksums import file_checksum
+from wdsprep.tokenizing.pipeline_json import SPACE_MARK, Step, flattened, without_vocabulary
 
 CLIP_WORDS = r"<\|startoftext\|>|<\|endoftext\|>|'s|'t|'re|'ve|'m|'ll|'d|[\p{L}]+|[\p{N}]|[^\s\p{L}\p{N}]+"
 _LOWERCASE, _SENTENCEPIECE_RULES = {"type": "Lowercase"}, {"type": "Precompiled"}
+# The checksum of the rules that T5, XLM-R and ALBERT share. Others could delete a line end, or spell out a tab.
+_USUAL_RULES = "1077eaba7343d86e5d787351d26d9103"
 _MARKED_WORDS = [
     {"type": "WhitespaceSplit"},
     {"type": "Metaspace", "replacement": SPACE_MARK, "prepend_scheme": "always"},
@@ -55,8 +59,12 @@ def objection(pipeline: dict[str, Any]) -> str | None:
         return "its steps do not show that words are independent"
     if pipeline["model"].get("dropout"):
         return "its BPE has the option dropout"
+    rules = [step["precompiled_charsmap"] for step in steps if step["type"] == "Precompiled"]
+    if any(file_checksum(each.encode()) != _USUAL_RULES for each in rules):
+        return "its SentencePiece rules are not those of T5, and might join words"
+    normalized = without_vocabulary(pipeline).normalizer.normalize_str
     for token in pipeline["added_tokens"]:
-        if _could_span_words(token):
+        if re.search(r"\s", normalized(token["content"]) if token["normalized"] else token["content"]):
             return f"its added token {token['content']!r} could span two words"
     return None
 
@@ -64,9 +72,3 @@ def objection(pipeline: dict[str, Any]) -> str | None:
 def _are_alike(steps: list[Step], listed: list[Step]) -> bool:
     pairs = zip(steps, listed, strict=False)
     return len(steps) == len(listed) and all(wanted.items() <= step.items() for step, wanted in pairs)
-
-
-def _could_span_words(token: dict[str, Any]) -> bool:
-    """Normalising can turn a character beyond ASCII into several, with a space among them."""
-    content = token["content"]
-    return " " in content or not content.isprintable() or (token["normalized"] and not content.isascii())

@@ -17,6 +17,7 @@ Step = dict[str, Any]  # A normalizer or a pre-tokenizer.
 _sections = msgspec.json.Decoder(dict[str, msgspec.Raw]).decode
 _LONG_PARTS = ("vocab", "merges")
 _NO_MODEL = {"type": "BPE", "vocab": {}, "merges": []}
+_STEP_KEYS = ("normalizer", "pre_tokenizer")
 _MODEL_OPTIONS = ("byte_fallback", "ignore_merges")
 SPACE_MARK = "▁"  # How a vocabulary that is not byte-level spells a space.
 
@@ -114,12 +115,16 @@ def differing_own_json(name: str, revision: str | None, built: dict[str, Any]) -
 
 def _steps(pipeline: dict[str, Any]) -> list[Any]:
     """As the library spells them today. Old files leave out defaults, and loading the vocabulary would take seconds."""
+    respelled = json.loads(without_vocabulary(pipeline).to_str())
+    options = [bool(pipeline["model"].get(key)) for key in _MODEL_OPTIONS]
+    return [options, *(flattened(respelled[key]) for key in _STEP_KEYS)]
+
+
+def without_vocabulary(pipeline: dict[str, Any]) -> Any:
+    """A tokenizer that has only its normalizer and pre-tokenizer."""
     from tokenizers import Tokenizer
 
-    steps = {key: pipeline.get(key) for key in ("normalizer", "pre_tokenizer")}
-    respelled = json.loads(Tokenizer.from_str(json.dumps(steps | {"model": _NO_MODEL})).to_str())
-    options = [bool(pipeline["model"].get(key)) for key in _MODEL_OPTIONS]
-    return [options, *(flattened(respelled[key]) for key in steps)]
+    return Tokenizer.from_str(json.dumps({key: pipeline.get(key) for key in _STEP_KEYS} | {"model": _NO_MODEL}))
 
 
 def flattened(step: Step | None) -> list[Step]:

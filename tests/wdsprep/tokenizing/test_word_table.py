@@ -1,5 +1,6 @@
 """The back end for tokenizers that work word by word. compare_tokenizers.py compares it at full size."""
 
+import io
 import itertools
 import json
 import random
@@ -7,6 +8,8 @@ import sys
 
 import numpy as np
 import pytest
+import sentencepiece
+from sentencepiece.sentencepiece_model_pb2 import ModelProto
 from tokenizers import AddedToken, normalizers, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
@@ -109,6 +112,26 @@ def test_steps_that_do_not_show_independence_go_to_the_reference(tmp_path, capsy
     assert write(tmp_path, texts, tokenizer=folder).tokenizer["backend"] == "tokenizers"
     assert "its steps do not show that words are independent" in capsys.readouterr().err
     assert column(tmp_path / "out") == ids_of(texts, folder)
+
+
+def test_an_added_token_beyond_ascii_that_holds_no_space_keeps_the_table(tmp_path):
+    tokenizer = AutoTokenizer.from_pretrained(BERT)
+    tokenizer.add_tokens(["café", "🙂"])
+    assert differences(saved(tokenizer, tmp_path), ["Café, cafe\u0301 caf é", *awkward_texts(1000)]) == []
+
+
+def test_sentencepiece_rules_of_ones_own_go_to_the_reference(tmp_path, capsys):
+    (tmp_path / "rules.tsv").write_text("D\t\n")  # It deletes a carriage return.
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(sentences(50)), model_writer=model, vocab_size=40, hard_vocab_limit=False,
+        normalization_rule_tsv=str(tmp_path / "rules.tsv"), minloglevel=2,
+    )  # fmt: skip
+    rules = ModelProto.FromString(model.getvalue()).normalizer_spec.precompiled_charsmap
+    folder = edited(T5, tmp_path / "tokenizer", normalizer=normalizers.Precompiled(rules))
+    write(tmp_path, ["over\rall"], tokenizer=folder)
+    assert "its SentencePiece rules are not those of T5" in capsys.readouterr().err
+    assert column(tmp_path / "out") == ids_of(["overall"], folder)
 
 
 def test_bpe_with_dropout_is_refused():
