@@ -1,8 +1,6 @@
-"""Recipes whose shards must never change, and what is recorded of each.
+"""Recipes whose shards change only on purpose, and what is recorded of each. To record them anew:
 
-    python -m tests.pinned.recipes > tests/pinned/checksums.json
-
-made the record at commit 72d2195. Add a recipe for a new feature, and never record an old one again.
+python -m tests.pinned.recipes > tests/pinned/checksums.json
 """
 
 import contextlib

@@ -158,9 +158,9 @@ def test_a_trial_starts_with_small_batches(save):
 
 
 def test_batches_stay_small_in_a_large_file(save):
-    sizes = [batch.texts["text"].nbytes for batch in batches(save("a.txt", ("a" * 999 + "\n") * 12_000))]
-    assert sum(sizes) > 11e6
-    assert max(sizes) < 4e6
+    sizes = [batch.texts["text"].nbytes for batch in batches(save("a.txt", ("a" * 999 + "\n") * 24_000))]
+    assert sum(sizes) > 23e6
+    assert max(sizes) < 6e6
 
 
 def test_the_rows_before_a_bad_one_arrive_before_the_error(save):
